@@ -1,0 +1,48 @@
+"""The element types, and how they relate."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from embedrock.errors import InvalidArgumentError
+
+DType: TypeAlias = np.dtype[Any]
+
+bool_ = np.dtype(np.bool_)
+int32 = np.dtype(np.int32)
+int64 = np.dtype(np.int64)
+uint64 = np.dtype(np.uint64)
+float16 = np.dtype(np.float16)
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+float32 = np.dtype(np.float32)
+float64 = np.dtype(np.float64)
+
+BOOL = frozenset({bool_})
+INDICES = frozenset({int32, int64})
+INTEGERS = frozenset(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
+HALVES = frozenset({float16, bfloat16})
+FLOATS = HALVES | {float32, float64}
+COMPLEX = frozenset({np.dtype(np.complex64), np.dtype(np.complex128)})
+REAL = INTEGERS | FLOATS
+ANY = BOOL | REAL | COMPLEX
+
+
+def as_dtype(name: Any) -> DType:
+    """The dtype that a NumPy dtype, a scalar type or a name such as "bfloat16" stands for."""
+    try:
+        dtype: DType | None = None if name is None else np.dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is None or dtype not in ANY:
+        raise InvalidArgumentError(f"{name!r} is not a supported dtype. Use one of {names(ANY)}.")
+    return dtype
+
+
+def computed_in(dtype: DType) -> DType:
+    """The dtype of arithmetic on `dtype`: 16-bit floats are widened, and rounded once at the end."""
+    return float32 if dtype in HALVES else dtype
+
+
+def names(dtypes: frozenset[DType]) -> str:
+    return ", ".join(sorted(dtype.name for dtype in dtypes))

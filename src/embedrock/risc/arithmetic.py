@@ -1,0 +1,119 @@
+"""Elementwise functions and reductions under NumPy's names, with its broadcasting and promotion."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from embedrock import dtypes
+from embedrock.errors import InvalidArgumentError
+from embedrock.risc.graph import Tensor, as_tensor
+from embedrock.risc.ops import elementwise as ops
+from embedrock.risc.ops.structure import Reduce, Reshape
+from embedrock.risc.promotion import is_python_scalar, promote
+
+Axes = int | Sequence[int] | None
+
+
+def _unary(op: ops.Elementwise) -> Callable[[Tensor], Tensor]:
+    def function(x: Tensor) -> Tensor:
+        return op(*promote(x, to_float=op.accepts == dtypes.FLOATS))
+
+    function.__name__ = function.__qualname__ = op.name
+    return function
+
+
+def _binary(op: ops.Elementwise) -> Callable[[Tensor, Tensor], Tensor]:
+    def function(x: Tensor, y: Tensor) -> Tensor:
+        return op(*promote(x, y, to_float=op.accepts == dtypes.FLOATS))
+
+    function.__name__ = function.__qualname__ = op.name
+    return function
+
+
+add, subtract, multiply, divide = map(_binary, (ops.add, ops.subtract, ops.multiply, ops.divide))
+fmod, maximum, minimum = map(_binary, (ops.fmod, ops.maximum, ops.minimum))
+equal, not_equal, less, less_equal = map(_binary, (ops.equal, ops.not_equal, ops.less, ops.less_equal))
+bitwise_and, bitwise_or, bitwise_xor = map(_binary, (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor))
+right_shift = _binary(ops.right_shift)
+negative, abs, sign, floor, ceil = map(_unary, (ops.negative, ops.absolute, ops.sign, ops.floor, ops.ceil))
+sqrt, exp, expm1, log, log1p = map(_unary, (ops.sqrt, ops.exp, ops.expm1, ops.log, ops.log1p))
+sin, cos, tanh, sigmoid, erf = map(_unary, (ops.sin, ops.cos, ops.tanh, ops.sigmoid, ops.erf))
+isfinite, invert = map(_unary, (ops.isfinite, ops.invert))
+
+
+def greater(x: Tensor, y: Tensor) -> Tensor:
+    return less(y, x)
+
+
+def greater_equal(x: Tensor, y: Tensor) -> Tensor:
+    return less_equal(y, x)
+
+
+def square(x: Tensor) -> Tensor:
+    return multiply(x, x)
+
+
+def power(x: Tensor, y: Tensor) -> Tensor:
+    """`x ** y`. The Python exponents 2, 1, 0.5, -0.5 and -1 become a product, a square root or a quotient."""
+    if is_python_scalar(y) and y in _CHEAP_POWERS:
+        return _CHEAP_POWERS[y](promote(x, y)[0])
+    return ops.power(*promote(x, y, to_float=True))
+
+
+_CHEAP_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    2: square,
+    1: lambda x: multiply(x, 1),
+    0.5: sqrt,
+    -0.5: lambda x: divide(1, sqrt(x)),
+    -1: lambda x: divide(1, x),
+}
+
+
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return ops.Select()(condition, *promote(x, y))
+
+
+def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+    """`x` held between the bounds. None leaves that side open."""
+    x = x if min is None else maximum(min, x)
+    return x if max is None else minimum(max, x)
+
+
+def astype(x: Tensor, dtype: Any) -> Tensor:
+    x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
+    return x if x.dtype == dtype else ops.Cast(dtype)(x)
+
+
+def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("sum", x, axis, keepdims)
+
+
+def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("max", x, axis, keepdims)
+
+
+def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce("min", x, axis, keepdims)
+
+
+def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    (x,) = promote(x, to_float=True)
+    count = math.prod(x.shape[axis] for axis in normalize_axes("mean", axis, x.ndim))
+    return astype(divide(sum(astype(x, dtypes.computed_in(x.dtype)), axis, keepdims=keepdims), count), x.dtype)
+
+
+def _reduce(kind: Literal["sum", "max", "min"], x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    x = as_tensor(x)
+    op = Reduce(kind, normalize_axes(kind, axis, x.ndim))
+    return Reshape(op.kept_shape(x.shape))(op(x)) if keepdims else op(x)
+
+
+def normalize_axes(name: str, axis: Axes, rank: int) -> tuple[int, ...]:
+    """The axes meant, ascending and counted from the front."""
+    given = list(range(rank)) if axis is None else np.ravel(axis).tolist()
+    axes = {axis % rank for axis in given if isinstance(axis, int) and -rank <= axis < rank}
+    if len(axes) != len(given):
+        raise InvalidArgumentError(f"{name}: axis {axis} must name distinct axes in [{-rank}, {rank}).")
+    return tuple(sorted(axes))

@@ -1,0 +1,220 @@
+"""Ops, the values they make while a function is traced, and graphs of them."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from embedrock import dtypes
+from embedrock.dtypes import DType
+from embedrock.errors import InvalidArgumentError
+
+Tensor: TypeAlias = Any
+"""A `Value` while a function is traced, and an array otherwise."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def of(x: Tensor) -> TensorType:
+        return x.type if isinstance(x, Value) else TensorType(x.dtype, x.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"
+
+
+class Op(abc.ABC):
+    """A primitive operation. Subclasses are frozen dataclasses whose fields are the op's attributes."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @abc.abstractmethod
+    def infer(self, *operands: Any, **_: Any) -> TensorType:
+        """The type of the result, given the types of the operands. It raises if they do not fit."""
+
+    @abc.abstractmethod
+    def evaluate(self, *operands: Any, **_: Any) -> Any:
+        """The result, given arrays whose types `infer` accepts. It may be a view of one of them."""
+
+    def vjp(self, *arguments: Any, **_: Any) -> Sequence[Value | None]:
+        """`vjp(cotangent, result, *operands)` gives each operand's cotangent, or None where that is zero."""
+        raise InvalidArgumentError(f"{self.name} has no gradient. Wrap its inputs in er.risc.stop_gradient.")
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        """Record the op if an operand is traced, and run it at once otherwise."""
+        operands = tuple(map(as_tensor, operands))
+        type = self.infer(*map(TensorType.of, operands))
+        if any(isinstance(operand, Value) for operand in operands):
+            return Value(type, self, tuple(map(as_value, operands)))
+        with np.errstate(all="ignore"):
+            return np.asarray(self.evaluate(*operands))
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    array: np.ndarray
+
+    def infer(self) -> TensorType:
+        return TensorType.of(self.array)
+
+    def evaluate(self) -> np.ndarray:
+        return self.array
+
+
+def _function(name: str, *, reflected: bool = False) -> Callable[..., Value]:
+    """A method that calls `risc.<name>`, looked up late because those functions are written in terms of `Value`."""
+
+    def method(self: Value, *others: Any, **options: Any) -> Value:
+        from embedrock import risc
+
+        result: Value = getattr(risc, name)(*((*others, self) if reflected else (self, *others)), **options)
+        return result
+
+    return method
+
+
+class Value:
+    """An array whose type is known and whose elements are not: an input if `op` is None, or else the op's result."""
+
+    __slots__ = ("op", "operands", "serial", "type")
+    __array_priority__ = 1000  # so that `array + value` is ours to handle
+    __array_ufunc__ = None
+    _serials = itertools.count()
+
+    def __init__(self, type: TensorType, op: Op | None = None, operands: tuple[Value, ...] = ()) -> None:
+        self.type = type
+        self.op = op
+        self.operands = operands
+        self.serial = next(self._serials)  # operands are older than their result, so this is a topological order
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.type.rank
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    def __repr__(self) -> str:
+        return f"Value({self.type})"
+
+    def __bool__(self) -> NoReturn:
+        raise InvalidArgumentError(
+            f"Python's `if`, `and`, `or`, `min` and `max` need a number, but this {self.type} is being traced and has "
+            "none yet. Choose with er.risc.where(condition, a, b), er.risc.minimum or er.risc.maximum."
+        )
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise InvalidArgumentError(
+            f"This {self.type} is being traced and has no elements yet, so NumPy and `math` cannot work on it and it "
+            "cannot decide a shape. Use the function of the same name in er.risc, or pass a constant."
+        )
+
+    __float__ = __int__ = __index__ = __array__
+    __hash__ = object.__hash__
+
+    __add__, __radd__ = _function("add"), _function("add", reflected=True)
+    __sub__, __rsub__ = _function("subtract"), _function("subtract", reflected=True)
+    __mul__, __rmul__ = _function("multiply"), _function("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _function("divide"), _function("divide", reflected=True)
+    __pow__, __rpow__ = _function("power"), _function("power", reflected=True)
+    __and__, __rand__ = _function("bitwise_and"), _function("bitwise_and", reflected=True)
+    __or__, __ror__ = _function("bitwise_or"), _function("bitwise_or", reflected=True)
+    __xor__, __rxor__ = _function("bitwise_xor"), _function("bitwise_xor", reflected=True)
+    __lt__, __le__ = _function("less"), _function("less_equal")
+    __gt__, __ge__ = _function("greater"), _function("greater_equal")
+    __eq__, __ne__ = _function("equal"), _function("not_equal")  # type: ignore[assignment]
+    __neg__, __abs__, __invert__ = _function("negative"), _function("abs"), _function("invert")
+    astype, sum, mean = _function("astype"), _function("sum"), _function("mean")
+    max, min = _function("max"), _function("min")
+
+
+def as_tensor(x: Any) -> Tensor:
+    """`x` itself if it is traced, or else an array of a supported dtype."""
+    if isinstance(x, Value):
+        return x
+    try:
+        array = np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"Expected an array, but this {type(x).__name__} is not one: {error}") from None
+    if array.dtype not in dtypes.ANY:
+        raise InvalidArgumentError(f"Expected an array of numbers, but got a {type(x).__name__} of {array.dtype}.")
+    return array
+
+
+def as_value(x: Any) -> Value:
+    """`x` itself if it is traced, or else a constant that holds a copy of it."""
+    if isinstance(x, Value):
+        return x
+    array = np.array(as_tensor(x), order="C")
+    array.flags.writeable = False
+    return Value(TensorType.of(array), Constant(array))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function from `inputs` to `outputs`."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @functools.cached_property
+    def nodes(self) -> tuple[tuple[Value, Op], ...]:
+        """The values that the outputs need, other than inputs, each after its operands and with its op."""
+        seen, pending, nodes = set(self.inputs), list(self.outputs), []
+        while pending:
+            value = pending.pop()
+            if value in seen:
+                continue
+            if value.op is None:
+                raise InvalidArgumentError(f"A traced {value.type} was used outside the function that it belongs to.")
+            seen.add(value)
+            nodes.append((value, value.op))
+            pending += value.operands
+        return tuple(sorted(nodes, key=lambda node: node[0].serial))
+
+    @functools.cached_property
+    def structure(self) -> tuple[Any, ...]:
+        """A hashable description that two graphs share only if they compute the same thing in the same way."""
+        numbers = {value: number for number, value in enumerate(self.inputs)}
+        nodes = []
+        for value, op in self.nodes:
+            numbers[value] = len(numbers)
+            what = op.array.tobytes() if isinstance(op, Constant) else op
+            nodes.append((value.type, what, *(numbers[operand] for operand in value.operands)))
+        return tuple(value.type for value in self.inputs), tuple(nodes), tuple(map(numbers.get, self.outputs))
+
+    def __call__(self, *arguments: Tensor) -> list[Tensor]:
+        """Replay the ops one by one: on arrays that evaluates the graph, and on values it inlines it."""
+        results = dict(zip(self.inputs, arguments, strict=True))
+        for value, op in self.nodes:
+            results[value] = op(*(results[operand] for operand in value.operands))
+        return [results[value] for value in self.outputs]
