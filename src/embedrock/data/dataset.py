@@ -1,0 +1,142 @@
+"""From training files to examples on disk. The text is parsed once; later passes read the parsed chunks back."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedrock.data.chunks import Chunk, Warn, quote
+from embedrock.data.encoder import Encoder, Surprises
+from embedrock.data.examples import Examples
+from embedrock.data.files import Files
+from embedrock.data.fitting import ColumnChoices, ColumnSummary, fit_encoder
+from embedrock.data.hashing import hash_rows
+from embedrock.data.storage import ShuffledStore, Spool
+from embedrock.errors import InvalidArgumentError
+
+_HELD_OUT = 10  # without validation files, one row of every ten in a run serves
+
+
+@dataclass(frozen=True)
+class Dataset:
+    encoder: Encoder
+    summaries: dict[str, ColumnSummary]
+    train: ShuffledStore
+    valid: Spool[Examples]
+    label_mean: float
+    label_deviation: float
+    fingerprint: str  # of the encoded training rows
+
+
+def prepare(
+    train: Files,
+    valid: Files | None,
+    choices: ColumnChoices,
+    *,
+    seed: int,
+    warn: Warn,
+    advance: Callable[[float], None],
+) -> Dataset:
+    """`advance` hears what share of the work after parsing is done."""
+    parsed, rows = Spool[Chunk](), 0
+    for chunk in train.read_all(choices.label):
+        parsed.append(chunk)
+        rows += len(chunk)
+    if rows < (_HELD_OUT if valid is None else 1):
+        needed = f", too few to keep a tenth for validation. Give {_HELD_OUT} or more, or --valid" if rows else ""
+        raise InvalidArgumentError(f"{train} has {rows} row(s) of data{needed}.")
+    visited = 0
+
+    def split() -> Iterator[tuple[Chunk, np.ndarray]]:
+        nonlocal visited
+        start = 0
+        for chunk in parsed:
+            yield chunk, _held_out(start + np.arange(len(chunk)), rows, seed) & (valid is None)
+            start, visited = start + len(chunk), visited + 1
+            advance(visited / (3 * len(parsed)))
+
+    train_rows = rows - (rows // _HELD_OUT if valid is None else 0)
+    encoder, summaries = fit_encoder(lambda: (chunk.take(~held) for chunk, held in split()), train_rows, choices, warn)
+
+    row_bytes = 4 * sum(16 if column.kind == "list" else 1 for column in encoder.features) + 4  # a guess for lists
+    store, held_out = ShuffledStore(train_rows * row_bytes, seed + 1), Spool[Examples]()
+    surprises, digest, moments = Surprises(), _Digest(), _Moments()
+    for chunk, held in split():
+        examples = encoder.encode(chunk, surprises)
+        if held.any():
+            held_out.append(examples.take(np.flatnonzero(held)))
+            examples = examples.take(np.flatnonzero(~held))
+        store.add(examples)
+        digest.add(examples)
+        moments.add(examples.labels)
+    store.flush()
+    parsed.close()
+    surprises.warn_of_strays(warn)
+    if moments.deviation == 0:
+        raise InvalidArgumentError(
+            f"{train}: the label {quote(encoder.label.name)} is {moments.mean:g} in every training row, "
+            "so there is nothing to learn."
+        )
+    if valid is not None:
+        held_out = spool_labelled(valid, encoder, warn)
+    return Dataset(encoder, summaries, store, held_out, moments.mean, moments.deviation, digest.hex())
+
+
+def read_labelled(files: Files, encoder: Encoder, surprises: Surprises, warn: Warn) -> Iterable[Examples]:
+    """Rows to measure a model on, of which there must be some."""
+    examples = None
+    for examples in encoder.read(files, surprises, labelled=True):
+        yield examples
+    if examples is None:
+        raise InvalidArgumentError(f"{files} has no rows of data.")
+    surprises.warn_of_strays(warn)
+
+
+def spool_labelled(files: Files, encoder: Encoder, warn: Warn) -> Spool[Examples]:
+    spool = Spool[Examples]()
+    for examples in read_labelled(files, encoder, Surprises(), warn):
+        spool.append(examples)
+    return spool
+
+
+def _held_out(rows: np.ndarray, total: int, seed: int) -> np.ndarray:
+    runs, places = np.divmod(rows, _HELD_OUT)
+    return np.asarray((hash_rows(runs, seed) % np.uint64(_HELD_OUT) == places) & (runs < total // _HELD_OUT))
+
+
+class _Digest:
+    """A hash of examples that does not depend on how they were cut into parts."""
+
+    def __init__(self) -> None:
+        self._hashes = [hashlib.sha256() for _ in range(4)]
+
+    def add(self, examples: Examples) -> None:
+        for running, array in zip(self._hashes, examples.arrays, strict=True):
+            running.update(array.ravel().data)
+
+    def hex(self) -> str:
+        return hashlib.sha256(b"".join(running.digest() for running in self._hashes)).hexdigest()[:32]
+
+
+class _Moments:
+    """The mean and standard deviation of the labels, summed about the first so that nothing cancels."""
+
+    def __init__(self) -> None:
+        self._origin, self._count, self._sum, self._squares = 0.0, 0, 0.0, 0.0
+
+    def add(self, labels: np.ndarray) -> None:
+        if not self._count and len(labels):
+            self._origin = float(labels[0])
+        centred = labels.astype(np.float64) - self._origin
+        self._count += len(labels)
+        self._sum += float(centred.sum())
+        self._squares += float(np.square(centred).sum())
+
+    @property
+    def mean(self) -> float:
+        return self._origin + self._sum / self._count
+
+    @property
+    def deviation(self) -> float:
+        return float(np.sqrt(max(0.0, self._squares / self._count - (self._sum / self._count) ** 2)))

@@ -1,0 +1,150 @@
+"""Opens files of any supported format, and matches their columns by name."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from embedrock.data import parquet
+from embedrock.data.chunks import Chunk, Warn, match_names, quote_all
+from embedrock.data.delimited import DelimitedReader
+from embedrock.data.json_lines import JsonLinesReader
+from embedrock.data.numbers import find_decimal_mark
+from embedrock.data.text import READ_ERRORS, decompressed, read_blocks
+from embedrock.errors import InvalidArgumentError
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+class Reader(Protocol):
+    names: list[str]
+    omits_missing: bool  # a column that the file never mentions is then merely empty
+
+    def chunks(self) -> Iterator[Chunk]: ...
+
+
+class Files:
+    """The rows of some files, in order, read once. A folder stands for the files in it."""
+
+    def __init__(
+        self, paths: Paths, *, warn: Warn, decimal: str | None = None, advance: Callable[[float], None] | None = None
+    ) -> None:
+        if decimal not in (None, ".", ","):
+            raise InvalidArgumentError(f"--decimal is '.' or ',', not {decimal!r}.")
+        self.paths = _expand(paths)
+        self._warn, self._decimal, self._advance = warn, decimal, advance
+
+    def __str__(self) -> str:
+        return self.paths[0] + (f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else "")
+
+    def read_all(self, label: str | None) -> Iterator[Chunk]:
+        """Every column of the first file, from each file. `label`, if it is known, helps to find the header."""
+        names: list[str] = []
+        for path in self.paths:
+            with self._open(path, names or ([label] if label else [])) as (reader, chunks):
+                names = names or list(reader.names)
+                found = set(match_names(names, reader.names, path).values())
+                if extra := [name for position, name in enumerate(reader.names) if position not in found]:
+                    self._warn(f"{path}: ignored {quote_all(extra)}, which {self.paths[0]} does not have.")
+                yield from self._select(reader, self._without_blank_rows(chunks), names, path)
+
+    def read(self, names: Sequence[str], label: str) -> Iterator[Chunk]:
+        """The columns `names`. A row of empty cells is an example only in a file that has no `label` column."""
+        for path in self.paths:
+            with self._open(path, names) as (reader, chunks):
+                if match_names([label], reader.names, path):
+                    chunks = self._without_blank_rows(chunks)
+                yield from self._select(reader, chunks, names, path)
+
+    def _select(self, reader: Reader, chunks: Iterator[Chunk], names: Sequence[str], path: str) -> Iterator[Chunk]:
+        found = match_names(names, reader.names, path)
+        if absent := [name for name in names if name not in found]:
+            if not (reader.omits_missing and found):
+                raise InvalidArgumentError(
+                    f"{path} has no column {quote_all(absent)}. It has {quote_all(reader.names)}."
+                )
+            self._warn(
+                f"{path}: the start of the file has no {quote_all(absent)}; where absent, they count as missing."
+            )
+        own_names = {name: reader.names[found[name]] if name in found else name for name in names}
+        decimal = self._decimal
+        for index, chunk in enumerate(filter(len, chunks)):
+            if index == 0:
+                decimal = decimal or chunk.decimal or find_decimal_mark(chunk.columns.values())
+            columns = {name: chunk.columns[own] for name, own in own_names.items()}
+            yield dataclasses.replace(chunk, columns=columns, decimal=decimal)
+
+    def _without_blank_rows(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        skipped, first = 0, ""
+        for chunk in chunks:
+            blank = np.ones(len(chunk), bool)
+            for cells in chunk.columns.values():
+                blank &= cells.missing[cells.codes]
+                if not blank.any():
+                    break
+            else:
+                first = first or f"{chunk.path}, {chunk.unit} {chunk.places[blank.argmax()]}"
+                skipped += int(blank.sum())
+                chunk = chunk.take(~blank)
+            yield chunk
+        if skipped:
+            self._warn(f"{first}: skipped a row with no values ({skipped:,} in all).")
+
+    @contextlib.contextmanager
+    def _open(self, path: str, expected: Collection[str]) -> Iterator[tuple[Reader, Iterator[Chunk]]]:
+        try:
+            with open(path, "rb") as file, contextlib.ExitStack() as stack:
+                reader = self._choose_reader(file, path, expected, stack)
+                yield reader, self._with_progress(reader, file, path)
+        except (*READ_ERRORS, pa.ArrowException) as error:
+            cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+            raise InvalidArgumentError(f"{path} cannot be read: {cause}.") from error
+
+    def _choose_reader(
+        self, file: io.BufferedReader, path: str, expected: Collection[str], stack: contextlib.ExitStack
+    ) -> Reader:
+        stream = decompressed(file)
+        if stream.peek(8).startswith(parquet.MAGIC + b"\x15"):  # the first byte of Thrift rules out a header "PAR1..."
+            seekable: IO[bytes] = stream
+            if stream is not file or not file.seekable():
+                seekable = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(stream, seekable)
+            return parquet.ParquetReader(seekable, path, self._warn)
+        blocks = read_blocks(stream, path, self._warn)
+        first = next((block for block in blocks if not block.data.isspace()), None)
+        if first is None:
+            raise InvalidArgumentError(f"{path} is empty.")
+        is_json = b"".join(first.data[:4096].split()).startswith((b'{"', b"{}", b"[{"))
+        return (JsonLinesReader if is_json else DelimitedReader)(first, blocks, path, expected, self._warn)
+
+    def _with_progress(self, reader: Reader, file: io.BufferedReader, path: str) -> Iterator[Chunk]:
+        size, index = os.fstat(file.fileno()).st_size, self.paths.index(path)
+        for chunk in reader.chunks():
+            if self._advance and size and file.seekable():
+                self._advance((index + file.tell() / size) / len(self.paths))
+            yield chunk
+
+
+def _expand(paths: Paths) -> list[str]:
+    found = []
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if path.is_dir():  # Spark and its kin leave markers such as _SUCCESS beside the parts
+            parts = sorted(part for part in path.iterdir() if part.is_file() and not part.name.startswith((".", "_")))
+            if not parts:
+                raise InvalidArgumentError(f"{path} is a folder with no files in it.")
+            found += parts
+        elif path.exists():
+            found.append(path)
+        else:
+            raise InvalidArgumentError(f"{path} does not exist.")
+    if not found:
+        raise InvalidArgumentError("No file was given.")
+    return [str(path) for path in found]

@@ -1,0 +1,105 @@
+"""Types a column by looking at a sample of its rows."""
+
+import re
+
+import numpy as np
+import pyarrow.compute as pc
+
+from embedrock.data.chunks import ITEM_END, Cells, Warn, quote, to_mask
+from embedrock.data.columns import Column, Kind, split_lists
+from embedrock.data.layout import CRITEO_NUMBERS
+from embedrock.data.numbers import MOSTLY, guess_numbers
+from embedrock.data.vocabulary import BUCKETS
+
+_ID_WORDS = {"id", "ids", "idx", "uid", "key", "code", "zip", "hash", "sku", "user", "item", "userid", "itemid"}
+_MEASURE_WORDS = {"age", "amount", "count", "days", "duration", "num", "price", "score", "seconds", "total", "year"}
+_LIST_SEPARATORS = "|;,^ "
+
+# The mean squared difference between the counts of neighbouring integers, in standard deviations and capped at 9.
+# It is about 1 where counts vary smoothly, as those of a measurement do.
+_ROUGH = 2.5
+
+
+def infer_column(name: str, sample: Cells, warn: Warn) -> Column:
+    def column(kind: Kind, reason: str, separator: str | None = None) -> Column:
+        return Column(name=name, kind=kind, reason=reason, separator=separator)
+
+    counts = sample.counts() * ~sample.missing
+    numbers = guess_numbers(sample.values)
+    is_number = ~np.isnan(numbers)
+    filled, numeric = counts.sum(), counts[is_number].sum()
+    words = np.count_nonzero(counts[~is_number])
+    if numeric and filled - numeric <= max(1, (1 - MOSTLY) * filled) and words < is_number.sum():
+        return column(*_type_numbers(name, sample, numbers, counts * is_number))
+    if separator := _find_list_separator(sample, counts):
+        return column("list", f"items joined by {separator!r}", separator)
+    if 2 * numeric > filled and is_number.sum() > max(BUCKETS, 2 * words) and not _words(name) & _ID_WORDS:
+        warn(
+            f"Column {quote(name)} is {numeric / filled:.0%} numbers and otherwise words, so it is read as a category. "
+            f"Pass --numeric {quote(name)} to count the words as missing."
+        )
+    return column("category", "text")
+
+
+def _words(name: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+
+
+def _type_numbers(name: str, sample: Cells, numbers: np.ndarray, counts: np.ndarray) -> tuple[Kind, str]:
+    present = counts > 0
+    values, positions = np.unique(numbers[present], return_inverse=True)
+    if np.any(values != np.rint(values)):
+        return "number", "has fractions"
+    words = _words(name)
+    if name.upper() in CRITEO_NUMBERS or (words & _MEASURE_WORDS and not name.lower().endswith("id")):
+        return "number", "named like a measurement"
+    if words & _ID_WORDS:
+        return "integer id", "named like an id"
+    if np.abs(values).max() >= 2**53:
+        return "integer id", "too long for a number"
+    if to_mask(pc.match_substring_regex(sample.values, r"^0\d+$"))[present].any():
+        return "integer id", "has leading zeros"
+    if len(values) <= BUCKETS:
+        return "number", "a few integers"
+    return _type_by_histogram(values.astype(np.int64), np.bincount(positions, counts[present]))
+
+
+def _type_by_histogram(values: np.ndarray, counts: np.ndarray) -> tuple[Kind, str]:
+    """A measurement's histogram is smooth and has a slope. That of ids is rough, or else flat and without holes."""
+    gaps = np.diff(values)
+    steps = gaps // np.gcd.reduce(gaps)
+    following = np.where(steps == 1, counts[1:], 0)
+    pairs = counts[:-1] + following
+    telling = pairs >= 6
+    deviations = np.minimum((counts[:-1] - following) ** 2 / pairs, 9)[telling]
+    if len(deviations) >= 10 and deviations.mean() > _ROUGH:
+        return "integer id", "neighbouring values are unrelated"
+    quarters = np.histogram(values, bins=4, weights=counts)[0]
+    if len(values) > 4 * BUCKETS and np.median(gaps) == 1 and quarters.max() < 1.5 * quarters.min():
+        return "integer id", "evenly fills a range"
+    return "number", "integers on a scale"
+
+
+def is_row_number(sample: Cells, rows: int) -> bool:
+    """Whether a sample of `rows` rows in all could be their numbering, which gives away the label of a sorted file."""
+    if len(sample.values) < len(sample.codes) or len(sample.codes) < 10:
+        return False
+    numbers = guess_numbers(sample.values)
+    return bool(np.all(numbers == np.rint(numbers)) and np.ptp(numbers) < 2 * rows)
+
+
+def _find_list_separator(sample: Cells, counts: np.ndarray) -> str | None:
+    def share(pattern: str) -> float:
+        return float(counts[to_mask(pc.match_substring_regex(sample.values, pattern))].sum() / max(1, counts.sum()))
+
+    if share(ITEM_END) > 0 or share(r"^(\[.*\]|\{.*\})$") >= MOSTLY:
+        return "|"
+    distinct = np.count_nonzero(counts)
+    for separator in _LIST_SEPARATORS:
+        if share(re.escape(separator)) >= 1 - MOSTLY:
+            items, lengths = split_lists(sample.values, separator)
+            # Lists are many combinations of few items. Names and dates have separators too, but a fixed length.
+            varied = len(np.unique(lengths[counts > 0])) > 1
+            if separator == "|" or (varied and 2 * len(items.values) <= distinct):
+                return separator
+    return None

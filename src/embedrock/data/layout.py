@@ -1,0 +1,170 @@
+"""Works out from the first lines of a delimited file how its fields are separated and where its header is."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from embedrock.data.chunks import fold, quote
+from embedrock.data.text import MAX_LINE_BYTES, check_width
+from embedrock.errors import InvalidArgumentError
+
+CRITEO_NUMBERS = tuple(f"I{i}" for i in range(1, 14))
+CRITEO_CATEGORIES = tuple(f"C{i}" for i in range(1, 27))
+
+_SEPARATORS = "\t;,|\x01"  # a tie goes to the earlier: commas and bars also occur inside values
+_LINES_SEEN = 200
+_CHARACTERS_SEEN = 1 << 20
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    names: list[str]
+    width: int  # fields in a row: more than `names` if rows end with a separator
+    title_lines: int  # lines of text above the header
+    body_start: int  # lines before the first row of data
+    has_header: bool
+
+
+@dataclass(frozen=True)
+class Record:
+    """The fields of one row, which covers `lines[start:end]`."""
+
+    fields: list[str]
+    start: int
+    end: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(field.strip()) for field in self.fields)
+
+
+def split_records(lines: Iterable[str], separator: str, *, strict: bool = False) -> Iterator[Record]:
+    if csv.field_size_limit() < 2 * MAX_LINE_BYTES:
+        csv.field_size_limit(2 * MAX_LINE_BYTES)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    start = 0
+    for fields in reader:
+        yield Record(fields, start, reader.line_num)
+        start = reader.line_num
+
+
+def find_layout(data: bytes, path: str, expected: Collection[str]) -> Layout:
+    """`data` opens the file. The header is the first row with most of the `expected` names, or else the first full row."""
+    lines = _first_lines(data)
+    declared = re.fullmatch(r'"?sep=([^"\w])"?\s*', lines[0])  # Excel's way to name the separator
+    if declared:
+        lines[0] = "\n"
+    separator, records = _split_best(lines, declared[1] if declared else _SEPARATORS, expected)
+    if not records:
+        raise InvalidArgumentError(f"{path} is empty.")
+    widest = max(records, key=lambda record: len(record.fields))
+    check_width(len(widest.fields), f"{path}, line {widest.start + 1}")
+    width = _usual_width(records)[0]
+
+    header = _find_named(records, expected)
+    if header is None:
+        used = max(_used_width(record) for record in records if len(record.fields) == width)
+        full = (r for r in records if len(r.fields) >= used and 2 * r.filled > used and not _is_comment(r, records))
+        header = next(full, records[0])
+        if _is_data(header, [record for record in records if record.start > header.start]):
+            # Only a line of words is a title here: a short first row must fail as any other would.
+            first = next(r for r in records if r is header or any(_NUMBER.fullmatch(f) for f in r.fields[:1]))
+            names = _default_names([record for record in records if len(record.fields) == width], width)
+            return Layout(separator, names, width, records.index(first), first.start, has_header=False)
+
+    body = [record for record in records if record.start >= header.start and len(record.fields) == len(header.fields)]
+    fields = header.fields[: max(map(_used_width, body))]
+    names = [" ".join(field.split()) or f"column{position}" for position, field in enumerate(fields, 1)]
+    names[0] = names[0].lstrip("# ") or names[0]  # NumPy writes a header as a comment
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InvalidArgumentError(f"{path}, line {header.start + 1}: {count} columns are named {quote(name)}.")
+    return Layout(separator, names, max(width, len(names)), records.index(header), header.end, has_header=True)
+
+
+def _first_lines(data: bytes) -> list[str]:
+    end = data.find(b"\n", _CHARACTERS_SEEN) + 1 or len(data)
+    text = data[:end].decode()
+    leading = len(text) - len(text.lstrip("\n"))
+    return [line + "\n" for line in text.split("\n", leading + _LINES_SEEN)[:-1]]
+
+
+def _split_best(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, list[Record]]:
+    """The separator that reveals the expected names, or else the one under which most rows are equally wide."""
+
+    def split(separator: str) -> tuple[str, list[Record]]:
+        return separator, [record for record in split_records(lines, separator) if record.filled]
+
+    def merit(candidate: tuple[str, list[Record]]) -> tuple[bool, int, int]:
+        records = candidate[1]
+        width, rows = _usual_width(records)
+        header = _find_named(records, expected)
+        named = header is not None and (len(header.fields) > 1) == (width > 1)
+        return named, rows if width > 1 else 0, width
+
+    best = max(map(split, separators), key=merit)
+    if merit(best)[:2] == (False, 0):  # spaces are the last resort, because they occur inside so many values
+        lines = [line.strip(" \n") + "\n" for line in lines]
+        spaced = split(" ")
+        if merit(spaced)[0] or merit(spaced)[1] == len(spaced[1]) > 1:
+            return spaced
+    return best
+
+
+def _usual_width(records: list[Record]) -> tuple[int, int]:
+    """The commonest number of fields, and how many rows have it."""
+    widths = Counter(len(record.fields) for record in records)
+    return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
+
+
+def _used_width(record: Record) -> int:
+    return max(position for position, field in enumerate(record.fields, 1) if field.strip())
+
+
+def _find_named(records: list[Record], expected: Collection[str]) -> Record | None:
+    names = set(map(fold, expected))
+    matches = (r for r in records if 2 * len(names.intersection(map(fold, r.fields[:20_000]))) > len(names))
+    return next(matches, None) if names else None
+
+
+def _is_comment(record: Record, records: list[Record]) -> bool:
+    """Whether a line that starts with `#` stands above the header, and is not the header itself."""
+    if not record.fields[0].startswith("#"):
+        return False
+    below = records[records.index(record) + 1 :]
+    return bool(below) and not _is_data(below[0], below[1:])
+
+
+def _is_data(first: Record, below: list[Record]) -> bool:
+    fields = [field.strip() for field in first.fields]
+    if len(fields) > 2 and fields == [str(position) for position in range(len(fields))]:
+        return False  # pandas numbers the columns that have no names
+    rows = [[field.strip() for field in row.fields] for row in below if len(row.fields) == len(fields)]
+    columns = list(zip(*(row for row in rows if row != fields), strict=True))
+    if any(_NUMBER.fullmatch(field) for field in fields):
+        words_over_numbers = (
+            field[:1].isalpha() and fold(field) not in ("na", "n/a", "nan", "null", "none") and _all_numbers(column)
+            for field, column in zip(fields, columns, strict=False)
+        )
+        return len(rows) < 5 or not any(words_over_numbers)
+    return 2 * sum(field in column for field, column in zip(fields, columns, strict=False)) > len(fields)
+
+
+def _all_numbers(column: Iterable[str]) -> bool:
+    matches = [_NUMBER.fullmatch(field) for field in column if field]
+    return bool(matches) and all(matches)
+
+
+def _default_names(records: list[Record], width: int) -> list[str]:
+    """Criteo's names if the rows have its layout, with or without the label; else `column1`, `column2`, ..."""
+    criteo = ["label", *CRITEO_NUMBERS, *CRITEO_CATEGORIES]
+    if width in (len(criteo), len(criteo) - 1):
+        cells = [field.strip() for record in records for field in record.fields[-len(CRITEO_CATEGORIES) :]]
+        hashed = sum(bool(re.fullmatch("[0-9a-f]{8}", cell)) for cell in cells)
+        if 2 * hashed > sum(map(bool, cells)):
+            return criteo[-width:]
+    return [f"column{position}" for position in range(1, width + 1)]
