@@ -1,19 +1,15 @@
 """Elementwise functions and reductions under NumPy's names, with its broadcasting and promotion."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
-import numpy as np
-
 from embedrock import dtypes
-from embedrock.errors import InvalidArgumentError
-from embedrock.risc.graph import Tensor, as_tensor
+from embedrock.risc.graph import Tensor, Value, as_tensor
 from embedrock.risc.ops import elementwise as ops
 from embedrock.risc.ops.structure import Reduce, Reshape
 from embedrock.risc.promotion import is_python_scalar, promote
-
-Axes = int | Sequence[int] | None
+from embedrock.risc.static import Axes, normalize_axes
 
 
 def _unary(op: ops.Elementwise) -> Callable[[Tensor], Tensor]:
@@ -36,11 +32,11 @@ add, subtract, multiply, divide = map(_binary, (ops.add, ops.subtract, ops.multi
 fmod, maximum, minimum = map(_binary, (ops.fmod, ops.maximum, ops.minimum))
 equal, not_equal, less, less_equal = map(_binary, (ops.equal, ops.not_equal, ops.less, ops.less_equal))
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor))
-right_shift = _binary(ops.right_shift)
+floor_divide, remainder, right_shift = map(_binary, (ops.floor_divide, ops.remainder, ops.right_shift))
 negative, abs, sign, floor, ceil = map(_unary, (ops.negative, ops.absolute, ops.sign, ops.floor, ops.ceil))
 sqrt, exp, expm1, log, log1p = map(_unary, (ops.sqrt, ops.exp, ops.expm1, ops.log, ops.log1p))
 sin, cos, tanh, sigmoid, erf = map(_unary, (ops.sin, ops.cos, ops.tanh, ops.sigmoid, ops.erf))
-isfinite, invert = map(_unary, (ops.isfinite, ops.invert))
+relu, softplus, isfinite, invert = map(_unary, (ops.relu, ops.softplus, ops.isfinite, ops.invert))
 
 
 def greater(x: Tensor, y: Tensor) -> Tensor:
@@ -55,6 +51,22 @@ def square(x: Tensor) -> Tensor:
     return multiply(x, x)
 
 
+def rsqrt(x: Tensor) -> Tensor:
+    return divide(1, sqrt(x))
+
+
+def logical_and(x: Tensor, y: Tensor) -> Tensor:
+    return bitwise_and(astype(x, bool), astype(y, bool))
+
+
+def logical_or(x: Tensor, y: Tensor) -> Tensor:
+    return bitwise_or(astype(x, bool), astype(y, bool))
+
+
+def logical_not(x: Tensor) -> Tensor:
+    return invert(astype(x, bool))
+
+
 def power(x: Tensor, y: Tensor) -> Tensor:
     """`x ** y`. The Python exponents 2, 1, 0.5, -0.5 and -1 become a product, a square root or a quotient."""
     if is_python_scalar(y) and y in _CHEAP_POWERS:
@@ -66,7 +78,7 @@ _CHEAP_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     2: square,
     1: lambda x: multiply(x, 1),
     0.5: sqrt,
-    -0.5: lambda x: divide(1, sqrt(x)),
+    -0.5: rsqrt,
     -1: lambda x: divide(1, x),
 }
 
@@ -83,7 +95,7 @@ def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Ten
 
 def astype(x: Tensor, dtype: Any) -> Tensor:
     x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
-    return x if x.dtype == dtype else ops.Cast(dtype)(x)
+    return x if isinstance(x, Value) and x.dtype == dtype else ops.Cast(dtype)(x)
 
 
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -106,14 +118,7 @@ def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def _reduce(kind: Literal["sum", "max", "min"], x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     x = as_tensor(x)
+    if kind == "sum" and x.dtype == dtypes.bool_:
+        x = astype(x, dtypes.int64)
     op = Reduce(kind, normalize_axes(kind, axis, x.ndim))
     return Reshape(op.kept_shape(x.shape))(op(x)) if keepdims else op(x)
-
-
-def normalize_axes(name: str, axis: Axes, rank: int) -> tuple[int, ...]:
-    """The axes meant, ascending and counted from the front."""
-    given = list(range(rank)) if axis is None else np.ravel(axis).tolist()
-    axes = {axis % rank for axis in given if isinstance(axis, int) and -rank <= axis < rank}
-    if len(axes) != len(given):
-        raise InvalidArgumentError(f"{name}: axis {axis} must name distinct axes in [{-rank}, {rank}).")
-    return tuple(sorted(axes))

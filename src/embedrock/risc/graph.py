@@ -6,18 +6,21 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from embedrock import dtypes
+from embedrock import dtypes, machine
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 
 Tensor: TypeAlias = Any
 """A `Value` while a function is traced, and an array otherwise."""
+
+MAX_RANK = 64  # NumPy's
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,23 @@ class TensorType:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def __str__(self) -> str:
         return f"{self.dtype.name}{list(self.shape)}"
+
+    def check_fits(self, cause: str) -> None:
+        """Refuse a type that no array on this machine can have. `cause` names what decided the shape."""
+        if self.rank > MAX_RANK:
+            raise InvalidArgumentError(f"{cause} asks for a result with {self.rank} axes; the limit is {MAX_RANK}.")
+        machine.check_fits(self.shape, self.dtype.itemsize, cause)
+
+
+@functools.cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
 
 
 class Op(abc.ABC):
@@ -46,7 +64,7 @@ class Op(abc.ABC):
 
     @property
     def name(self) -> str:
-        return type(self).__name__
+        return _snake_case(type(self).__name__)
 
     @abc.abstractmethod
     def infer(self, *operands: Any, **_: Any) -> TensorType:
@@ -61,13 +79,22 @@ class Op(abc.ABC):
         raise InvalidArgumentError(f"{self.name} has no gradient. Wrap its inputs in er.risc.stop_gradient.")
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        """Record the op if an operand is traced, and run it at once otherwise."""
+        """Record the op if an operand is traced, and otherwise run it at once, giving a new array."""
         operands = tuple(map(as_tensor, operands))
         type = self.infer(*map(TensorType.of, operands))
+        type.check_fits(self.name)
         if any(isinstance(operand, Value) for operand in operands):
             return Value(type, self, tuple(map(as_value, operands)))
         with np.errstate(all="ignore"):
-            return np.asarray(self.evaluate(*operands))
+            return unshared(self.evaluate(*operands), operands)
+
+
+def unshared(result: Any, others: Sequence[np.ndarray]) -> np.ndarray:
+    """`result` as a writable array that has no memory in common with `others`."""
+    array = np.asarray(result)
+    if array.flags.writeable and not any(array is other or np.may_share_memory(array, other) for other in others):
+        return array
+    return array.copy()
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,6 +173,9 @@ class Value:
     __mul__, __rmul__ = _function("multiply"), _function("multiply", reflected=True)
     __truediv__, __rtruediv__ = _function("divide"), _function("divide", reflected=True)
     __pow__, __rpow__ = _function("power"), _function("power", reflected=True)
+    __floordiv__, __rfloordiv__ = _function("floor_divide"), _function("floor_divide", reflected=True)
+    __mod__, __rmod__ = _function("remainder"), _function("remainder", reflected=True)
+    __matmul__, __rmatmul__ = _function("matmul"), _function("matmul", reflected=True)
     __and__, __rand__ = _function("bitwise_and"), _function("bitwise_and", reflected=True)
     __or__, __ror__ = _function("bitwise_or"), _function("bitwise_or", reflected=True)
     __xor__, __rxor__ = _function("bitwise_xor"), _function("bitwise_xor", reflected=True)
@@ -155,6 +185,27 @@ class Value:
     __neg__, __abs__, __invert__ = _function("negative"), _function("abs"), _function("invert")
     astype, sum, mean = _function("astype"), _function("sum"), _function("mean")
     max, min = _function("max"), _function("min")
+    squeeze = _function("squeeze")
+    T, mT = property(_function("transpose")), property(_function("matrix_transpose"))
+
+    def __getitem__(self, index: Any) -> Value:
+        from embedrock.risc.indexing import subscript
+
+        return subscript(self, index)
+
+    def reshape(self, *shape: Any) -> Value:
+        return _function("reshape")(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Value:
+        return _function("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"A {self.type} has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Value]:
+        return map(self.__getitem__, range(len(self)))
 
 
 def as_tensor(x: Any) -> Tensor:
@@ -218,3 +269,27 @@ class Graph:
         for value, op in self.nodes:
             results[value] = op(*(results[operand] for operand in value.operands))
         return [results[value] for value in self.outputs]
+
+    def inline(self, *arguments: Value) -> list[Value]:
+        """Copy every op onto `arguments`, even those whose operands are all constant."""
+        copies = dict(zip(self.inputs, arguments, strict=True))
+        for value, op in self.nodes:
+            copies[value] = Value(value.type, op, tuple(copies[operand] for operand in value.operands))
+        return [copies[value] for value in self.outputs]
+
+    def evaluate(self, *arguments: np.ndarray) -> list[np.ndarray]:
+        """The outputs by each op's NumPy definition, as new arrays. The arguments have the types of `inputs`."""
+        last_use = {operand: value for value, _ in self.nodes for operand in value.operands}
+        kept = set(self.outputs)
+        arrays: dict[Value, Any] = dict(zip(self.inputs, arguments, strict=True))
+        with np.errstate(all="ignore"):
+            for value, op in self.nodes:
+                result = op.evaluate(*(arrays[operand] for operand in value.operands))
+                arrays[value] = np.asarray(result) if isinstance(result, np.generic) else result
+                for operand in set(value.operands) - kept:
+                    if last_use[operand] is value:
+                        del arrays[operand]
+        results: list[np.ndarray] = []
+        for value in self.outputs:
+            results.append(unshared(arrays[value], [*arguments, *results]))
+        return results

@@ -1,5 +1,6 @@
 """Brings operands to one dtype, as NumPy would."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,3 +40,12 @@ def _scalar(x: float, dtype: DType) -> np.ndarray:
             return np.array(float(x) if dtype in dtypes.FLOATS else x, dtype)
     except OverflowError:
         raise InvalidArgumentError(f"{x} does not fit in {dtype.name}.") from None
+
+
+def in_full_precision(function: Callable[..., Tensor], *operands: Any, to_float: bool = True) -> Tensor:
+    """`function` of the promoted operands. 16-bit floats go through it as float32, and are rounded once."""
+    promoted = promote(*operands, to_float=to_float)
+    dtype = promoted[0].dtype
+    if dtype not in dtypes.HALVES:
+        return function(*promoted)
+    return Cast(dtype)(function(*map(Cast(dtypes.float32), promoted)))

@@ -4,8 +4,11 @@ Tables start from these numbers: the arithmetic must never change.
 """
 
 from embedrock import dtypes
+from embedrock.errors import InvalidArgumentError
 from embedrock.risc.arithmetic import add, astype, bitwise_xor, multiply, right_shift
-from embedrock.risc.graph import Tensor
+from embedrock.risc.graph import Tensor, TensorType, Value, as_tensor
+from embedrock.risc.ops.layout import Iota
+from embedrock.risc.static import Ints, dimensions
 
 
 def random_bits(key: Tensor, counter: Tensor) -> Tensor:
@@ -19,3 +22,17 @@ def random_bits(key: Tensor, counter: Tensor) -> Tensor:
 def unit_interval(bits: Tensor) -> Tensor:
     """A float32 in [0, 1) from the top 24 of 64 random bits."""
     return multiply(astype(astype(right_shift(bits, 40), dtypes.int32), dtypes.float32), 2.0**-24)
+
+
+def random_uniform(shape: Ints, key: Tensor) -> Tensor:
+    """float32 numbers in [0, 1) that depend only on `key`, an integer scalar, and on their row-major position.
+
+    The key may be traced, so a step count gives a program new numbers at each step.
+    """
+    key = as_tensor(key)
+    if key.dtype not in dtypes.INTEGERS or key.ndim:
+        raise InvalidArgumentError(f"random_uniform: the key must be an integer scalar, but is {TensorType.of(key)}.")
+    iota = Iota(dimensions("random_uniform: shape", shape))
+    iota.infer().check_fits(f"random_uniform: shape = {list(iota.shape)}")
+    positions = Value(iota.infer(), iota) if isinstance(key, Value) else iota()
+    return unit_interval(random_bits(random_bits(key, 0), positions))  # hashed twice, so that no two keys overlap

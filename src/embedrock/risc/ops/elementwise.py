@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from embedrock import dtypes
-from embedrock.dtypes import BOOL, FLOATS, INTEGERS, REAL, DType
+from embedrock.dtypes import BOOL, COMPLEX, FLOATS, INTEGERS, REAL, DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Op, Tensor, TensorType, Value
 from embedrock.risc.ops.structure import broadcast_shape, unbroadcast
@@ -110,16 +110,18 @@ def _erf(x: np.ndarray) -> Any:
     return scipy.special.erf(x)
 
 
-add = Elementwise("add", np.add, REAL, lambda g, z, x, y: (g, g))
-subtract = Elementwise("subtract", np.subtract, REAL, lambda g, z, x, y: (g, -g))
+add = Elementwise("add", np.add, REAL | COMPLEX, lambda g, z, x, y: (g, g))
+subtract = Elementwise("subtract", np.subtract, REAL | COMPLEX, lambda g, z, x, y: (g, -g))
 multiply = Elementwise("multiply", np.multiply, REAL, lambda g, z, x, y: (g * y, g * x))
 divide = Elementwise("divide", np.divide, FLOATS, lambda g, z, x, y: (g / y, -g * z / y))
 fmod = Elementwise("fmod", np.fmod, FLOATS, lambda g, z, x, y: (g, g * (z - x) / y))
+floor_divide = Elementwise("floor_divide", np.floor_divide, REAL)
+remainder = Elementwise("remainder", np.remainder, REAL, lambda g, z, x, y: (g, -g * floor_divide(x, y)))
 power = Elementwise("power", np.power, FLOATS, _power_partials)
 maximum = Elementwise("maximum", np.maximum, REAL, lambda g, z, x, y: _split(g, x > y))
 minimum = Elementwise("minimum", np.minimum, REAL, lambda g, z, x, y: _split(g, x < y))
 
-negative = Elementwise("negative", np.negative, REAL, lambda g, z, x: (-g,))
+negative = Elementwise("negative", np.negative, REAL | COMPLEX, lambda g, z, x: (-g,))
 absolute = Elementwise("abs", np.abs, REAL, lambda g, z, x: (g * sign(x),))
 sign = Elementwise("sign", np.sign, REAL)
 floor = Elementwise("floor", np.floor, FLOATS)
@@ -133,6 +135,8 @@ sin = Elementwise("sin", np.sin, FLOATS, lambda g, z, x: (g * cos(x),))
 cos = Elementwise("cos", np.cos, FLOATS, lambda g, z, x: (-g * sin(x),))
 tanh = Elementwise("tanh", np.tanh, FLOATS, lambda g, z, x: (g * (1 - z * z),))
 sigmoid = Elementwise("sigmoid", lambda x: 1 / (1 + np.exp(-x)), FLOATS, lambda g, z, x: (g * z * (1 - z),))
+relu = Elementwise("relu", lambda x: np.maximum(x, 0), FLOATS, lambda g, z, x: _split(g, z > 0)[:1])
+softplus = Elementwise("softplus", lambda x: np.logaddexp(x, 0), FLOATS, lambda g, z, x: (g * sigmoid(x),))
 erf = Elementwise("erf", _erf, FLOATS, lambda g, z, x: (g * (2 / math.sqrt(math.pi)) * exp(-x * x),))
 
 equal = Elementwise("equal", np.equal, REAL | BOOL, is_predicate=True)

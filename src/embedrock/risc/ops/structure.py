@@ -76,7 +76,7 @@ class Reduce(Op):
     axes: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        if x.dtype not in dtypes.REAL:
+        if x.dtype not in (dtypes.REAL | dtypes.COMPLEX if self.kind == "sum" else dtypes.REAL):
             raise InvalidArgumentError(f"{self.kind}: expected integers or floats, but got {x}.")
         if self.kind != "sum" and any(x.shape[axis] == 0 for axis in self.axes):
             raise InvalidArgumentError(f"{self.kind}: {x} has no elements along axes {list(self.axes)}.")

@@ -1,0 +1,55 @@
+"""Checks of the arguments that decide a shape, and so cannot be traced."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from embedrock.errors import InvalidArgumentError
+from embedrock.risc.graph import Value
+
+Ints: TypeAlias = int | Sequence[int]
+Axes: TypeAlias = Ints | None
+
+
+def integer(what: str, x: Any) -> int:
+    """`x` as a Python int. `what` names the argument."""
+    if isinstance(x, Value):
+        raise InvalidArgumentError(f"{what} decides a shape, so it must be a constant, but it is a traced {x.type}.")
+    if isinstance(x, bool | np.bool_) or not hasattr(x, "__index__") or getattr(x, "ndim", 0):
+        raise InvalidArgumentError(f"{what} must be an integer, but is {x!r}.")
+    try:
+        return operator.index(x)
+    except TypeError:  # an array of floats
+        raise InvalidArgumentError(f"{what} must be an integer, but is {x!r}.") from None
+
+
+def integers(what: str, x: Any) -> tuple[int, ...]:
+    """One integer or a sequence of them, as a tuple."""
+    is_sequence = isinstance(x, list | tuple | range) or (isinstance(x, np.ndarray) and x.ndim == 1)
+    return tuple(integer(what, entry) for entry in (x if is_sequence else [x]))
+
+
+def dimensions(what: str, shape: Any) -> tuple[int, ...]:
+    sizes = integers(what, shape)
+    if min(sizes, default=0) < 0:
+        raise InvalidArgumentError(f"{what} = {list(sizes)} has a negative entry.")
+    return sizes
+
+
+def normalize_axis(name: str, axis: Any, rank: int) -> int:
+    """The axis meant, counted from the front."""
+    number = integer(f"{name}: axis", axis)
+    if not -rank <= number < rank:
+        raise InvalidArgumentError(f"{name}: axis = {number} is not in [{-rank}, {rank}).")
+    return number % rank
+
+
+def normalize_axes(name: str, axis: Axes, rank: int) -> tuple[int, ...]:
+    """The axes meant, ascending and counted from the front. None means all."""
+    given = range(rank) if axis is None else integers(f"{name}: axis", axis)
+    axes = {normalize_axis(name, entry, rank) for entry in given}
+    if len(axes) != len(given):
+        raise InvalidArgumentError(f"{name}: axis = {list(given)} names an axis twice.")
+    return tuple(sorted(axes))

@@ -1,0 +1,48 @@
+"""Nested lists, tuples and dicts of arrays, taken apart and put together again."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The nesting without its leaves. `kind` is the container's class, or None at a leaf."""
+
+    kind: Any = None
+    keys: tuple[Any, ...] = ()
+    children: tuple["Tree", ...] = ()
+
+    def fill(self, leaves: Iterable[Any]) -> Any:
+        """The nesting with `leaves` in the places that `flatten` took them from."""
+        return self._fill(iter(leaves))
+
+    def _fill(self, leaves: Iterator[Any]) -> Any:
+        if self.kind is None:
+            return next(leaves)
+        if self.kind is type(None):
+            return None
+        items = [child._fill(leaves) for child in self.children]
+        if self.kind is dict:
+            return dict(zip(self.keys, items, strict=True))
+        return self.kind(*items) if hasattr(self.kind, "_fields") else self.kind(items)
+
+
+_LEAF = Tree()
+
+
+def flatten(nested: Any) -> tuple[list[Any], Tree]:
+    """The leaves, depth first and in a dict's own order, and the nesting. None holds no leaf."""
+    leaves: list[Any] = []
+
+    def visit(node: Any) -> Tree:
+        if isinstance(node, dict):
+            return Tree(dict, tuple(node), tuple(map(visit, node.values())))
+        if isinstance(node, list | tuple):
+            return Tree(type(node), (), tuple(map(visit, node)))
+        if node is None:
+            return Tree(type(None))
+        leaves.append(node)
+        return _LEAF
+
+    return leaves, visit(nested)

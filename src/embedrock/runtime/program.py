@@ -1,0 +1,67 @@
+"""Functions compiled for whatever shapes they are called with."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from embedrock.backends.dense import Dense
+from embedrock.backends.reference.dense import Dense as Reference
+from embedrock.errors import InvalidArgumentError
+from embedrock.risc.graph import TensorType, Value
+from embedrock.risc.tracing import is_tracing, trace
+from embedrock.risc.trees import Tree, flatten
+from embedrock.runtime import keys
+from embedrock.runtime.compiled import Compiled, as_arrays
+
+CACHED_SHAPES = 32
+
+
+class Program:
+    """A compiled function, made by `compile`. Call it like the function, or print it to see its steps."""
+
+    key: tuple[str, str, str]
+    """Stands for this program at the shapes of the example arguments, until it is released."""
+
+    def __init__(self, fn: Callable[..., Any], example_args: tuple[Any, ...], dense: Dense) -> None:
+        self._fn = fn
+        self._specialize = functools.lru_cache(CACHED_SHAPES)(functools.partial(_specialize, fn, dense))
+        leaves, tree = flatten(example_args)
+        self._example, _ = self._specialize(tree, *map(TensorType.of, as_arrays(leaves)))
+        self.key = keys.register(self._example)
+
+    def __call__(self, *args: Any) -> Any:
+        """What the function returns, as new arrays. New shapes or dtypes trace it again."""
+        if is_tracing():
+            return self._fn(*args)
+        leaves, tree = flatten(args)
+        arrays = as_arrays(leaves)
+        compiled, results = self._specialize(tree, *map(TensorType.of, arrays))
+        return results.fill(compiled.executable(arrays))
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"x{number}: {value.type}" for number, value in enumerate(self._example.graph.inputs))
+        header = f"program {getattr(self._fn, '__name__', type(self._fn).__name__)}({inputs}):"
+        return "\n    ".join([header, *self._example.executable.describe()])
+
+
+def compile(fn: Callable[..., Any], *example_args: Any, device: str = "cpu") -> Program:
+    """Trace `fn`, which is written with operators and `er.risc`, on the dtypes and shapes of `example_args`.
+
+    Arguments and results are arrays, or nested lists, tuples and dicts of them. Arrays that `fn` takes from
+    elsewhere are copied in as constants.
+    """
+    if not callable(fn):
+        raise InvalidArgumentError(f"compile: expected a function, but got {fn!r}.")
+    return Program(fn, example_args, Reference())
+
+
+def _specialize(fn: Callable[..., Any], dense: Dense, arguments: Tree, *types: TensorType) -> tuple[Compiled, Tree]:
+    results = Tree()
+
+    def flat(*inputs: Value) -> list[Any]:
+        nonlocal results
+        outputs, results = flatten(fn(*arguments.fill(inputs)))
+        return outputs
+
+    graph = trace(flat, *types)
+    return Compiled(graph, dense), results
