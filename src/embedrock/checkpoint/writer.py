@@ -1,0 +1,114 @@
+"""Saving. New files go beside the old ones, and renaming the manifest switches from one set to the other."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from embedrock.checkpoint import folder, manifest, tensor_file
+from embedrock.checkpoint.manifest import MANIFEST, SAFETENSORS_DTYPES, Manifest, Piece, Unreadable
+from embedrock.checkpoint.tensor_file import Stream
+from embedrock.errors import InvalidArgumentError
+
+
+class Writer:
+    """A save in progress. Nothing that is added is visible until `writing` commits it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._prefix = folder.new_prefix()
+        self._manifest = Manifest()
+
+    def add_section(self, name: str, content: Any) -> None:
+        """Put JSON data in the manifest. NaN and infinity are not JSON."""
+        if name in self._manifest.sections:
+            raise InvalidArgumentError(f"The checkpoint already has a section {name!r}.")
+        self._manifest.sections[name] = manifest.as_plain_json(name, content)
+
+    def add_arrays(self, arrays: Mapping[str, np.ndarray | Stream]) -> None:
+        """Write these arrays now, as one file. Streams may bring an array's pieces in separate calls."""
+        streams = {name: self._as_stream(name, array) for name, array in arrays.items()}
+        if not streams:
+            return
+        file = f"{self._prefix}{len(self._manifest.files):05d}.safetensors"
+        with _saving(self.path):
+            self._manifest.files[file] = tensor_file.write(self.path / file, streams)
+        for name, stream in streams.items():
+            array = self._manifest.arrays.setdefault(name, stream.array)
+            array.pieces.append(Piece(file, stream.held.start, stream.held.stop))
+
+    def _as_stream(self, name: str, array: np.ndarray | Stream) -> Stream:
+        if not isinstance(name, str) or name == "__metadata__":  # safetensors keeps that one for itself
+            raise InvalidArgumentError(f"An array cannot be named {name!r}.")
+        if not isinstance(array, Stream):
+            whole = np.asarray(array)
+            array = Stream(whole.dtype, whole.shape, lambda start, stop: whole[start:stop] if whole.ndim else whole)
+        if array.dtype not in SAFETENSORS_DTYPES:
+            raise InvalidArgumentError(f"Array {name!r} has dtype {array.dtype}, which a checkpoint cannot hold.")
+        earlier = self._manifest.arrays.get(name)
+        if earlier and (array.rows is None or (earlier.dtype, earlier.shape) != (array.dtype, array.shape)):
+            raise InvalidArgumentError(f"The checkpoint already has an array {name!r}.")
+        return array
+
+    def _commit(self) -> None:
+        try:
+            self._manifest.check_pieces()
+        except Unreadable as fault:
+            raise InvalidArgumentError(f"Cannot save a checkpoint in {self.path}: {fault}.") from None
+        draft = self.path / f"{self._prefix}manifest.tmp"
+        with _saving(self.path):
+            with draft.open("xb") as file:
+                file.write(manifest.encode(self._manifest))
+                file.flush()
+                os.fsync(file.fileno())
+            folder.sync(self.path)  # or a power cut could keep the rename and lose the files it names
+            os.replace(draft, self.path / MANIFEST)
+            folder.sync(self.path)
+
+    def _sweep(self) -> None:
+        """Delete our files that the manifest on disk does not name: superseded, or left by a failed save.
+
+        It asks the disk, because an interrupt can arrive between the rename and any note we might make of it.
+        """
+        with contextlib.suppress(OSError):  # the next save tries again
+            unused = folder.own_files(self.path)
+            older = {name for name in unused if not name.startswith(self._prefix)}
+            try:
+                unused -= manifest.decode((self.path / MANIFEST).read_bytes()).files.keys()
+            except FileNotFoundError:
+                pass
+            except Unreadable:
+                unused -= older  # until that manifest is replaced, someone may want to salvage them
+            if unused & older:
+                folder.sync(self.path)  # a power cut must not bring back a manifest that names them
+            for name in unused:
+                (self.path / name).unlink()
+
+
+@contextlib.contextmanager
+def writing(path: folder.AnyPath) -> Iterator[Writer]:
+    """Save a checkpoint in the folder `path`, replacing any that is there and leaving all other files alone.
+
+    When the block ends the new checkpoint is on the disk. If it raises or the process dies, the old one stays.
+    """
+    writer = Writer(folder.as_folder(path))
+    with contextlib.ExitStack() as stack:
+        with _saving(writer.path):
+            folder.create(writer.path)
+            stack.enter_context(folder.locked(writer.path))
+            if os.path.lexists(writer.path / MANIFEST) and not folder.exists(writer.path):
+                raise InvalidArgumentError(
+                    f"Cannot save a checkpoint in {writer.path}: it would replace a {MANIFEST} that is not "
+                    "Embedrock's. Choose another folder."
+                )
+        writer._sweep()  # what a killed save left may be the room that this one needs
+        stack.callback(writer._sweep)
+        yield writer
+        writer._commit()
+
+
+def _saving(path: Path) -> contextlib.AbstractContextManager[None]:
+    return folder.storage_errors(f"Cannot save a checkpoint in {path}")
