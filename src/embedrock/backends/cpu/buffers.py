@@ -1,0 +1,71 @@
+"""Memory for tables and results: aligned, on huge pages, and not faulted in afresh at every step."""
+
+import collections
+import contextlib
+import ctypes
+import math
+import mmap
+import weakref
+
+import numpy as np
+
+from embedrock.backends.cpu.llvm import CACHE_LINE
+from embedrock.dtypes import DType
+from embedrock.errors import InvalidArgumentError
+
+HUGE_PAGE = 2 << 20
+SMALLEST_MAPPED = 1 << 20  # malloc recycles smaller blocks well enough
+LARGEST_RECYCLED = 128 << 20
+_released: collections.deque[mmap.mmap] = collections.deque(maxlen=4)
+_read_word = ctypes.c_int64.from_address
+
+
+def address_of(array: np.ndarray) -> int:
+    """`array.ctypes.data` in a tenth of the time: NumPy's C interface puts it right after the object's header."""
+    return _read_word(id(array) + object.__basicsize__).value
+
+
+def zeros(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    """A new array of zeros that starts on a cache line. Its pages take memory only once they are written."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < SMALLEST_MAPPED:
+        return _aligned(np.zeros(size + CACHE_LINE, np.uint8), CACHE_LINE, shape, dtype)
+    return _aligned(np.frombuffer(_map(size), np.uint8), HUGE_PAGE, shape, dtype)
+
+
+def empty(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    """A new array that starts on a cache line. It may reuse the memory of one that nothing refers to any more."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < SMALLEST_MAPPED:
+        return _aligned(np.empty(size + CACHE_LINE, np.uint8), CACHE_LINE, shape, dtype)
+    if size > LARGEST_RECYCLED:
+        return zeros(shape, dtype)
+    mapping = _take_released(size) or _map(size)
+    memory = np.frombuffer(mapping, np.uint8)  # the base of every view that the caller can make
+    weakref.finalize(memory, _released.append, mapping).atexit = False
+    return _aligned(memory, HUGE_PAGE, shape, dtype)
+
+
+def _take_released(size: int) -> mmap.mmap | None:
+    for mapping in reversed(list(_released)):
+        if size <= len(mapping) - HUGE_PAGE <= 2 * size:
+            with contextlib.suppress(ValueError, IndexError, RuntimeError):  # another thread was quicker
+                _released.remove(mapping)
+                return mapping
+    return None
+
+
+def _map(size: int) -> mmap.mmap:
+    """Room for `size` bytes from a huge page's boundary. Only whole huge pages are advised, so none is half used."""
+    try:
+        mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise InvalidArgumentError(f"Could not allocate {size:,} bytes: {error}.") from None
+    with contextlib.suppress(AttributeError, OSError):  # the system has no transparent huge pages
+        start = -address_of(np.frombuffer(mapping, np.uint8)) % HUGE_PAGE
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    return mapping
+
+
+def _aligned(memory: np.ndarray, alignment: int, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % alignment)

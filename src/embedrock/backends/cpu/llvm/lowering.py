@@ -1,0 +1,88 @@
+"""The elementwise ops of `risc`, as instructions. Row rules and fused programs share this one table."""
+
+import operator
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from embedrock import dtypes
+from embedrock.backends.cpu.llvm import halves
+from embedrock.backends.cpu.llvm.expr import Expr, call_by_name, intrinsic, maximum, minimum, suffix
+from embedrock.backends.cpu.llvm.kernel import Kernel
+from embedrock.dtypes import DType
+from embedrock.risc.graph import Op, Value
+from embedrock.risc.ops.elementwise import Cast, Select
+
+
+def lower(k: Kernel, value: Value, op: Op, *operands: Expr) -> Expr:
+    """Emit `value = op(*operands)`. A 16-bit float is held as a float32 that is rounded after every op."""
+    if isinstance(op, Select):
+        return operands[0].where(*operands[1:])
+    dtype = dtypes.computed_in(value.dtype)
+    result = _cast(operands[0], dtype) if isinstance(op, Cast) else LOWERINGS[op.name](*operands)
+    if value.dtype in dtypes.HALVES:
+        result = halves.widen(halves.narrow(result, value.dtype, k.target), value.dtype, k.target)
+    return result
+
+
+def _cast(x: Expr, dtype: DType) -> Expr:
+    converted = x.astype(dtype)
+    if x.dtype.kind != "f" or dtype not in dtypes.INTEGERS:
+        return converted
+    name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{suffix(converted)}.{suffix(x)}"
+    return converted.like(call_by_name(x.builder, name, converted.ir.type, x.ir))
+
+
+def _abs(x: Expr) -> Expr:
+    return intrinsic("fabs", x) if x.dtype.kind == "f" else (x < 0).where(-x, x)
+
+
+def _right_shift(x: Expr, count: Expr) -> Expr:
+    width = 8 * x.dtype.itemsize
+    return count.below(width).where(x >> count, x >> width - 1 >> 1)
+
+
+def _intrinsic(name: str) -> Callable[..., Expr]:
+    return lambda *operands: intrinsic(name, *operands)
+
+
+def _libm(name: str) -> Callable[[Expr], Expr]:
+    """One call a lane, for a function that LLVM has no intrinsic for."""
+
+    def call(x: Expr) -> Expr:
+        symbol, result = name + "f" * (x.dtype == dtypes.float32), x.ir
+        for lane in range(x.lanes):
+            element = x.slice(lane, lane + 1).ir
+            element = call_by_name(x.builder, symbol, element.type, element)
+            result = element if x.lanes == 1 else x.builder.insert_element(result, element, ir.IntType(32)(lane))
+        return x.like(result)
+
+    return call
+
+
+LOWERINGS: dict[str, Callable[..., Expr]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "fmod": operator.mod,
+    "power": _intrinsic("pow"),
+    "maximum": maximum,
+    "minimum": minimum,
+    "negative": operator.neg,
+    "abs": _abs,
+    "sign": lambda x: (x > 0).where(1, (x < 0).where(-1, x)),
+    **{name: _intrinsic(name) for name in ("floor", "ceil", "sqrt", "exp", "log", "sin", "cos", "tanh")},
+    **{name: _libm(name) for name in ("expm1", "log1p", "erf")},
+    "sigmoid": lambda x: 1 / (1 + intrinsic("exp", -x)),
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "isfinite": lambda x: _abs(x) < float("inf"),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "right_shift": _right_shift,
+}
