@@ -18,12 +18,12 @@ bfloat16 = np.dtype(ml_dtypes.bfloat16)
 float32 = np.dtype(np.float32)
 float64 = np.dtype(np.float64)
 
-BOOL = frozenset({bool_})
-INDICES = frozenset({int32, int64})
-INTEGERS = frozenset(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
-HALVES = frozenset({float16, bfloat16})
-FLOATS = HALVES | {float32, float64}
-COMPLEX = frozenset({np.dtype(np.complex64), np.dtype(np.complex128)})
+BOOL: frozenset[DType] = frozenset({bool_})
+INDICES: frozenset[DType] = frozenset({int32, int64})
+INTEGERS: frozenset[DType] = frozenset(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
+HALVES: frozenset[DType] = frozenset({float16, bfloat16})
+FLOATS: frozenset[DType] = HALVES | {float32, float64}
+COMPLEX: frozenset[DType] = frozenset({np.dtype(np.complex64), np.dtype(np.complex128)})
 REAL = INTEGERS | FLOATS
 ANY = BOOL | REAL | COMPLEX
 
