@@ -33,9 +33,10 @@ class Cells:
         """Tidy an array of strings, or a dictionary array of them without null indices."""
         if not pa.types.is_dictionary(texts.type):
             texts = pc.dictionary_encode(texts, null_encoding="encode")
-        values = pc.utf8_trim_whitespace(texts.dictionary)
+        values = texts.dictionary
         if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
-            values = pc.utf8_normalize(values, "NFC")
+            values = pc.utf8_normalize(values, "NFKC")  # one spelling for accents, odd spaces and wide digits
+        values = pc.utf8_trim_whitespace(values)
         values = pc.if_else(pc.is_in(values, _MISSING), _NO_TEXT, values)
         return cls(values, texts.indices.to_numpy().astype(np.min_scalar_type(len(values))))
 
@@ -100,7 +101,7 @@ def quote_all(texts: Iterable[str]) -> str:
 
 def fold(name: str) -> str:
     """A column's name without what people vary: letter case, and spaces against underscores."""
-    return "_".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def match_names(wanted: Iterable[str], present: list[str], path: str) -> dict[str, int]:

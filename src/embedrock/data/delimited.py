@@ -94,7 +94,7 @@ class DelimitedReader:
         return columns, np.array(places, np.int64), Block(open_row, block.first_line + last.start) if open_row else None
 
     def _fit(self, record: Record, line: int) -> list[str]:
-        """The row without empty fields past the last column. In a file of one column, a blank line is a missing value."""
+        """The row without empty fields past the last column. With one column, a blank line is a missing value."""
         fields, width = record.fields or [""], len(self.names)
         if len(fields) < width or any(field.strip() for field in fields[width:]):
             raise InvalidArgumentError(

@@ -1,5 +1,6 @@
 """Encoded rows in memory."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -37,7 +38,7 @@ class Examples:
     def cut(self, bounds: Sequence[int] | np.ndarray) -> Iterator["Examples"]:
         """Views of the rows between each bound and the next."""
         offsets = np.concatenate([[0], np.cumsum(self.lengths.sum(axis=1))])
-        for start, stop in zip(bounds, bounds[1:], strict=False):
+        for start, stop in itertools.pairwise(bounds):
             rows = slice(start, stop)
             items = self.items[offsets[start] : offsets[stop]]
             yield Examples(self.labels[rows], self.ids[rows], self.lengths[rows], items)

@@ -115,14 +115,15 @@ class Files:
         if stream.peek(8).startswith(parquet.MAGIC + b"\x15"):  # the first byte of Thrift rules out a header "PAR1..."
             seekable: IO[bytes] = stream
             if stream is not file or not file.seekable():
-                seekable = stack.enter_context(tempfile.TemporaryFile())
+                seekable = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 shutil.copyfileobj(stream, seekable)
             return parquet.ParquetReader(seekable, path, self._warn)
         blocks = read_blocks(stream, path, self._warn)
         first = next((block for block in blocks if not block.data.isspace()), None)
         if first is None:
             raise InvalidArgumentError(f"{path} is empty.")
-        is_json = b"".join(first.data[:4096].split()).startswith((b'{"', b"{}", b"[{"))
+        opening = b"".join(first.data[:4096].split())
+        is_json = opening.startswith((b'{"', b"{}", b"[{")) or ".jsonl" in Path(path).suffixes
         return (JsonLinesReader if is_json else DelimitedReader)(first, blocks, path, expected, self._warn)
 
     def _with_progress(self, reader: Reader, file: io.BufferedReader, path: str) -> Iterator[Chunk]:

@@ -13,7 +13,7 @@ from embedrock.data.encoder import Encoder, keys_of
 from embedrock.data.hashing import hash_rows
 from embedrock.data.inference import infer_column, is_row_number
 from embedrock.data.labels import Label, guess_label_name, infer_label
-from embedrock.data.numbers import read_numbers
+from embedrock.data.numbers import guess_numbers, read_numbers
 from embedrock.data.vocabulary import Counter, bucket_edges
 from embedrock.errors import InvalidArgumentError
 
@@ -58,7 +58,7 @@ def fit_encoder(
 
     samples = _draw_samples(chunks(), share)
     label = _choose_label(label_name, samples.pop(label_name), flagged, choices.positive)
-    tallies = [_Tally(flagged.get(name) or _infer(name, sample, rows, warn)) for name, sample in samples.items()]
+    tallies = [_Tally(_choose(name, sample, flagged.get(name), rows, warn)) for name, sample in samples.items()]
     for chunk, sampled in _with_sampled_rows(chunks(), share):
         label.read(chunk)  # fail on a bad label before any more work is done
         for tally in tallies:
@@ -107,7 +107,11 @@ def _choose_label(name: str, sample: Cells, flagged: Mapping[str, Column], posit
     return infer_label(name, sample, numeric=name in flagged, positive=positive)
 
 
-def _infer(name: str, sample: Cells, rows: int, warn: Warn) -> Column:
+def _choose(name: str, sample: Cells, flagged: Column | None, rows: int, warn: Warn) -> Column:
+    if flagged:
+        numbers = guess_numbers(sample.values.drop_null())
+        is_id = flagged.kind == "category" and np.all(numbers == np.rint(numbers))
+        return dataclasses.replace(flagged, kind="integer id") if is_id else flagged
     column = infer_column(name, sample, warn)
     if column.kind != "list" and not column.reason.endswith("measurement") and is_row_number(sample, rows):
         return Column(name=name, kind="ignored", reason="one value per row")

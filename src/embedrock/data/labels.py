@@ -14,7 +14,7 @@ from embedrock.errors import InvalidArgumentError
 
 Task = Literal["binary", "regression"]
 
-_USUAL_NAMES = ("label", "click", "clicked", "is_click", "target", "y")
+_USUAL_NAMES = (("label",), ("click", "clicked", "is_click", "target"), ("y",))  # from the surest down
 _YES = pa.array(["yes", "y", "true", "t"])
 _NO = pa.array(["no", "n", "false", "f"])
 
@@ -43,7 +43,7 @@ class Label:
 
 
 def guess_label_name(names: Sequence[str], path: str) -> str:
-    candidates = [name for name in names if fold(name) in _USUAL_NAMES]
+    candidates = next(filter(None, ([name for name in names if fold(name) in usual] for usual in _USUAL_NAMES)), [])
     if len(candidates) != 1:
         raise InvalidArgumentError(f"Say with --label which column to predict. {path} has {quote_all(names)}.")
     return candidates[0]

@@ -53,7 +53,7 @@ def split_records(lines: Iterable[str], separator: str, *, strict: bool = False)
 
 
 def find_layout(data: bytes, path: str, expected: Collection[str]) -> Layout:
-    """`data` opens the file. The header is the first row with most of the `expected` names, or else the first full row."""
+    """`data` opens the file. The header is the first row with most `expected` names, or else the first full row."""
     lines = _first_lines(data)
     declared = re.fullmatch(r'"?sep=([^"\w])"?\s*', lines[0])  # Excel's way to name the separator
     if declared:
@@ -107,10 +107,11 @@ def _split_best(lines: list[str], separators: str, expected: Collection[str]) ->
         return named, rows if width > 1 else 0, width
 
     best = max(map(split, separators), key=merit)
-    if merit(best)[:2] == (False, 0):  # spaces are the last resort, because they occur inside so many values
+    named, rows, _ = merit(best)
+    if not named and rows < len(best[1]):  # spaces are the last resort, because they occur inside so many values
         lines = [line.strip(" \n") + "\n" for line in lines]
         spaced = split(" ")
-        if merit(spaced)[0] or merit(spaced)[1] == len(spaced[1]) > 1:
+        if merit(spaced)[1] == len(spaced[1]) > max(rows, 1):
             return spaced
     return best
 
@@ -146,11 +147,12 @@ def _is_data(first: Record, below: list[Record]) -> bool:
     rows = [[field.strip() for field in row.fields] for row in below if len(row.fields) == len(fields)]
     columns = list(zip(*(row for row in rows if row != fields), strict=True))
     if any(_NUMBER.fullmatch(field) for field in fields):
-        words_over_numbers = (
-            field[:1].isalpha() and fold(field) not in ("na", "n/a", "nan", "null", "none") and _all_numbers(column)
+        words_over_numbers = [
+            field[:1].isalpha() and fold(field) not in ("na", "n/a", "nan", "null", "none")
             for field, column in zip(fields, columns, strict=False)
-        )
-        return len(rows) < 5 or not any(words_over_numbers)
+            if _all_numbers(column)
+        ]
+        return len(rows) < 5 or 2 * sum(words_over_numbers) <= len(words_over_numbers)
     return 2 * sum(field in column for field, column in zip(fields, columns, strict=False)) > len(fields)
 
 
@@ -162,8 +164,10 @@ def _all_numbers(column: Iterable[str]) -> bool:
 def _default_names(records: list[Record], width: int) -> list[str]:
     """Criteo's names if the rows have its layout, with or without the label; else `column1`, `column2`, ..."""
     criteo = ["label", *CRITEO_NUMBERS, *CRITEO_CATEGORIES]
+    if width == len(criteo) + 1 and not any(record.fields[-1].strip() for record in records):
+        width -= 1  # every row ends with a separator
     if width in (len(criteo), len(criteo) - 1):
-        cells = [field.strip() for record in records for field in record.fields[-len(CRITEO_CATEGORIES) :]]
+        cells = [field.strip() for record in records for field in record.fields[width - len(CRITEO_CATEGORIES) : width]]
         hashed = sum(bool(re.fullmatch("[0-9a-f]{8}", cell)) for cell in cells)
         if 2 * hashed > sum(map(bool, cells)):
             return criteo[-width:]

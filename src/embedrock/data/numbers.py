@@ -12,8 +12,9 @@ from embedrock.errors import InvalidArgumentError
 MOSTLY = 0.95
 """A column is numeric if this share of its filled cells are numbers; the rest are stray words."""
 
-_DECORATION = r"^[$€£¥]\s*|[\s\x{a0}]*[%$€£¥]$"
-_GROUPING = r"(\d)[ '\x{a0}\x{202f}\x{2019}](\d{3})"
+_DECORATION = r"^[$€£¥]\s*|\s*[%$€£¥]$"
+_ACCOUNTING_MINUS = r"^\((.*)\)$|^(.*)-$"
+_GROUPING = r"(\d)[ '\x{2019}](\d{3})"
 
 
 def _pattern(mark: str, group: str) -> str:
@@ -24,6 +25,7 @@ def _pattern(mark: str, group: str) -> str:
 def _readings(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
     """Each value read with a decimal point, and with a decimal comma; NaN where it cannot be read that way."""
     values = pc.replace_substring(pc.replace_substring_regex(values, _DECORATION, ""), "\u2212", "-")
+    values = pc.replace_substring_regex(values, _ACCOUNTING_MINUS, r"-\1\2")
     for _ in range(2):  # matches cannot overlap, so one pass takes every other gap
         values = pc.replace_substring_regex(values, _GROUPING, r"\1\2")
 
@@ -84,5 +86,11 @@ def find_decimal_mark(columns: Iterable[Cells]) -> str | None:
         if len(marked):
             point, comma = _readings(marked)
             if np.mean(~np.isnan(point) | ~np.isnan(comma)) >= MOSTLY:
-                shown |= _marks_shown(point, comma)
+                shown |= _marks_shown(point, comma) or _marks_hinted(marked, cells)
     return shown.pop() if len(shown) == 1 else None
+
+
+def _marks_hinted(marked: pa.StringArray, cells: Cells) -> set[str]:
+    """`1.250` beside `17` is thousands: whatever leaves the decimals off 17 would not pad them on 1.25."""
+    beside_integers = pc.any(pc.match_substring_regex(cells.values, r"^[1-9]\d\d?$")).as_py()
+    return {","} if beside_integers and pc.any(pc.match_substring_regex(marked, r"\.\d\d0$")).as_py() else set()

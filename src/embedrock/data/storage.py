@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class Spool(Generic[T]):
-    """An append-only list in a temporary file. The file has no name: nobody else reads it, and a kill leaves nothing."""
+    """An append-only list in a temporary file. It has no name, so nobody else reads it and a kill leaves nothing."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -34,7 +34,7 @@ class Spool(Generic[T]):
             self._file.flush()
         except OSError as error:
             raise Error(
-                f"Cannot write temporary data in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a larger disk."
+                f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a disk with room."
             ) from error
         self._offsets.append(self._file.tell())
         return len(self) - 1

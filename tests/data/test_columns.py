@@ -1,0 +1,177 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from click_logs import changed, make_rows, to_csv, write
+
+import embedrock as er
+from embedrock.data.chunks import Cells, Chunk
+from embedrock.data.encoder import Surprises
+from embedrock.data.examples import Examples
+from embedrock.data.files import Files
+from embedrock.data.hashing import hash_text
+from embedrock.data.numbers import read_numbers
+from embedrock.data.vocabulary import MISSING, RARE
+
+COUNT = 5000
+random = np.random.default_rng(0)
+WORDS = np.array([f"w{index}" for index in range(20)])
+
+
+def table(**columns):
+    cells = zip(*columns.values(), strict=True)
+    return [
+        {"label": str(index % 2), **dict(zip(columns, map(str, row), strict=True))} for index, row in enumerate(cells)
+    ]
+
+
+def encode(dataset, path, content):
+    surprises = Surprises()
+    files = Files(write(path, content), warn=print)
+    return Examples.join(list(dataset.encoder.read(files, surprises, labelled=False))), surprises
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("x", random.choice(WORDS, COUNT), "category"),
+        ("x", random.choice(["United States", "Spain", "Paris, France"], COUNT), "category"),
+        ("x", random.normal(size=COUNT), "number"),
+        ("x", random.lognormal(4, 1, COUNT).astype(int), "number"),
+        ("x", random.normal(1000, 50, COUNT).astype(int), "number"),
+        ("x", random.integers(18, 90, COUNT), "number"),
+        ("x", 100 * random.poisson(200, COUNT), "number"),
+        ("x", random.integers(500, size=COUNT), "integer id"),
+        ("x", random.permutation(1000)[random.zipf(1.3, COUNT) % 1000], "integer id"),
+        ("x", random.choice(random.integers(10**9, size=300), COUNT), "integer id"),
+        ("x", [f"{code:05}" for code in random.integers(20, size=COUNT)], "integer id"),
+        ("x", 10**18 + random.integers(5, size=COUNT), "integer id"),
+        ("shopId", random.integers(5, size=COUNT), "integer id"),
+        ("price", random.integers(500, size=COUNT), "number"),
+        ("x", ["|".join(random.choice(WORDS, random.integers(1, 4))) for _ in range(COUNT)], "list"),
+        ("x", [", ".join(random.choice(WORDS, random.integers(1, 4))) for _ in range(COUNT)], "list"),
+        ("x", range(COUNT), "ignored"),
+        ("x", [f"request-{index}" for index in range(COUNT)], "ignored"),
+        ("x", random.random(COUNT) * 1e19 + 1e18, "ignored"),
+        ("x", [""] * COUNT, "ignored"),
+    ],
+)
+def test_a_column_is_typed_by_looking_at_it(load, name, values, kind):
+    dataset = load(table(**{name: values}, other=random.choice(WORDS, COUNT)))
+    assert dataset.encoder.columns[0].kind == kind
+
+
+def test_types_come_from_the_whole_file_and_not_its_start(load, monkeypatch):
+    monkeypatch.setattr("embedrock.data.fitting._SAMPLE_ROWS", 200)
+    late = [""] * 4000 + list(random.normal(size=1000))
+    assert load(table(x=late)).encoder.columns[0].kind == "number"
+
+
+def test_flags_override_what_is_inferred(load):
+    flags = {"numeric": ["USER_ID"], "categorical": ["price"], "ignore": ["tags"], "multi": {"city": " "}}
+    kinds = [column.kind for column in load(make_rows(), **flags).encoder.columns]
+    assert kinds == ["number", "category", "list", "ignored"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"ignore": ["colour"]}, "--ignore: .* has no column 'colour'"),
+        ({"label": "sold"}, "--label: .* has no column 'sold'"),
+        ({"numeric": ["price"], "ignore": ["price"]}, "another flag"),
+        ({"numeric": ["city"]}, "holds words"),
+        ({"ignore": ["label"]}, "is the label"),
+        ({"ignore": ["user_id", "price", "city", "tags"]}, "no column to learn from"),
+    ],
+)
+def test_flags_that_cannot_hold_are_refused(load, flags, message):
+    with pytest.raises(er.InvalidArgumentError, match=message):
+        load(make_rows(), **flags)
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_large_ids_stay_distinct(load, as_json):
+    ids = [16777216, 16777217, 2**63 - 1, 2**63 - 2, 2**64 + 1, 2**64 + 2, "007", 7] * 10
+    lines = "".join(json.dumps({"label": index % 2, "x": id}) + "\n" for index, id in enumerate(ids))
+    assert len(load(lines if as_json else table(x=ids)).encoder.lookups["x"]) == 8
+
+
+def test_stray_words_among_numbers_count_as_missing_with_a_warning(load, warned):
+    rows, blanked = make_rows(), make_rows()
+    for index in (7, 90):
+        rows[index]["price"], blanked[index]["price"] = "ask", ""
+    assert load(rows).fingerprint == load(blanked).fingerprint
+    (warning,) = warned
+    assert "line 9: column 'price' has 'ask'" in warning
+    assert "2 such" in warning
+
+
+def test_a_column_with_many_words_is_not_retyped_silently(load, warned):
+    load(changed(make_rows(), price=lambda price: "ask" if price.endswith("1") else price))
+    assert "--numeric 'price'" in warned[0]
+
+
+@pytest.mark.parametrize(
+    ("texts", "decimal", "numbers"),
+    [
+        (["1,234", "2,5"], None, [1.234, 2.5]),
+        (["1,234", "2.5"], None, [1234, 2.5]),
+        (["1.234", "2,5"], None, [1234, 2.5]),
+        (["1.234", "2"], None, [1.234, 2]),
+        (["1.234", "2"], ",", [1234, 2]),
+        (["1,234"], ".", [1234]),
+        (["1.234.567,5", "1 234 567,5", "1'234", "0,123"], None, [1234567.5, 1234567.5, 1234, 0.123]),
+        (["(5)", "5-", "\u22125", "12 %", "€3", "1e3", "inf", "x"], None, [-5, -5, -5, 12, 3, 1000, np.nan, np.nan]),
+    ],
+)
+def test_numbers_are_read_as_people_write_them(texts, decimal, numbers):
+    chunk = Chunk("file", "line", np.arange(len(texts)), {"x": Cells.of(pa.array(texts))}, decimal)
+    np.testing.assert_equal(read_numbers(chunk, "x"), numbers)
+
+
+def test_a_comma_that_could_mean_either_needs_a_flag(load):
+    rows = table(x=["5", "1,234", "700", "1,234"] * 10)
+    with pytest.raises(er.InvalidArgumentError, match=r"line \d+: column 'x' has '1,234'.*--decimal"):
+        load(rows)
+    assert load(rows, decimal=".").encoder.lookups["x"].max() > 700
+    assert load(rows, decimal=",").encoder.lookups["x"].max() < 700
+
+
+def test_labels_are_binary_or_numeric(load):
+    rows = make_rows()
+    assert load(rows).encoder.label.task == "binary"
+    assert load(rows, numeric=["label"]).encoder.label.task == "regression"
+    assert load(rows, label="user_id").encoder.label.task == "regression"
+    named = changed(rows, label={"0": "ham", "1": "Spam"}.get)
+    assert load(named, positive="spam").fingerprint == load(rows).fingerprint
+    with pytest.raises(er.InvalidArgumentError, match="both -1 and 0"):
+        load(rows + changed(rows, label=lambda _: "-1"))
+
+
+def test_rare_unseen_and_missing_values_have_rows(load, tmp_path):
+    dataset = load(table(x=["a", "b"] * 20 + ["once"], y=["p"] * 41))
+    examples, surprises = encode(dataset, tmp_path / "new", "Y,X\np,a\np,b\np,c\np,\np,once\n,\n")
+    assert sorted(examples.ids[:2, 0]) == [2, 3]
+    assert examples.ids[2:, 0].tolist() == [RARE, MISSING, RARE, MISSING]
+    assert surprises.unseen == {"x": 2}
+
+
+def test_a_blank_line_is_an_example_in_a_file_of_one_column(load, tmp_path):
+    examples, _ = encode(load(table(x=["a", "b"] * 20)), tmp_path / "new", "x\nc\n\nc\n\n")
+    assert examples.ids.ravel().tolist() == [RARE, MISSING, RARE]
+
+
+def test_a_column_that_the_model_needs_must_be_there(load, tmp_path):
+    with pytest.raises(er.InvalidArgumentError, match="has no column 'city'"):
+        encode(load(make_rows()), tmp_path / "new", to_csv(make_rows()).replace("city", "town", 1))
+
+
+def test_the_hash_of_a_value_never_changes():
+    hashes = hash_text(pa.array(["skipped", "", "a", "68fd1e64", "a value of several words, in UTF-8: é"])[1:])
+    assert hashes.tolist() == [5197578548964807871, 596260461360497411, 4053209112150613901, 17117310203797748242]
+
+
+def test_similar_values_have_different_hashes():
+    texts = [f"{a:08}{b:08}" for a in range(300) for b in range(300)] + ["\0" * count for count in range(20)]
+    assert len(set(hash_text(pa.array(texts)).tolist())) == len(texts)

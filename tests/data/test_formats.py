@@ -1,0 +1,190 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from click_logs import changed, make_rows, to_csv
+
+import embedrock as er
+from embedrock.data import text
+from embedrock.data.synthetic import write_click_log
+
+ROWS = make_rows()
+CLEAN = to_csv(ROWS)
+HEADER, BODY = CLEAN.split("\n", 1)
+TYPED = changed(
+    ROWS,
+    label=lambda label: label == "1",
+    user_id=int,
+    price=lambda price: float(price) if price else None,
+    city=lambda city: city or None,
+    tags=lambda tags: tags.split("|"),
+)
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pa.Table.from_pylist(rows), file, row_group_size=250)
+    return file.getvalue()
+
+
+def labelled(no, yes):
+    return to_csv(changed(ROWS, label={"0": no, "1": yes}.get))
+
+
+def with_line(number, line):
+    lines = CLEAN.split("\n")
+    return "\n".join([*lines[: number - 1], line, *lines[number - 1 :]])
+
+
+DECIMAL_COMMAS = changed(ROWS, price=lambda price: price.replace(".", ","))
+JSON_LINES = "".join(
+    json.dumps({key: value for key, value in row.items() if value is not None}) + "\n" for row in TYPED
+)
+SAME_TABLE = {
+    "tabs": to_csv(ROWS, delimiter="\t"),
+    "semicolons": to_csv(ROWS, delimiter=";"),
+    "bars": to_csv(ROWS, delimiter="|"),
+    "spaces": to_csv(changed(ROWS, city=lambda city: city or "NA", price=lambda price: price or "NA"), delimiter=" "),
+    "declared separator": "sep=;\n" + to_csv(ROWS, delimiter=";"),
+    "all quoted": to_csv(ROWS, quoting=csv.QUOTE_ALL),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "CR CR LF": CLEAN.replace("\n", "\r\r\n"),
+    "no final newline": CLEAN.rstrip(),
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "decomposed accents": CLEAN.replace("ü", "u\u0308"),
+    "title": "Clicks, by day\nExported on Monday\n\n" + CLEAN,
+    "padded title": "Clicks,,,,\n,,,,\n" + CLEAN,
+    "comment": "# one, two, three, four, five\n" + CLEAN,
+    "blank rows": "\n\n" + with_line(100, "\n,,,,\n   ") + "\n\n",
+    "stray spaces": to_csv(ROWS, delimiter="\t").replace("\t", "  \t  ").replace("\n", " \n"),
+    "spaces before quotes": to_csv(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators below the header": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "repeated header": with_line(300, HEADER),
+    "decimal commas": to_csv(DECIMAL_COMMAS, delimiter=";"),
+    "quoted decimal commas": to_csv(DECIMAL_COMMAS),
+    "currency": to_csv(changed(ROWS, price=lambda price: price and f"${price}")),
+    "NA": to_csv(changed(ROWS, price=lambda price: price or "NA", city=lambda city: city or "null")),
+    "ids that met a float": to_csv(changed(ROWS, user_id=lambda user: user + ".0")),
+    "lists as Python prints them": to_csv(changed(ROWS, tags=lambda tags: str(tags.split("|")))),
+    "-1/1": labelled("-1", "+1"),
+    "0.0/1.0": labelled("0.0", "1.0"),
+    "yes/no": labelled("no", "YES"),
+    "True/False": labelled("False", "tRuE"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "Parquet": parquet(TYPED),
+    "gzipped Parquet": gzip.compress(parquet(TYPED)),
+    "JSON Lines": JSON_LINES,
+    "gzipped JSON Lines in UTF-16": gzip.compress(JSON_LINES.encode("utf-16")),
+}
+
+
+@pytest.fixture(params=[4 << 20, 5001], ids=["one block", "many blocks"])
+def any_block_size(request, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", request.param)
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize("form", SAME_TABLE)
+def test_every_way_to_save_a_table_gives_the_same_examples(load, form):
+    clean, other = load(CLEAN), load(SAME_TABLE[form])
+    assert other.encoder.columns == clean.encoder.columns
+    assert other.fingerprint == clean.fingerprint
+
+
+def test_files_of_mixed_formats_and_column_orders_are_one_table(load):
+    shouted = [{name.upper(): row[name] for name in reversed(row)} for row in ROWS[200:400]]
+    assert load(ROWS[:200], shouted, parquet(TYPED[400:])).fingerprint == load(ROWS).fingerprint
+
+
+@pytest.mark.usefixtures("any_block_size")
+def test_a_value_may_span_lines_and_later_lines_keep_their_numbers(load):
+    rows = changed(ROWS, city=lambda city: city + "\nsecond line\nthird")
+    assert load(rows).summaries["city"].distinct == 6
+    with pytest.raises(er.InvalidArgumentError, match="line 1802: 2 field"):
+        load(to_csv(rows) + "1,2\n")
+
+
+@pytest.mark.parametrize("trailer", [b"", b"\t"])
+def test_criteos_layout_needs_no_header_and_loses_no_row(load, trailer):
+    file = io.BytesIO()
+    write_click_log(file, 300, seed=0, sizes=[10] * 26)
+    dataset = load(file.getvalue().replace(b"\n", trailer + b"\n"))
+    assert dataset.encoder.label.name == "label"
+    assert [column.kind for column in dataset.encoder.columns] == ["number"] * 13 + ["category"] * 26
+    assert len(dataset.train) + sum(map(len, dataset.valid)) == 300
+
+
+def test_other_files_without_a_header_get_numbered_columns(load):
+    assert load(BODY, label="column1", categorical=["column2"]).fingerprint == load(CLEAN).fingerprint
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (with_line(400, "1,2,3"), r"part0, line 400: 3 field\(s\) where 5 were expected"),
+        (with_line(2, "1,2,3"), "line 2: 3 field"),
+        (with_line(400, "1,2,3,a,b,c"), "line 400: 6 field.*needs quotes"),
+        (with_line(400, '1,2,3,Paris,"a'), "line 400: a quote opens"),
+        (CLEAN + '1,2,3,Paris,"a\n0,2,3,Paris,b\n', "line 602: a quote opens and never closes"),
+        (with_line(400, ",2,3,Paris,a"), "line 400: column 'label' has no value"),
+        (with_line(400, "maybe,2,3,Paris,a"), "line 400: column 'label' has 'maybe'"),
+        (with_line(400, "2,2,3,Paris,a"), "line 400: column 'label' has '2'"),
+        (with_line(400, "1,2,3,Pa\0ris,a"), "line 400: a zero byte"),
+        (CLEAN.encode() + b"1,2,3,Z\xfcrich,a\n", "line 602: byte 0xfc is not valid utf-8"),
+        (CLEAN.replace("city", "price", 1), "line 1: 2 columns are named 'price'"),
+        (JSON_LINES + '{"label": 1,\n', "line 601: Expecting"),
+        (JSON_LINES + "[1]\n", "line 601: not an object"),
+        (JSON_LINES + '{"label": 1, "city": "\\ud800"}\n', "line 601: half of a surrogate pair"),
+        (gzip.compress(CLEAN.encode())[:-20], "part0 cannot be read"),
+        (parquet(TYPED)[:-20], "part0 cannot be read"),
+        (CLEAN.encode("utf-16")[:-1], "cut short"),
+        (b"PK\x03\x04", "Excel workbook"),
+        ("\n \n", "is empty"),
+        (HEADER, "has 0 row"),
+        (labelled("0", "0"), "is 0 in every training row"),
+        (labelled("ham", "spam"), "--positive"),
+        (CLEAN.replace("label", "bought", 1), "--label.*'bought', 'user_id'"),
+    ],
+    ids=lambda value: "" if len(value) > 70 else None,
+)
+def test_a_broken_file_is_refused_with_its_line_and_cause(load, content, message):
+    with pytest.raises(er.InvalidArgumentError, match=message):
+        load(content)
+
+
+def test_the_limits_on_lines_and_columns_are_enforced(load):
+    with pytest.raises(er.InvalidArgumentError, match="line 602: longer than the limit of 16 MiB"):
+        load(CLEAN + "x" * (17 << 20))
+    with pytest.raises(er.InvalidArgumentError, match="10,001 columns, and the limit is 10,000"):
+        load(",".join(f"c{index}" for index in range(10_001)) + "\n")
+    long_value = with_line(2, f"1,2,3,{'x' * (5 << 20)},a\n")
+    assert load(long_value).summaries["city"].distinct == 6
+
+
+@pytest.mark.parametrize(
+    ("form", "warning"),
+    [
+        ("title", "skipped 2 line"),
+        ("blank rows", "line 103: skipped a row with no values"),
+        ("repeated header", "line 300: skipped a repeat"),
+        ("Windows-1252", "read as Windows-1252"),
+    ],
+)
+def test_whatever_is_skipped_or_assumed_is_said(load, warned, form, warning):
+    load(CLEAN)
+    assert warned == []
+    load(SAME_TABLE[form])
+    assert len(warned) == 1
+    assert warning in warned[0]
