@@ -52,6 +52,7 @@ from embedrock.risc.arithmetic import (
     tanh,
     where,
 )
+from embedrock.risc.control import cond, while_loop
 from embedrock.risc.graph import Value
 from embedrock.risc.indexing import argmax, argmin, argsort, scatter, sort, take
 from embedrock.risc.linalg import cholesky, fft, imag, matmul, real, solve_triangular
@@ -75,6 +76,7 @@ from embedrock.risc.shapes import (
     transpose,
     zeros_like,
 )
+from embedrock.risc.windows import avg_pool, conv2d, max_pool
 
 __all__ = [
     "Value",
@@ -84,6 +86,7 @@ __all__ = [
     "argmin",
     "argsort",
     "astype",
+    "avg_pool",
     "bitcast",
     "bitwise_and",
     "bitwise_or",
@@ -93,6 +96,8 @@ __all__ = [
     "cholesky",
     "clip",
     "concatenate",
+    "cond",
+    "conv2d",
     "cos",
     "divide",
     "equal",
@@ -120,6 +125,7 @@ __all__ = [
     "matmul",
     "matrix_transpose",
     "max",
+    "max_pool",
     "maximum",
     "mean",
     "min",
@@ -157,5 +163,6 @@ __all__ = [
     "tile",
     "transpose",
     "where",
+    "while_loop",
     "zeros_like",
 ]

@@ -11,8 +11,9 @@ import numpy as np
 from embedrock import dtypes
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Constant, Graph, TensorType, Value, as_value
+from embedrock.risc.ops.bundles import BundleType
 from embedrock.risc.ops.layout import Bitcast, Concat, Identity, Pad, StopGradient, filled, region_along
-from embedrock.risc.static import Ints, integers
+from embedrock.risc.static import Ints, check_callable, integers
 from embedrock.risc.tracing import is_tracing, tracing
 from embedrock.risc.trees import flatten
 
@@ -38,8 +39,7 @@ def value_and_grad(fn: Callable[..., Any], argnums: Ints = 0, *, has_aux: bool =
     argument number `argnums`, which may be nested lists, tuples and dicts of float arrays, and has the same form.
     A tuple of numbers gives a tuple of gradients.
     """
-    if not callable(fn):
-        raise InvalidArgumentError(f"grad: expected a function, but got {fn!r}.")
+    check_callable(fn=fn)
     numbers = integers("grad: argnums", argnums)
 
     @functools.wraps(fn)
@@ -119,6 +119,9 @@ def _total(type: TensorType, terms: list[Any]) -> Any:
     """The sum of a value's cotangents."""
     if not terms:
         return filled(type, 0)
+    if isinstance(type, BundleType):
+        parts = [(number, [term[number] for term in terms if number in term]) for number in range(len(type.parts))]
+        return {number: _total(type.parts[number], summands) for number, summands in parts if summands}
     if len(terms) == 1:
         return terms[0]
     padded = [term for term in terms if _is_zero_padded(term)]

@@ -1,4 +1,4 @@
-"""Checks of the arguments that decide a shape, and so cannot be traced."""
+"""Checks of the arguments that cannot be traced: functions, and numbers that decide a shape."""
 
 import operator
 from collections.abc import Sequence
@@ -53,3 +53,9 @@ def normalize_axes(name: str, axis: Axes, rank: int) -> tuple[int, ...]:
     if len(axes) != len(given):
         raise InvalidArgumentError(f"{name}: axis = {list(given)} names an axis twice.")
     return tuple(sorted(axes))
+
+
+def check_callable(**functions: Any) -> None:
+    for name, function in functions.items():
+        if not callable(function):
+            raise InvalidArgumentError(f"{name} must be a function, but is {function!r}.")

@@ -20,7 +20,7 @@ class Compiled:
         self.executable = dense.compile(graph, {})
         self._types = [(value.dtype, value.shape) for value in graph.inputs]
         self.bind = functools.lru_cache(CACHED_BINDINGS)(functools.partial(_bind, graph, dense))
-        """`bind(reads, updates)` gives the executable that updates these variables, and their places in `args`."""
+        """`bind(reads, updates)` gives the executable for these variables, and the input that each output updates."""
 
     def check(self, args: Sequence[Any]) -> list[np.ndarray]:
         """`args` as arrays, which must have exactly the types that were compiled."""
@@ -48,7 +48,9 @@ def as_arrays(args: Sequence[Any]) -> list[np.ndarray]:
     return arrays
 
 
-def _bind(graph: Graph, dense: Dense, reads: tuple[int, ...], updates: tuple[int, ...]) -> tuple[Executable, list[int]]:
+def _bind(
+    graph: Graph, dense: Dense, reads: tuple[int, ...], updates: tuple[int, ...]
+) -> tuple[Executable, dict[int, int]]:
     if len(reads) != len(updates):
         raise InvalidArgumentError(f"There are {len(reads)} reads_indices but {len(updates)} updates_indices.")
     variables: dict[int, int] = {}
@@ -69,4 +71,4 @@ def _bind(graph: Graph, dense: Dense, reads: tuple[int, ...], updates: tuple[int
             if (new := graph.outputs[update].type) != (old := graph.inputs[read].type):
                 raise InvalidArgumentError(f"Output {update} is {new}, so it cannot replace args[{read}], a {old}.")
             variables[update] = read
-    return dense.compile(graph, variables), list(variables.values())
+    return dense.compile(graph, variables), variables

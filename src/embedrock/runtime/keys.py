@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from embedrock.backends.dense import Executable
+from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.locks import Lock
 from embedrock.risc.static import integers
@@ -54,14 +56,23 @@ def execute_and_update_variables(
     """
     compiled = find(key)
     arrays = compiled.check(args)
-    executable, variables = compiled.bind(
-        _index_list("reads_indices", reads_indices), _index_list("updates_indices", updates_indices)
-    )
-    for number in variables:
+    executable, variables = _bind(compiled, reads_indices, updates_indices)
+    for number in variables.values():
         if not isinstance(args[number], np.ndarray) or not arrays[number].flags.writeable:
             raise InvalidArgumentError(f"args[{number}] is a variable to update, so it must be a writable NumPy array.")
     with _variables_lock:
-        return executable(_apart(arrays, variables))
+        return executable(_apart(arrays, list(variables.values())))
+
+
+def result_dtypes(key: Key, reads_indices: Sequence[int] = (), updates_indices: Sequence[int] = ()) -> list[DType]:
+    """The dtypes of the outputs that overwrite no variable."""
+    compiled = find(key)
+    _, variables = _bind(compiled, reads_indices, updates_indices)
+    return [value.dtype for number, value in enumerate(compiled.graph.outputs) if number not in variables]
+
+
+def _bind(compiled: Compiled, reads: Any, updates: Any) -> tuple[Executable, dict[int, int]]:
+    return compiled.bind(_index_list("reads_indices", reads), _index_list("updates_indices", updates))
 
 
 def _apart(arrays: list[np.ndarray], variables: list[int]) -> list[np.ndarray]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from embedrock.backends.dense import Dense
 from embedrock.backends.reference.dense import Dense as Reference
-from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import TensorType, Value
+from embedrock.risc.static import check_callable
 from embedrock.risc.tracing import is_tracing, trace
 from embedrock.risc.trees import Tree, flatten
 from embedrock.runtime import keys
@@ -50,8 +50,7 @@ def compile(fn: Callable[..., Any], *example_args: Any, device: str = "cpu") -> 
     Arguments and results are arrays, or nested lists, tuples and dicts of them. Arrays that `fn` takes from
     elsewhere are copied in as constants.
     """
-    if not callable(fn):
-        raise InvalidArgumentError(f"compile: expected a function, but got {fn!r}.")
+    check_callable(fn=fn)
     return Program(fn, example_args, Reference())
 
 

@@ -1,0 +1,91 @@
+"""Ops that run other graphs, and so may have several results."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from embedrock import dtypes
+from embedrock.risc.autodiff import backpropagate
+from embedrock.risc.graph import Graph, Op, TensorType, Value
+from embedrock.risc.ops.bundles import BundleType, Part
+from embedrock.risc.tracing import trace
+
+Runner: TypeAlias = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+
+class Control(Op):
+    """An op whose attributes are graphs. Its result is a bundle."""
+
+    @abc.abstractmethod
+    def infer(self, *_: TensorType) -> BundleType: ...
+
+    @abc.abstractmethod
+    def runner(self, prepare: Callable[[Graph], Runner]) -> Runner:
+        """The op as a function of arrays. `prepare` makes one of each graph, so a back end can compile them."""
+
+    def evaluate(self, *operands: np.ndarray) -> list[np.ndarray]:
+        return self.runner(lambda graph: lambda arrays: graph.evaluate(*arrays))(operands)
+
+    def record(self, *operands: Value) -> list[Value]:
+        """The parts of the result. The op never runs while it is traced, even on constants: a loop may not end."""
+        bundle = Value(type := self.infer(), self, operands)
+        return [Value(part, Part(number), (bundle,)) for number, part in enumerate(type.parts)]
+
+
+@dataclass(frozen=True, eq=False)
+class Condition(Control):
+    """The operands are a bool scalar, and the inputs of both graphs. Only the chosen graph runs."""
+
+    if_true: Graph
+    if_false: Graph
+
+    def infer(self, *_: TensorType) -> BundleType:
+        return BundleType.holding(self.if_true.outputs)
+
+    def runner(self, prepare: Callable[[Graph], Runner]) -> Runner:
+        if_true, if_false = prepare(self.if_true), prepare(self.if_false)
+        return lambda operands: (if_true if operands[0] else if_false)(operands[1:])
+
+    def vjp(self, cotangents: dict[int, Value], result: Value, pred: Value, *operands: Value) -> list[Value | None]:
+        """Another condition, each of whose branches repeats the original's work and then goes back through it."""
+        floats = [i for i, operand in enumerate(operands) if operand.dtype in dtypes.FLOATS | dtypes.COMPLEX]
+
+        def backward(branch: Graph, *values: Value) -> list[Value]:
+            outputs = branch.inline(*values[: len(operands)])
+            return backpropagate([outputs[i] for i in cotangents], values[len(operands) :], [values[i] for i in floats])
+
+        inputs = (*operands, *cotangents.values())
+        branches = (
+            trace(functools.partial(backward, branch), *(value.type for value in inputs))
+            for branch in (self.if_true, self.if_false)
+        )
+        gradients = dict(zip(floats, Condition(*branches).record(pred, *inputs), strict=True))
+        return [None, *map(gradients.get, range(len(operands)))]
+
+
+@dataclass(frozen=True, eq=False)
+class While(Control):
+    """Both graphs take the operands. While `test` is true, the outputs of `body` replace the first of them."""
+
+    test: Graph
+    body: Graph
+
+    def infer(self, *_: TensorType) -> BundleType:
+        return BundleType.holding(self.body.outputs)
+
+    def runner(self, prepare: Callable[[Graph], Runner]) -> Runner:
+        test, body, count = prepare(self.test), prepare(self.body), len(self.body.outputs)
+
+        def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+            arrays = list(operands)
+            while test(arrays)[0]:
+                arrays[:count] = body(arrays)
+            return arrays[:count]
+
+        return run
