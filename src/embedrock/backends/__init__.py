@@ -3,16 +3,14 @@
 import functools
 import importlib
 
+from embedrock import arguments
 from embedrock.backends.protocol import Backend
-from embedrock.errors import InvalidArgumentError
 
 DEVICES = ("cpu", "reference")
 
 
 def get_backend(device: str) -> Backend:
-    if not isinstance(device, str) or device not in DEVICES:
-        raise InvalidArgumentError(f"device must be one of {', '.join(map(repr, DEVICES))}, but is {device!r}.")
-    return _load(device)
+    return _load(arguments.choice("device", device, DEVICES))
 
 
 @functools.cache

@@ -123,8 +123,8 @@ class Backend(Protocol):
     def download(self, source: Buffer) -> np.ndarray:
         """A contiguous copy."""
 
-    def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0) -> None:
-        """Apply `rule` to each of `rows`, with a gradient and a count of zero. That is how tables are initialised."""
+    def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
+        """Apply `rule` to each of `rows`, with a gradient of zero. That is how tables are initialised."""
 
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         """Get ready for lookups or for updates, whose matrices have `dtype`."""

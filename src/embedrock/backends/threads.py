@@ -1,11 +1,9 @@
 """How many threads the CPU back end uses."""
 
 import functools
-import numbers
 import os
 
-from embedrock import machine
-from embedrock.errors import InvalidArgumentError
+from embedrock import arguments, machine
 
 MAX_THREADS = 1024
 _chosen: int | None = None
@@ -16,9 +14,7 @@ os.register_at_fork(after_in_child=_default.cache_clear)  # a child is often pin
 def set_num_threads(n: int) -> None:
     """Use `n` threads, the caller's included. The default is the cores that affinity and container limits allow."""
     global _chosen
-    if isinstance(n, bool) or not isinstance(n, numbers.Integral) or not 1 <= n <= MAX_THREADS:
-        raise InvalidArgumentError(f"The number of threads must be an integer from 1 to {MAX_THREADS}, but is {n!r}.")
-    _chosen = int(n)
+    _chosen = arguments.integer("The number of threads", n, at_least=1, at_most=MAX_THREADS)
 
 
 def get_num_threads() -> int:

@@ -1,0 +1,51 @@
+"""The CPU back end's answers to the protocol."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from embedrock.backends.cpu import buffers
+from embedrock.backends.cpu.llvm import CACHE_LINE
+from embedrock.backends.cpu.sparse import scans
+from embedrock.backends.cpu.sparse.plan import CpuPlan
+from embedrock.backends.dense import Dense
+from embedrock.backends.host import HostMemory
+from embedrock.backends.protocol import Backend, Plan, Route, Table
+from embedrock.backends.rule import Rule
+from embedrock.dtypes import DType
+
+
+class CpuBackend(HostMemory):
+    @functools.cached_property
+    def dense(self) -> Dense:
+        from embedrock.backends.cpu import dense
+
+        return dense.Dense()
+
+    def footprint(self, rows: int, width: int, dtype: DType) -> int:
+        return rows * _padded(width * dtype.itemsize)
+
+    def allocate(self, rows: int, width: int, dtype: DType) -> np.ndarray:
+        return buffers.zeros((rows, _padded(width * dtype.itemsize) // dtype.itemsize), dtype)[:, :width]
+
+    def empty(self, rows: int, width: int, dtype: DType) -> np.ndarray:
+        return buffers.empty((rows, width), dtype)
+
+    def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
+        scans.rewrite(table, rule, rows, learning_rate, count)
+
+    def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
+        return CpuPlan(routes, dtype, update=update)
+
+    def all_finite(self, matrices: Sequence[np.ndarray]) -> bool:
+        return all(map(scans.all_finite, matrices))
+
+
+def _padded(size: int) -> int:
+    """The bytes that a row takes, so that it never lies across more cache lines than it must."""
+    return 1 << (size - 1).bit_length() if size < CACHE_LINE else size + -size % CACHE_LINE
+
+
+def create() -> Backend:
+    return CpuBackend()

@@ -1,0 +1,116 @@
+"""The lookup: gather each bag's rows and combine them in registers."""
+
+import os
+from collections.abc import Callable
+
+from embedrock import dtypes
+from embedrock.backends.cpu.llvm import CACHE_LINE, Columns, Expr, Kernel, Rows, kernel
+from embedrock.backends.cpu.pool import parallel_for
+from embedrock.backends.cpu.sparse.bags import BagWalk, Divisor
+from embedrock.backends.cpu.sparse.chunks import Call, split_or_return, verdict
+from embedrock.backends.cpu.sparse.records import BROKEN, Chunk, Layout, RouteRecord, TableRecord
+from embedrock.backends.cpu.sparse.rules import RuleEmitter
+from embedrock.backends.protocol import Combiner, Format
+from embedrock.backends.rule import Rule
+from embedrock.dtypes import DType
+
+LINES_AHEAD = int(os.environ.get("LA", 64))
+LEVEL = int(os.environ.get("LL", 1))
+OUT_AHEAD = int(os.environ.get("OA", 16))
+
+
+@kernel
+def drive(k: Kernel, address: Expr, task: Expr) -> Expr:
+    call = Call(k, address)
+    split_or_return(k, call)
+    parallel_for(k, call.pool, task, call.chunks, call.chunk_count)
+    return verdict(k, call)
+
+
+@kernel
+def run_chunk(k: Kernel, chunks: Expr, number: Expr, thread: Expr, *, only_check: bool) -> None:
+    chunk = Chunk.at(k, chunks, number)
+    route = RouteRecord(k, chunk.route)
+    chunk.invalid = k.call(route.check if only_check else route.kernel, chunk.address)
+
+
+@kernel
+def combine(
+    k: Kernel,
+    address: Expr,
+    *,
+    layout: Layout,
+    format: Format,
+    combiner: Combiner,
+    transform: Rule | None,
+    dtype: DType,
+) -> Expr:
+    """Write each bag of a chunk, combined, to its row of the matrix. Return the count of invalid ids, or BROKEN."""
+    chunk = Chunk(k, address)
+    walk, out = BagWalk(k, chunk, format), Rows(k, chunk.matrix, chunk.stride, dtype)
+    gather = _gatherer(k, chunk, walk, layout, transform)
+    summed = dtypes.computed_in(layout.dtype)
+    divisor = Divisor(k, combiner, summed, walk.weights) if combiner != "sum" else None
+    valid = k.variable(0)
+    with walk.bags() as (bag, first, last):
+        earlier = valid.value
+        for columns in k.tiles(layout.dim, summed):  # a wide row would spill out of the registers
+            total = k.variable(k.constant(0, summed, columns.lanes))
+            valid.value = earlier
+            if OUT_AHEAD:
+                out[bag + max(2, OUT_AHEAD * 16 // layout.dim)].prefetch(columns, write=True)
+            if divisor:
+                divisor.reset()
+            with walk.positions(first, last) as i, walk.if_valid(i) as id:
+                row = gather(i, id, columns)
+                total.value = (
+                    total.value + row if walk.weights is None else k.multiply_add(row, walk.weights[i], total.value)
+                )
+                valid.value += 1
+                if divisor:
+                    divisor.add(i)
+            if divisor:
+                with k.when(divisor.value != 1):
+                    total.value = (divisor.value == 0).where(0, total.value / divisor.value)
+            out[bag][columns] = total.value
+    return walk.broken.value.where(BROKEN, walk.end - walk.begin - valid.value)
+
+
+@kernel
+def line_up(
+    k: Kernel, address: Expr, *, layout: Layout, format: Format, length: int, transform: Rule | None, dtype: DType
+) -> Expr:
+    """As `combine`, but write the first `length` rows of each bag side by side, and zeros after them."""
+    chunk = Chunk(k, address)
+    walk, out = BagWalk(k, chunk, format), Rows(k, chunk.matrix, chunk.stride, dtype)
+    gather = _gatherer(k, chunk, walk, layout, transform)
+    valid = k.variable(0)
+    with walk.bags() as (bag, first, last):
+        earlier = valid.value
+        with walk.positions(first, last) as i, walk.if_valid(i) as id:
+            with k.when(valid.value - earlier < length):
+                for columns in k.tiles(layout.dim, dtype):
+                    (out[bag] + (valid.value - earlier) * layout.dim)[columns] = gather(i, id, columns)
+            valid.value += 1
+        with k.loop(valid.value - earlier, length) as place:
+            for columns in k.tiles(layout.dim, dtype):
+                (out[bag] + place * layout.dim)[columns] = 0
+    return walk.broken.value.where(BROKEN, walk.end - walk.begin - valid.value)
+
+
+def _gatherer(
+    k: Kernel, chunk: Chunk, walk: BagWalk, layout: Layout, transform: Rule | None
+) -> Callable[[Expr, Expr, Columns], Expr]:
+    """Start to prefetch the chunk's rows. The result reads the row of the `id` at position `i`, and prefetches on."""
+    (table,) = layout.rows(k, TableRecord(k, chunk.table).arrays)
+    emitter = transform and RuleEmitter(k, transform, {})
+    distance = max(4, min(32, LINES_AHEAD * CACHE_LINE // layout.row_bytes))
+    with k.loop(walk.begin, k.min(walk.begin + distance, walk.end)) as i:
+        for columns in k.tiles(layout.dim, layout.dtype):
+            table[walk.ids[i]].prefetch(columns, level=LEVEL)
+
+    def gather(i: Expr, id: Expr, columns: Columns) -> Expr:
+        table[walk.ahead(i, distance)].prefetch(columns, level=LEVEL)
+        return emitter.transform(table[id][columns], columns) if emitter else table[id][columns]
+
+    return gather

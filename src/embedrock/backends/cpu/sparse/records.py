@@ -1,0 +1,120 @@
+"""What Python, the drivers and the kernels tell each other."""
+
+from dataclasses import dataclass
+
+from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.llvm import Array, Expr, Field, Kernel, Record, Rows
+from embedrock.backends.protocol import Table
+from embedrock.dtypes import DType
+
+# A driver returns one of these, or else the bytes of scratch memory that it lacks.
+DONE, DROPPED, REJECTED = 0, -1, -2
+# A kernel returns this in place of a count of invalid ids when offsets are out of order.
+BROKEN = -1
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that kernels are specialised on about a table's memory: each array's width, row stride and dtype."""
+
+    arrays: tuple[tuple[int, int, DType], ...]
+
+    @staticmethod
+    def of(table: Table, count: int | None = None) -> "Layout":
+        """Of the table's first `count` arrays, or of all."""
+        return Layout(tuple((array.shape[1], array.strides[0], array.dtype) for array in table.arrays[:count]))
+
+    @property
+    def dim(self) -> int:
+        return self.arrays[0][0]
+
+    @property
+    def dtype(self) -> DType:
+        return self.arrays[0][2]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(width * dtype.itemsize for width, _, dtype in self.arrays)
+
+    def rows(self, k: Kernel, addresses: Expr) -> list[Rows]:
+        return [Rows(k, Array(k, addresses)[i], stride, dtype) for i, (_, stride, dtype) in enumerate(self.arrays)]
+
+
+def addresses_of(table: Table) -> list[int]:
+    return [address_of(array) for array in table.arrays]
+
+
+class PlanRecord(Record):
+    tables = Field()
+    table_count = Field()
+
+
+class TableRecord(Record):
+    rows = Field()
+    arrays = Field()  # the address of each array's address
+    number = Field()
+    key = Field()
+    row_bytes = Field()
+    routes = Field()
+    route_count = Field()
+    chunk_ids = Field()
+    job_ids = Field()
+    apply = Field()  # 0 if the plan does not update this table
+    every_row = Field()
+    term_bits = Field()  # a sort key is `row << term_bits | term`
+    zeros = Field()  # a gradient of zeros
+
+
+class RouteRecord(Record):
+    number = Field()
+    part = Field()
+    position = Field()
+    matrix = Field()
+    column_bytes = Field()
+    offset_bytes = Field()
+    drop_invalid = Field()
+    check = Field()
+    kernel = Field()  # `combine` for a lookup and `pack` for an update
+
+
+class PartRecord(Record):
+    bags = Field()  # of each feature
+    id_count = Field()
+    ids = Field()
+    offsets = Field()
+    weights = Field()
+
+
+class MatrixRecord(Record):
+    start = Field()
+    stride = Field()
+
+
+class Chunk(Record):
+    """Consecutive bags of one route, whose ids are those at positions `begin` to `end`."""
+
+    table = Field()
+    route = Field()
+    bags = Field()
+    begin = Field()
+    end = Field()
+    ids = Field()
+    offsets = Field()  # from the chunk's first bag on, as is `matrix`
+    weights = Field()
+    matrix = Field()
+    stride = Field()
+    invalid = Field()  # what the chunk's kernel returned
+    # Set for an update whose table has several jobs.
+    group = Field()
+    first_key = Field()
+    ends = Field(3)  # the rest of the second cache line, since threads write to neighbouring chunks
+
+
+class Term(Record):
+    """One addend of a row's gradient: `scale` times the vector at `gradient`."""
+
+    gradient = Field()
+    scale = Field()
+
+    def typed_scale(self, dtype: DType) -> Array:
+        return Array(self.k, self.address_of("scale"), dtype)

@@ -1,0 +1,16 @@
+"""The part of a back end that is the same wherever buffers are NumPy arrays."""
+
+import numpy as np
+
+from embedrock import machine
+
+
+class HostMemory:
+    def available_memory(self) -> int:
+        return machine.available_memory()
+
+    def upload(self, values: np.ndarray, destination: np.ndarray) -> None:
+        destination[...] = values
+
+    def download(self, source: np.ndarray) -> np.ndarray:
+        return np.array(source, order="C")

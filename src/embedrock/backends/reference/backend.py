@@ -1,0 +1,44 @@
+"""The reference back end's answers to the protocol."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from embedrock.backends.dense import Dense
+from embedrock.backends.host import HostMemory
+from embedrock.backends.protocol import Backend, Plan, Route, Table
+from embedrock.backends.reference.sparse import ReferencePlan, apply_rule
+from embedrock.backends.rule import Rule
+from embedrock.dtypes import DType
+
+
+class ReferenceBackend(HostMemory):
+    @functools.cached_property
+    def dense(self) -> Dense:
+        from embedrock.backends.reference import dense
+
+        return dense.Dense()
+
+    def footprint(self, rows: int, width: int, dtype: DType) -> int:
+        return rows * width * dtype.itemsize
+
+    def allocate(self, rows: int, width: int, dtype: DType) -> np.ndarray:
+        return np.zeros((rows, width), dtype)
+
+    empty = allocate
+
+    def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
+        apply_rule(
+            table, rule, np.arange(rows.start, rows.stop, rows.step), np.zeros((1, table.dim)), learning_rate, count
+        )
+
+    def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
+        return ReferencePlan(routes)
+
+    def all_finite(self, matrices: Sequence[np.ndarray]) -> bool:
+        return all(np.isfinite(matrix).all() for matrix in matrices)
+
+
+def create() -> Backend:
+    return ReferenceBackend()

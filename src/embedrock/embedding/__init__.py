@@ -1,0 +1,1 @@
+"""Tables, the features that read them, and the engine that owns both."""

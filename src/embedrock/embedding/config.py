@@ -1,0 +1,113 @@
+"""What a user says about tables and features."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from embedrock import arguments, risc
+from embedrock.backends.protocol import Combiner
+from embedrock.embedding.initializers import Initializer
+from embedrock.errors import InvalidArgumentError
+from embedrock.optimizers import Optimizer
+from embedrock.risc.graph import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizationConfig:
+    """Simulated quantization: a lookup rounds each value to one of `num_buckets` levels from `lower` to `upper`.
+
+    The stored rows and their gradients are not affected.
+    """
+
+    num_buckets: int
+    lower: float
+    upper: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "num_buckets", arguments.integer("num_buckets", self.num_buckets, at_least=2))
+        object.__setattr__(self, "lower", arguments.number("lower", self.lower))
+        object.__setattr__(self, "upper", arguments.number("upper", self.upper, above=self.lower))
+
+    def _round(self, x: Tensor) -> Tensor:
+        quantum = (self.upper - self.lower) / (self.num_buckets - 1)
+        return self.lower + quantum * risc.floor((risc.clip(x, self.lower, self.upper) - self.lower) / quantum + 0.5)
+
+
+@dataclass(frozen=True)
+class TableConfig:
+    """A table of `vocabulary_size` rows of `dim` weights. Without an `optimizer` it is frozen."""
+
+    name: str
+    _: KW_ONLY
+    vocabulary_size: int
+    dim: int
+    combiner: Combiner = "mean"
+    optimizer: Optimizer | None = None
+    initializer: Initializer | None = None
+    quantization_config: QuantizationConfig | None = None
+
+    def __post_init__(self) -> None:
+        _check_name("A table", self.name)
+        try:
+            for size in ("vocabulary_size", "dim"):
+                object.__setattr__(self, size, arguments.integer(size, getattr(self, size), at_least=1))
+            arguments.choice("combiner", self.combiner, ("sum", "mean", "sqrtn"))
+            arguments.instance("optimizer", self.optimizer, Optimizer | None, "such as er.optimizers.SGD(), or None")
+            arguments.instance("initializer", self.initializer, Initializer | None, "from er.initializers, or None")
+            arguments.instance(
+                "quantization_config",
+                self.quantization_config,
+                QuantizationConfig | None,
+                "an er.QuantizationConfig, or None",
+            )
+            if self.optimizer is not None:
+                self.optimizer._check_dim(self.dim)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"Table {self.name!r}: {error}") from None
+
+
+@dataclass(frozen=True)
+class FeatureConfig:
+    """An input that reads `table`.
+
+    With `max_sequence_length=L` its bags are not combined: it gives `[batch, L, dim]`, a bag's first L rows and then
+    zeros. With `invalid_ids="drop"`, ids outside the table are left out of their bag instead of raising.
+    """
+
+    table: TableConfig
+    _: KW_ONLY
+    max_sequence_length: int = 0
+    invalid_ids: Literal["raise", "drop"] = "raise"
+
+    def __post_init__(self) -> None:
+        arguments.instance("A feature's table", self.table, TableConfig, "an er.TableConfig")
+        length = arguments.integer("max_sequence_length", self.max_sequence_length, at_least=0, below=2**31)
+        object.__setattr__(self, "max_sequence_length", length)
+        arguments.choice("invalid_ids", self.invalid_ids, ("raise", "drop"))
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """Of one example's activation."""
+        return (self.max_sequence_length, self.table.dim) if self.max_sequence_length else (self.table.dim,)
+
+
+def tables_of(features: Mapping[str, FeatureConfig]) -> dict[str, TableConfig]:
+    """The tables that these features read, by name, in the order of their first use."""
+    if not isinstance(features, Mapping) or not features:
+        raise InvalidArgumentError("features must be a dict with at least one name and its er.FeatureConfig.")
+    tables: dict[str, TableConfig] = {}
+    for name, feature in features.items():
+        _check_name("A feature", name)
+        arguments.instance(f"Feature {name!r}", feature, FeatureConfig, "an er.FeatureConfig(table)")
+        known = tables.setdefault(feature.table.name, feature.table)
+        if known is not feature.table and known != feature.table:
+            raise InvalidArgumentError(
+                f"Feature {name!r} reads a table named {known.name!r}, and so does an earlier feature, but their "
+                "configurations differ. Give both the same TableConfig, or rename one."
+            )
+    return tables
+
+
+def _check_name(owner: str, name: str) -> None:
+    if not isinstance(name, str) or not name:
+        raise InvalidArgumentError(f"{owner}'s name must be a string that is not empty, but is {name!r}.")

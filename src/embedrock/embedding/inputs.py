@@ -1,0 +1,128 @@
+"""Checks a caller's arrays at the door, and brings them to the forms that back ends take.
+
+Everything here takes constant time per array. The ids and offsets themselves are checked by the kernels.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedrock import arguments, dtypes
+from embedrock.backends.protocol import Bags, Buffer, Format
+from embedrock.dtypes import DType, float32, int64
+from embedrock.embedding.batch import AnyBatch, Batch, Ragged
+from embedrock.errors import InvalidArgumentError
+
+_FLOAT32 = frozenset({float32})
+Signature = tuple[tuple[tuple[str, ...], Format], ...]
+
+
+class Inputs(NamedTuple):
+    parts: list[Bags]
+    signature: Signature
+    """The features in each part, and its format. Batches with one signature share their plans."""
+
+    @property
+    def size(self) -> int:
+        return self.parts[0].size
+
+
+def read_batch(batch: AnyBatch) -> Inputs:
+    if isinstance(batch, Batch):
+        if not isinstance(batch.keys, list | tuple) or not batch.keys:
+            raise InvalidArgumentError(f"A Batch's keys must be a list of one or more names, but are {batch.keys!r}.")
+        bags = _bags(None, len(batch.keys), batch.values, batch.offsets, batch.weights)
+        return Inputs([bags], ((tuple(batch.keys), bags.format),))
+
+    arguments.instance("A batch", batch, Mapping, "an er.Batch, or a dict of feature names to ids or er.Ragged")
+    if not batch:
+        raise InvalidArgumentError("The batch is empty: it must hold at least one feature.")
+    parts = [
+        _bags(name, 1, x.values, x.offsets, x.weights) if isinstance(x, Ragged) else _bags(name, 1, x, None, None)
+        for name, x in batch.items()
+    ]
+    if len({bags.size for bags in parts}) > 1:
+        sizes = {bags.size: name for name, bags in zip(batch, parts, strict=True)}
+        listed = " and ".join(f"{name!r} has {size}" for size, name in sizes.items())
+        raise InvalidArgumentError(f"All features of a batch need the same number of examples, but {listed}.")
+    return Inputs(parts, tuple([((name,), bags.format) for name, bags in zip(batch, parts, strict=True)]))
+
+
+def owner(feature: str | None) -> str:
+    return "The Batch" if feature is None else f"Feature {feature!r}"
+
+
+def _bags(feature: str | None, features: int, values: Any, offsets: Any, weights: Any) -> Bags:
+    try:
+        ids = _vector("ids", values, dtypes.INDICES)
+        count = len(ids)
+        if weights is not None and len(weights := _vector("weights", weights, _FLOAT32)) != count:
+            raise InvalidArgumentError(f"there are {count} ids but {len(weights)} weights.")
+        if offsets is not None:
+            offsets = _vector("offsets", offsets, dtypes.INDICES)
+            if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != count:
+                found = f"run from {offsets[0]} to {offsets[-1]}" if len(offsets) else "are empty"
+                raise InvalidArgumentError(
+                    f"offsets must start at 0 and end at the number of ids, {count}, but they {found}. "
+                    "They have one entry more than there are bags."
+                )
+            count = len(offsets) - 1
+        if count % features:
+            raise InvalidArgumentError(f"its {count} bags cannot be shared evenly among {features} keys.")
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{owner(feature)}: {error}") from None
+    return Bags(count // features, ids, offsets, weights)
+
+
+def _vector(what: str, x: Any, allowed: frozenset[DType]) -> Buffer:
+    array = as_array(what, x, allowed)
+    if array.ndim != 1:
+        advice = " Bags of several ids go in an er.Ragged." if what == "ids" and array.ndim > 1 else ""
+        raise InvalidArgumentError(f"{what} must be a vector, but have shape {list(array.shape)}.{advice}")
+    return np.ascontiguousarray(array)
+
+
+def as_array(what: str, x: Any, allowed: frozenset[DType] = _FLOAT32) -> np.ndarray:
+    """`x`, which must have an allowed dtype already. Only Python lists, which have none, are converted."""
+    if type(x) is np.ndarray and x.dtype in allowed:
+        return x
+    if isinstance(x, np.ma.MaskedArray):
+        raise InvalidArgumentError(f"{what} is a masked array, whose mask would be ignored.")
+    try:
+        array = np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{what} must be an array, but this {type(x).__name__} is not: {error}") from None
+    if isinstance(x, list | tuple) and (array.size == 0 or (allowed == _FLOAT32 and array.dtype.kind in "if")):
+        array = array.astype(float32 if allowed == _FLOAT32 else int64)
+    if array.dtype not in allowed:
+        found = array.dtype if array.dtype != object or isinstance(x, np.ndarray) else type(x).__name__
+        raise InvalidArgumentError(f"{what} must be {' or '.join(sorted(map(str, allowed)))}, not {found}.")
+    return array
+
+
+def read_floats(what: str, x: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = as_array(what, x)
+    if array.shape != shape:
+        raise InvalidArgumentError(f"{what} must have shape {list(shape)}, but has shape {list(array.shape)}.")
+    return array
+
+
+def read_gradient(what: str, x: Any, shape: tuple[int, ...]) -> Buffer:
+    """A matrix with a contiguous row for each example. A slice of a wider matrix is not copied."""
+    array = read_floats(what, x, shape)
+    if array.ndim > 2:
+        array = array.reshape(shape[0], shape[1] * shape[2])
+    return array if array.strides[1] == float32.itemsize else np.ascontiguousarray(array)
+
+
+def read_out(out: Any, shape: tuple[int, int], inputs: Inputs) -> Buffer:
+    arguments.instance("out", out, np.ndarray, "a NumPy array")
+    array = read_floats("out", out, shape)
+    packed_rows = shape[1] == 1 or array.strides[1] == float32.itemsize
+    apart = shape[0] == 1 or abs(array.strides[0]) >= shape[1] * float32.itemsize
+    if not array.flags.writeable or (array.size and not (packed_rows and apart)):
+        raise InvalidArgumentError("out must be writable, with rows that are each contiguous and do not overlap.")
+    if any(x is not None and np.may_share_memory(array, x) for bags in inputs.parts for x in bags[1:]):
+        raise InvalidArgumentError("out shares memory with the batch, which a lookup never writes.")
+    return array

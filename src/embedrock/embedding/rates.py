@@ -1,0 +1,63 @@
+"""The learning rate of each table: a constant, or the value that arrives for its tag."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from embedrock import arguments
+from embedrock.embedding.config import TableConfig
+from embedrock.errors import InvalidArgumentError
+from embedrock.optimizers.base import DynamicLearningRate
+
+
+class Rates:
+    def __init__(self, tables: Sequence[TableConfig]) -> None:
+        given = [table.optimizer and table.optimizer.learning_rate for table in tables]
+        tags = {number: rate.tag for number, rate in enumerate(given) if isinstance(rate, DynamicLearningRate)}
+        self.tag_count = _count_tags(set(tags.values()))
+        self._tagged, self._tags = np.array(list(tags), int), np.array(list(tags.values()), int)
+        self._divisors = {i: t for i, t in enumerate(tables) if t.optimizer and t.optimizer._divides_by_learning_rate}
+        self.constants = np.array([rate if isinstance(rate, float | int) else 0 for rate in given], np.float32)
+        """One for each table, and 0 where the rate is dynamic."""
+        self.check(self.constants, np.array([number not in tags for number in range(len(tables))]))
+
+    def resolve(self, learning_rates: Any) -> np.ndarray:
+        """One float32 for each table, given one rate for each tag."""
+        if learning_rates is None and not self.tag_count:
+            return self.constants
+        values = [] if learning_rates is None else learning_rates
+        if not isinstance(values, list | tuple) and getattr(values, "ndim", None) != 1:
+            raise InvalidArgumentError(f"learning_rates must be a list with a rate for each tag, but is {values!r}.")
+        if len(values) != self.tag_count:
+            raise InvalidArgumentError(
+                f"learning_rates has {len(values)} rates, but the tables use {self.tag_count} dynamic tags: "
+                "pass exactly one rate for each tag."
+            )
+        by_tag = [arguments.number(f"learning_rates[{tag}]", _unwrap(rate)) for tag, rate in enumerate(values)]
+        rates = self.constants.copy()
+        rates[self._tagged] = np.array(by_tag)[self._tags]
+        return rates
+
+    def check(self, rates: np.ndarray, in_use: np.ndarray) -> None:
+        """Refuse a rate that would fill a table with NaN."""
+        for number, table in self._divisors.items():
+            if in_use[number] and not rates[number] >= np.finfo(np.float32).tiny:
+                raise InvalidArgumentError(
+                    f"Table {table.name!r} has a learning rate of {rates[number]}, but its optimizer "
+                    "divides by it. Keep it above 0, or set multiply_linear_by_learning_rate=True."
+                )
+
+
+def _unwrap(rate: Any) -> Any:
+    return rate.item() if getattr(rate, "ndim", None) == 0 else rate
+
+
+def _count_tags(tags: set[int]) -> int:
+    for expected, found in enumerate(sorted(tags)):
+        if found != expected:
+            raise InvalidArgumentError(
+                f"Dynamic learning rate tags must run from 0 without gaps, but tag {expected} is missing: tag {found} "
+                f"stands in its place. There are {len(tags)} distinct tags, so they must be 0 to {len(tags) - 1}."
+            )
+    return len(tags)

@@ -1,0 +1,67 @@
+"""Streaming frequency estimation (Yi and others, 2019)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from embedrock import risc
+from embedrock.errors import InvalidArgumentError
+from embedrock.optimizers.base import (
+    POSITIVE,
+    DynamicLearningRate,
+    Optimizer,
+    Row,
+    Slot,
+    Step,
+)
+from embedrock.risc import Value
+from embedrock.risc.graph import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrequencyEstimator(Optimizer):
+    """Makes each row of a table of dim 1 the mean number of steps between its hits. Gradients are ignored.
+
+    The step is the number of `apply_gradients` calls so far or, as on a TPU, a dynamic `learning_rate`.
+    TensorFlow does not publish where `weight_exponent` applies: it is kept, and unused.
+    """
+
+    learning_rate: DynamicLearningRate | None = None  # type: ignore[assignment]
+    tau: float = 0.01
+    max_delta: float = 10000.0
+    outlier_threshold: float = 10.0
+    weight_exponent: float = 1.0
+
+    _bounds: ClassVar = {"tau": {"above": 0, "below": 1}, "max_delta": POSITIVE}
+    _counts_every_call: ClassVar = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.learning_rate, float):
+            raise InvalidArgumentError(
+                "FrequencyEstimator's learning_rate delivers the step, so it cannot be a constant. "
+                "Pass an er.DynamicLearningRate, or leave it out to count calls."
+            )
+
+    def slots(self) -> dict[str, Slot]:
+        return {"last_hit_step": Slot(fill=0.0)}
+
+    def update(self, row: Row, gradient: Value, step: Step) -> Row:
+        delta = self._now(step) - row.last_hit_step
+        capped = risc.minimum(delta, self.max_delta)
+        average = (1 - self.tau) * row.parameters + self.tau * capped
+        parameters = risc.where(delta >= self.outlier_threshold * row.parameters, capped, average)
+        return row.replace(parameters=parameters, last_hit_step=self._now(step))
+
+    def _now(self, step: Step) -> Tensor:
+        return step.count if self.learning_rate is None else step.learning_rate
+
+    @property
+    def _initial_value(self) -> float:
+        return self.max_delta
+
+    def _check_dim(self, dim: int) -> None:
+        if dim != 1:
+            raise InvalidArgumentError(f"FrequencyEstimator keeps one number a row, so dim must be 1, but is {dim}.")
+
+    def _resume(self, row: Row, step: Step) -> Row:
+        return row.replace(last_hit_step=self._now(step))

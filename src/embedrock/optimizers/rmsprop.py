@@ -1,0 +1,52 @@
+"""RMSProp (Tieleman and Hinton, 2012), which scales a step by a moving average of squared gradients."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from embedrock import risc
+from embedrock.optimizers.base import (
+    FRACTION,
+    NOT_NEGATIVE,
+    LearningRate,
+    Optimizer,
+    Row,
+    Slot,
+    Step,
+)
+from embedrock.risc import Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMSProp(Optimizer):
+    """RMSProp with momentum."""
+
+    learning_rate: LearningRate = 0.001
+    rho: float = 0.9
+    momentum: float = 0.0
+    epsilon: float = 1e-10
+
+    _bounds: ClassVar = {"rho": FRACTION, "epsilon": NOT_NEGATIVE}
+
+    def slots(self) -> dict[str, Slot]:
+        return {"ms": Slot(fill=0.0), "mom": Slot(fill=0.0)}
+
+    def update(self, row: Row, gradient: Value, step: Step) -> Row:
+        ms = self.rho * row.ms + (1 - self.rho) * gradient**2
+        mom = self.momentum * row.mom + step.learning_rate * gradient / risc.sqrt(ms + self.epsilon)
+        return row.replace(parameters=row.parameters - mom, ms=ms, mom=mom)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CenteredRMSProp(RMSProp):
+    """RMSProp that scales by the gradient's variance (Graves, 2013)."""
+
+    def slots(self) -> dict[str, Slot]:
+        return {"ms": Slot(fill=1.0), "mom": Slot(fill=0.0), "mg": Slot(fill=0.0)}
+
+    def update(self, row: Row, gradient: Value, step: Step) -> Row:
+        ms = self.rho * row.ms + (1 - self.rho) * gradient**2
+        mg = self.rho * row.mg + (1 - self.rho) * gradient
+        variance = ms - mg**2 + self.epsilon
+        variance = risc.where(variance <= 0, self.epsilon, variance)  # under a steady gradient it rounds below zero
+        mom = self.momentum * row.mom + step.learning_rate * gradient / risc.sqrt(variance)
+        return row.replace(parameters=row.parameters - mom, ms=ms, mom=mom, mg=mg)

@@ -1,0 +1,88 @@
+"""Traces an optimizer into the rules that a back end runs."""
+
+import keyword
+from collections.abc import Callable, Mapping
+
+from embedrock import risc
+from embedrock.backends.rule import Rule, RuleInputs
+from embedrock.dtypes import float32
+from embedrock.errors import InvalidArgumentError
+from embedrock.optimizers.base import Optimizer, Row, Slot, Step
+from embedrock.risc import Value
+from embedrock.risc.graph import Tensor, as_value
+
+_FROZEN = Optimizer()
+
+
+class Rules:
+    """The functions of a row that one table needs. Without an optimizer, the table has no slots and no update."""
+
+    def __init__(self, optimizer: Optimizer | None, dim: int) -> None:
+        self._optimizer = optimizer or _FROZEN
+        self._slots = slots_of(self._optimizer)
+        self.widths = {"parameters": dim} | {name: slot.width or dim for name, slot in self._slots.items()}
+        """The table's arrays, in order."""
+
+    def update(self) -> Rule | None:
+        def new_row(inputs: RuleInputs[Value]) -> Row:
+            row = Row(**dict(zip(self.widths, inputs.arrays, strict=True)))
+            return self._optimizer._apply(row, inputs.gradient, Step(inputs.learning_rate, inputs.count))
+
+        return None if self._optimizer is _FROZEN else self._trace(new_row, self._optimizer._updates_every_row)
+
+    def start(self, parameters: Callable[[RuleInputs[Value]], Tensor]) -> Rule:
+        """Makes a new row."""
+        return self._trace(lambda inputs: self._optimizer._start(self._filled(parameters(inputs))))
+
+    def resume(self) -> Rule:
+        """Keeps a row's parameters, and resets its slots so that the next update continues from them."""
+        return self._trace(
+            lambda inputs: self._optimizer._resume(
+                self._filled(inputs.arrays[0]), Step(inputs.learning_rate, inputs.count)
+            )
+        )
+
+    def _filled(self, parameters: Tensor) -> Row:
+        fills = {name: as_value(float32.type(slot.fill)) for name, slot in self._slots.items()}
+        return Row(parameters=parameters, **fills)
+
+    def _trace(self, new_row: Callable[[RuleInputs[Value]], Row], every_row: bool = False) -> Rule:
+        def outputs(inputs: RuleInputs[Value]) -> list[Tensor]:
+            row = new_row(inputs)
+            return [_checked(name, getattr(row, name), width) for name, width in self.widths.items()]
+
+        try:
+            return Rule.trace(outputs, list(self.widths.values()), every_row=every_row)
+        except Exception as error:
+            advice = (
+                ""
+                if isinstance(error, InvalidArgumentError | AttributeError)
+                else (". A rule works on traced values: use Python's operators and er.risc, not NumPy or math.")
+            )
+            raise InvalidArgumentError(
+                f"{type(self._optimizer).__name__}.update cannot be compiled. {error}{advice}"
+            ) from error
+
+
+def slots_of(optimizer: Optimizer) -> dict[str, Slot]:
+    slots, owner = optimizer.slots(), type(optimizer).__name__
+    if not isinstance(slots, Mapping) or not all(isinstance(slot, Slot) for slot in slots.values()):
+        raise InvalidArgumentError(f"{owner}.slots() must return a dict of names to Slot(...), but gave {slots!r}.")
+    for name in slots:
+        if not str(name).isidentifier() or keyword.iskeyword(name) or name in ("parameters", "replace", "self"):
+            raise InvalidArgumentError(f"{owner} cannot have a slot named {name!r}: it must work as `row.<name>`.")
+    return dict(slots)
+
+
+def _checked(name: str, new: Tensor, width: int) -> Tensor:
+    """A constant may stand for a whole row. A computed number may not: it is more likely a sum left in by mistake."""
+    new = as_value(risc.astype(new, float32))
+    is_constant = new.op is not None and not new.operands
+    if new.shape != (width,) and not (new.size == 1 and (width == 1 or is_constant)):
+        mend = (
+            "Reduce it, as with er.risc.mean."
+            if width == 1
+            else ("Use er.risc.broadcast_to, or declare a slot of one value a row with Slot(width=1).")
+        )
+        raise InvalidArgumentError(f"The new {name} has shape {list(new.shape)}, but must have shape [{width}]. {mend}")
+    return new
