@@ -1,0 +1,61 @@
+"""The four workloads that lookups and steps are measured on."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+import embedrock as er
+
+BATCHES = 20  # enough that their rows are not all in cache
+CRITEO_SIZES = (
+    *(1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194),
+    *(27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572),
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    sizes: tuple[int, ...]
+    dim: int
+    batch_size: int
+    bag_length: int
+    skewed: bool = True
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(f"f{number}" for number in range(len(self.sizes)))
+
+    def features(self, optimizer: er.optimizers.Optimizer | None, **options: object) -> dict[str, er.FeatureConfig]:
+        shared = {"dim": self.dim, "combiner": "sum", "optimizer": optimizer, **options}
+        pairs = zip(self.keys, self.sizes, strict=True)
+        return {key: er.FeatureConfig(er.TableConfig(key, vocabulary_size=size, **shared)) for key, size in pairs}
+
+    @functools.cached_property
+    def batches(self) -> list[er.Batch]:
+        rng = np.random.default_rng(0)
+        count = self.batch_size * self.bag_length
+        ids = np.concatenate([self._draw(rng, size, (BATCHES, count)) for size in self.sizes], axis=1)
+        offsets = np.arange(0, ids.shape[1] + 1, self.bag_length)
+        return [er.Batch(self.keys, values, offsets.copy()) for values in ids]
+
+    @functools.cached_property
+    def gradient(self) -> np.ndarray:
+        shape = self.batch_size, self.dim * len(self.sizes)
+        return np.random.default_rng(1).standard_normal(shape, np.float32) / 100
+
+    def _draw(self, rng: np.random.Generator, size: int, shape: tuple[int, int]) -> np.ndarray:
+        if not self.skewed:
+            return rng.integers(size, size=shape)
+        zipf = np.cumsum(1 / np.arange(1, size + 1))
+        ranks = np.searchsorted(zipf, rng.random(shape) * zipf[-1])
+        return rng.permutation(size)[ranks]  # hot rows are scattered
+
+
+_CAPPED = tuple(min(size, 2_000_000) for size in CRITEO_SIZES)
+WORKLOADS = {
+    "one-hot": Workload(_CAPPED, dim=16, batch_size=4096, bag_length=1),
+    "multi-hot": Workload((500_000,) * 8, dim=64, batch_size=2048, bag_length=20),
+    "uniform": Workload((1_000_000,) * 2, dim=128, batch_size=2048, bag_length=32, skewed=False),
+    "small-batch": Workload(_CAPPED, dim=16, batch_size=128, bag_length=1),
+}
