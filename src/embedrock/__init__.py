@@ -3,6 +3,9 @@
 The names in `__all__`, with `embedrock.torch`, are the public interface. Everything else is internal.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from embedrock import optimizers, risc
 from embedrock.backends.threads import get_num_threads, set_num_threads
 from embedrock.embedding import initializers
@@ -14,6 +17,11 @@ from embedrock.optimizers.base import DynamicLearningRate
 from embedrock.risc.autodiff import grad, value_and_grad
 from embedrock.runtime import Program, compile, execute, execute_and_update_variables, release
 
+if TYPE_CHECKING:
+    from embedrock import raw_ops
+    from embedrock.models.model import Model
+    from embedrock.models.training import train
+
 __all__ = [
     "Activations",
     "Batch",
@@ -22,6 +30,7 @@ __all__ = [
     "Error",
     "FeatureConfig",
     "InvalidArgumentError",
+    "Model",
     "Program",
     "QuantizationConfig",
     "Ragged",
@@ -33,8 +42,25 @@ __all__ = [
     "grad",
     "initializers",
     "optimizers",
+    "raw_ops",
     "release",
     "risc",
     "set_num_threads",
+    "train",
     "value_and_grad",
 ]
+
+# Imported on first use, because most programs need neither TensorFlow's op names nor PyArrow.
+_LAZY = {"Model": "embedrock.models.model", "train": "embedrock.models.training"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "raw_ops":
+        return importlib.import_module("embedrock.raw_ops")
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'embedrock' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -11,9 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from embedrock import arguments, machine
+from embedrock import arguments, machine, tpu_config
 from embedrock.backends import get_backend
-from embedrock.backends.protocol import Bags, Buffer, RejectedBags
+from embedrock.backends.protocol import Bags, Buffer, Combiner, RejectedBags
 from embedrock.dtypes import float32
 from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
 from embedrock.embedding.config import FeatureConfig, tables_of
@@ -45,6 +45,7 @@ class Embedding:
         self._tables = Tables(list(configs.values()), self._seed, get_backend(device))
         self._router = Router(self._features, self._tables)
         self._dropped = {name: 0 for name, feature in features.items() if feature.invalid_ids == "drop"}
+        self._tpu_config: tpu_config.Configuration | None = None
 
     @property
     def features(self) -> Mapping[str, FeatureConfig]:
@@ -175,14 +176,23 @@ class Embedding:
         return persistence.restore(path, optimizers=optimizers, device=device)
 
     @staticmethod
-    def from_tpu_config(config: str | os.PathLike[str] | bytes, *, seed: int = 0, device: str = "cpu") -> Embedding:
-        """The engine for a TensorFlow `TPUEmbeddingConfiguration`, binary or text, given as a path or as bytes."""
+    def from_tpu_config(
+        config: tpu_config.Source,
+        *,
+        combiners: Mapping[str, Combiner] | None = None,
+        seed: int = 0,
+        device: str = "cpu",
+    ) -> Embedding:
+        """The engine for a TensorFlow `TPUEmbeddingConfiguration`, binary or text, given as a path or as bytes.
+
+        The configuration holds no combiners: `combiners` gives them by table name.
+        """
         from embedrock.embedding import from_tpu
 
-        return from_tpu.build(config, seed=seed, device=device)
+        return from_tpu.build(config, combiners=combiners, seed=seed, device=device)
 
-    def load_tf_checkpoint(self, prefix: str | os.PathLike[str], *, object_path: str = "embedding") -> None:
-        """Load every table and its slots from the `TPUEmbedding` at `object_path` in a TensorFlow 2 checkpoint."""
+    def load_tf_checkpoint(self, prefix: str | os.PathLike[str], *, object_path: str | None = None) -> None:
+        """Load every table and its slots from a TensorFlow 2 checkpoint. `object_path` picks one of several."""
         from embedrock.embedding import from_tensorflow
 
         from_tensorflow.load(self, prefix, object_path=object_path)
@@ -206,6 +216,7 @@ class Embedding:
                 "tables": {name: self.retrieve(name) for name in self._tables},
                 "counts": self._tables.counts.copy(),
                 "dropped": self.dropped_ids,
+                "tpu_config": self._tpu_config,
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -214,6 +225,7 @@ class Embedding:
             self.load(name, arrays)
         self._tables.counts[:] = state["counts"]
         self._dropped.update(state["dropped"])
+        self._tpu_config = state["tpu_config"]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         copy = object.__new__(type(self))  # the state is a copy already, which deepcopy would copy again

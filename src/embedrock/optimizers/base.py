@@ -72,14 +72,16 @@ class Step:
 class Optimizer:
     """Subclass this as a frozen dataclass, and write `slots` and `update`.
 
-    Around `update`, a row's summed gradient is clamped to `clipvalue` (a number c for [-c, c], or a pair), the row
-    decays by `weight_decay_factor`, and the result is clamped to [`clip_weight_min`, `clip_weight_max`].
+    Around `update`, a row's summed gradient is clamped to `clipvalue` (a number c for [-c, c], or a pair) and
+    gains `l2_factor` times the row, the row decays by `weight_decay_factor`, and the result is clamped to
+    [`clip_weight_min`, `clip_weight_max`].
     """
 
     learning_rate: LearningRate = 0.01
     clip_weight_min: float | None = None
     clip_weight_max: float | None = None
     clipvalue: float | tuple[float | None, float | None] | None = None
+    l2_factor: float | None = None
     weight_decay_factor: float | None = None
     multiply_weight_decay_factor_by_learning_rate: bool = False
     use_gradient_accumulation: bool = True
@@ -150,6 +152,8 @@ class Optimizer:
             gradient = risc.clip(gradient, *self.clipvalue)
         elif self.clipvalue is not None:
             gradient = risc.clip(gradient, -self.clipvalue, self.clipvalue)
+        if self.l2_factor:
+            gradient = gradient + self.l2_factor * row.parameters
         if decay := self.weight_decay_factor:
             decay = decay * step.learning_rate if self.multiply_weight_decay_factor_by_learning_rate else decay
             row = row.replace(parameters=row.parameters - decay * row.parameters)
