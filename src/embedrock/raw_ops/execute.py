@@ -39,5 +39,5 @@ def _check_results(Tresults: Any, actual: list[dtypes.DType]) -> None:
     given = [dtypes.as_dtype(dtype) for dtype in sequence("Tresults", Tresults)]
     if given != actual:
         raise InvalidArgumentError(
-            f"Tresults is {[dtype.name for dtype in given]}, but the program returns {[dtype.name for dtype in actual]}."
+            f"Tresults is {[dtype.name for dtype in given]}, but the results are {[dtype.name for dtype in actual]}."
         )

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from embedrock.backends import get_backend
 from embedrock.backends.dense import Dense
-from embedrock.backends.reference.dense import Dense as Reference
 from embedrock.risc.graph import TensorType, Value
 from embedrock.risc.static import check_callable
 from embedrock.risc.tracing import is_tracing, trace
@@ -51,7 +51,7 @@ def compile(fn: Callable[..., Any], *example_args: Any, device: str = "cpu") -> 
     elsewhere are copied in as constants.
     """
     check_callable(fn=fn)
-    return Program(fn, example_args, Reference())
+    return Program(fn, example_args, get_backend(device).dense)
 
 
 def _specialize(fn: Callable[..., Any], dense: Dense, arguments: Tree, *types: TensorType) -> tuple[Compiled, Tree]:

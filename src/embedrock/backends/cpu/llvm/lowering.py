@@ -6,7 +6,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from embedrock import dtypes
-from embedrock.backends.cpu.llvm import halves
+from embedrock.backends.cpu.llvm import halves, polynomials
 from embedrock.backends.cpu.llvm.expr import Expr, call_by_name, intrinsic, maximum, minimum, suffix
 from embedrock.backends.cpu.llvm.kernel import Kernel
 from embedrock.dtypes import DType
@@ -42,6 +42,19 @@ def _right_shift(x: Expr, count: Expr) -> Expr:
     return count.below(width).where(x >> count, x >> width - 1 >> 1)
 
 
+def _divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
+    """Python's, whose quotient rounds down. As in NumPy, dividing integers by zero gives zeros."""
+    if x.dtype.kind == "f":
+        rest = x % y
+        quotient = (y == 0).where(x / y, intrinsic("floor", (x - rest) / y + 0.5))
+    else:
+        traps = (y == 0) | (y == -1) if x.dtype.kind == "i" else y == 0  # the lowest integer has no negative
+        divisor = traps.where(1, y)
+        quotient, rest = traps.where(x * y, x // divisor), x % divisor
+    too_high = (rest != 0) & ((rest < 0) != (y < 0))
+    return too_high.where(quotient - 1, quotient), too_high.where(rest + y, rest)
+
+
 def _intrinsic(name: str) -> Callable[..., Expr]:
     return lambda *operands: intrinsic(name, *operands)
 
@@ -60,21 +73,37 @@ def _libm(name: str) -> Callable[[Expr], Expr]:
     return call
 
 
+def _by_precision(float32: Callable[..., Expr], float64: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda x, *others: (float32 if x.dtype == dtypes.float32 else float64)(x, *others)
+
+
+_exp = _by_precision(polynomials.exp, _intrinsic("exp"))
+_log1p = _by_precision(polynomials.log1p, _libm("log1p"))
+
 LOWERINGS: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
     "fmod": operator.mod,
-    "power": _intrinsic("pow"),
+    "power": _by_precision(polynomials.power, _intrinsic("pow")),
     "maximum": maximum,
     "minimum": minimum,
     "negative": operator.neg,
     "abs": _abs,
     "sign": lambda x: (x > 0).where(1, (x < 0).where(-1, x)),
-    **{name: _intrinsic(name) for name in ("floor", "ceil", "sqrt", "exp", "log", "sin", "cos", "tanh")},
-    **{name: _libm(name) for name in ("expm1", "log1p", "erf")},
-    "sigmoid": lambda x: 1 / (1 + intrinsic("exp", -x)),
+    **{name: _intrinsic(name) for name in ("floor", "ceil", "sqrt", "sin", "cos")},
+    "exp": _exp,
+    "expm1": _by_precision(polynomials.expm1, _libm("expm1")),
+    "log": _by_precision(polynomials.log, _intrinsic("log")),
+    "log1p": _log1p,
+    "tanh": _by_precision(polynomials.tanh, _intrinsic("tanh")),
+    "erf": _libm("erf"),
+    "sigmoid": lambda x: 1 / (1 + _exp(-x)),
+    "relu": lambda x: (x < 0).where(0, x),
+    "softplus": lambda x: maximum(x, 0) + _log1p(_exp(-_abs(x))),
+    "floor_divide": lambda x, y: _divmod(x, y)[0],
+    "remainder": lambda x, y: _divmod(x, y)[1],
     "equal": operator.eq,
     "not_equal": operator.ne,
     "less": operator.lt,

@@ -1,0 +1,183 @@
+"""The kernel of a fused loop: elementwise ops, and reductions of their results, over one box of an index space.
+
+Only the structure is compiled in. Sizes, strides and the values of scalars arrive at run time.
+"""
+
+import contextlib
+import enum
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedrock import dtypes
+from embedrock.backends.cpu.dense.steps import Settings, Span
+from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm.lowering import lower
+from embedrock.backends.cpu.llvm.strided import gather, scatter
+from embedrock.dtypes import DType
+from embedrock.risc.graph import Op, TensorType, Value
+
+COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {"sum": operator.add, "max": Kernel.max, "min": Kernel.min}
+
+
+class Walk(enum.Enum):
+    """How an array is met along the innermost axis, which is the one that fills vectors."""
+
+    CONTIGUOUS = enum.auto()
+    STRIDED = enum.auto()
+    STILL = enum.auto()  # one element a row
+    SCALAR = enum.auto()  # one element in all
+    POSITION = enum.auto()  # no memory: the address is the value
+
+
+@dataclass(frozen=True)
+class Load:
+    dtype: DType
+    walk: Walk
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Values are numbered: first the loads, then the instructions."""
+
+    op: Op
+    dtype: DType
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Store:
+    source: int
+    dtype: DType
+    walk: Walk
+    reduction: str | None = None
+    reduced_axes: tuple[int, ...] = ()
+    """The outer axes that it combines. It combines the innermost too if it is `STILL`."""
+
+
+@dataclass(frozen=True)
+class Body:
+    rank: int
+    loads: tuple[Load, ...]
+    instructions: tuple[Instruction, ...]
+    stores: tuple[Store, ...]
+    is_scalar: bool = False
+
+
+class _Cursor:
+    """Follows one array through the loops."""
+
+    def __init__(self, k: Kernel, settings: Settings, access: Load | Store, box: list[Span]) -> None:
+        self.k, self.dtype, self.walk = k, access.dtype, access.walk
+        self.address, self.strides = settings.address(), settings.numbers(len(box))
+        if isinstance(access, Store) and access.reduction:  # boxes that share a result each have their own copy
+            self.address = sum((span.number * settings.number() for span in box), self.address)
+
+    def load(self, columns: Columns, mask: Expr | None) -> Expr:
+        if self.walk is Walk.CONTIGUOUS:
+            return Array(self.k, self.address, self.dtype).load(columns, mask)
+        addresses = self._addresses(columns)
+        return addresses >> 3 if self.walk is Walk.POSITION else gather(self.k, addresses, self.dtype, mask)
+
+    def store(self, columns: Columns, value: Expr, mask: Expr | None) -> None:
+        if self.walk is Walk.CONTIGUOUS:
+            Array(self.k, self.address, self.dtype).store(columns, value, mask)
+        else:
+            scatter(self.k, self._addresses(columns), self.dtype, value, mask)
+
+    @property
+    def element(self) -> Expr:
+        return Array(self.k, self.address, self.dtype)[0]
+
+    def _addresses(self, columns: Columns) -> Expr:
+        return self.k.iota(columns.lanes) * self.strides[-1] + (self.strides[-1] * columns.start + self.address)
+
+
+@kernel
+def fused_loop(k: Kernel, context: Expr, task: Expr, thread: Expr, *, body: Body) -> None:
+    """The settings are the boxes, and then each array's address and strides."""
+    settings = Settings(k, context)
+    box = settings.box(task, body.rank)
+    loads = [_Cursor(k, settings, load, box) for load in body.loads]
+    stores = [_Cursor(k, settings, store, box) for store in body.stores]
+    lanes = 1 if body.is_scalar else k.target.vector_bytes // 4
+
+    def hoist(walk: Walk) -> dict[int, Expr]:
+        return {number: load.element.splat(lanes) for number, load in enumerate(loads) if load.walk is walk}
+
+    scalars = hoist(Walk.SCALAR)
+    with contextlib.ExitStack() as outer_loops:
+        at_start = []
+        for axis, span in enumerate(box[:-1]):
+            index = outer_loops.enter_context(k.loop(span.start, span.stop))
+            at_start.append(index == span.start)
+            for cursor in (*loads, *stores):
+                cursor.address += index * cursor.strides[axis]
+        _Row(k, body, lanes, loads, stores, scalars | hoist(Walk.STILL), at_start).emit(box[-1])
+
+
+@dataclass
+class _Row:
+    """The innermost loop."""
+
+    k: Kernel
+    body: Body
+    lanes: int
+    loads: list[_Cursor]
+    stores: list[_Cursor]
+    hoisted: dict[int, Expr]
+    at_start: list[Expr]
+
+    def emit(self, span: Span) -> None:
+        k = self.k
+        self._totals = {
+            number: k.variable(self._identity(store).splat(self.lanes))
+            for number, store in enumerate(self.body.stores)
+            if store.walk is Walk.STILL
+        }
+        left = span.length & self.lanes - 1
+        with k.loop(span.start, span.stop - left, self.lanes) as column:
+            self._vector(Columns(column, self.lanes), None)
+        if self.lanes > 1:
+            with k.when(left != 0):
+                mask = k.iota(self.lanes, dtypes.int32) < left.astype(dtypes.int32)
+                self._vector(Columns(span.stop - left, self.lanes), mask)
+        for number, total in self._totals.items():
+            store, cursor = self.body.stores[number], self.stores[number]
+            row_total = total.value.reduce(COMBINE[str(store.reduction)])
+            Array(k, cursor.address, store.dtype)[0] = self._accumulated(store, cursor.element, row_total)
+
+    def _vector(self, columns: Columns, mask: Expr | None) -> None:
+        values = [
+            self.hoisted[number] if number in self.hoisted else load.load(columns, mask)
+            for number, load in enumerate(self.loads)
+        ]
+        for instruction in self.body.instructions:
+            result = Value(TensorType(instruction.dtype, ()))
+            values.append(lower(self.k, result, instruction.op, *(values[i] for i in instruction.operands)))
+        for number, (store, cursor) in enumerate(zip(self.body.stores, self.stores, strict=True)):
+            value = values[store.source]
+            if number in self._totals:
+                value = value if mask is None else mask.where(value, self._identity(store))
+                self._totals[number].value = COMBINE[str(store.reduction)](self._totals[number].value, value)
+            elif store.reduced_axes:
+                cursor.store(columns, self._accumulated(store, cursor.load(columns, mask), value), mask)
+            else:
+                cursor.store(columns, value, mask)
+
+    def _accumulated(self, store: Store, stored: Expr, value: Expr) -> Expr:
+        """`value` combined with what earlier rows stored. The first row finds leftovers there."""
+        is_first = functools.reduce(
+            operator.and_, (self.at_start[axis] for axis in store.reduced_axes), self.k.constant(True, dtypes.bool_)
+        )
+        return is_first.where(value, COMBINE[str(store.reduction)](stored, value))
+
+    def _identity(self, store: Store) -> Expr:
+        if store.dtype in dtypes.FLOATS:
+            lowest, highest = -np.inf, np.inf
+        else:
+            lowest, highest = np.iinfo(store.dtype).min, np.iinfo(store.dtype).max
+        return self.k.constant({"sum": 0, "max": lowest, "min": highest}[str(store.reduction)], store.dtype)

@@ -1,0 +1,107 @@
+"""Rewrites a graph into an equal one with less to do: nothing dead, nothing twice, and ops that fuse."""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from embedrock import dtypes
+from embedrock.risc.graph import Constant, Graph, Op, TensorType, Value
+from embedrock.risc.ops.elementwise import Cast, Elementwise, Select, multiply
+from embedrock.risc.ops.layout import Concat, Identity, Pad, Slice, Transpose
+from embedrock.risc.ops.linalg import Matmul
+from embedrock.risc.ops.structure import Broadcast, Reduce, Reshape
+
+POINTWISE = (Elementwise, Select, Cast)
+
+
+def simplify(graph: Graph) -> Graph:
+    builder = _Builder()
+    new = {value: value for value in graph.inputs}
+    for value, op in graph.nodes:
+        new[value] = builder.make(op, *(new[operand] for operand in value.operands))
+    return Graph(graph.inputs, tuple(new[value] for value in graph.outputs))
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Value] = {}
+
+    def make(self, op: Op, *operands: Value) -> Value:
+        """A value equal to `op(*operands)`: an earlier one if there is one."""
+        key: Hashable = (op, *(operand.serial for operand in operands))
+        if isinstance(op, Constant) and op.array.ndim == 0:
+            key = (op.array.dtype, op.array.tobytes())
+        if key not in self._made:
+            type = op.infer(*(operand.type for operand in operands))
+            simpler = self._rewrite(op, type, *operands)
+            self._made[key] = Value(type, op, operands) if simpler is None else simpler
+        return self._made[key]
+
+    def _rewrite(self, op: Op, type: TensorType, *operands: Value) -> Value | None:
+        make = self.make
+        match op, operands:
+            case Identity(), [x]:
+                return x
+            case Reshape() | Broadcast() | Cast(), [x] if x.type == type:
+                return x
+            case Slice(region), [x] if region == tuple(map(range, x.shape)):
+                return x
+            case Transpose(perm), [x] if perm == tuple(range(x.ndim)):
+                return x
+            case Reduce(axes=()), [x]:
+                return x
+            case Reshape(), [Value(op=Reshape(), operands=[x])]:
+                return make(op, x)
+            case Transpose(perm), [Value(op=Transpose(first), operands=[x])]:
+                return make(Transpose(tuple(first[axis] for axis in perm)), x)
+            case Reshape() | Broadcast() | Transpose() | Slice(), [x] if x.ndim and (fill := _fill(x)) is not None:
+                return self._filled(type, fill)
+            case Reshape(), [Value(op=Constant(array), ndim=0)]:
+                return self._filled(type, array)
+            case Reduce(kind="sum") | Matmul(), [x, *_] if x.size == 0 or type.size == 0:
+                return self._filled(type, np.zeros((), type.dtype))
+            case Reduce(), [x] if x.dtype in dtypes.HALVES:
+                return make(Cast(x.dtype), make(op, make(Cast(dtypes.float32), x)))
+            case Matmul(), [a, b] if 1 in (a.shape[-1], b.shape[-1]):
+                return self._thin_product(a, b)
+            case Pad(shape, region), [x, fill] if all(
+                positions.step == 1 or len(positions) < 2 for positions in region
+            ):
+                return self._bordered(x, fill, shape, region)
+        if isinstance(op, POINTWISE):
+            return self._pointwise(op, type, *operands)
+        return None
+
+    def _pointwise(self, op: Op, type: TensorType, *operands: Value) -> Value | None:
+        fills = [_fill(operand) for operand in operands]
+        if all(fill is not None for fill in fills):
+            return self._filled(type, op(*fills))
+        return None
+
+    def _filled(self, type: TensorType, fill: np.ndarray) -> Value:
+        return self.make(Broadcast(type.shape), self.make(Constant(np.array(fill))))
+
+    def _thin_product(self, a: Value, b: Value) -> Value:
+        """An outer product, or one with a single column, as ops that fuse. It is bound by memory, not arithmetic."""
+        make, last = self.make, a.ndim - 1
+        if a.shape[-1] == 1:
+            return make(multiply, a, b)
+        row = make(Reshape((*b.shape[:-2], 1, b.shape[-2])), b)
+        return make(Reshape((*a.shape[:-1], 1)), make(Reduce("sum", (last,)), make(multiply, a, row)))
+
+    def _bordered(self, x: Value, fill: Value, shape: tuple[int, ...], region: tuple[range, ...]) -> Value:
+        """Padding as concatenation, which writes each element once, and lets `x` be computed in its place."""
+        if x.size == 0:
+            return self.make(Broadcast(shape), fill)
+        for axis, (size, inside) in enumerate(zip(shape, region, strict=True)):
+            widths = (inside.start, size - inside.start - len(inside))
+            if any(widths):
+                borders = [Broadcast((*x.shape[:axis], width, *x.shape[axis + 1 :])) for width in widths]
+                x = self.make(Concat(axis), self.make(borders[0], fill), x, self.make(borders[1], fill))
+        return x
+
+
+def _fill(x: Value) -> np.ndarray | None:
+    """The constant that every element of `x` is known to equal."""
+    x = x.operands[0] if isinstance(x.op, Broadcast) else x
+    return x.op.array if isinstance(x.op, Constant) and x.ndim == 0 else None

@@ -1,0 +1,109 @@
+"""Runs steps. Each stretch of native ones is a single call, during which no thread needs the GIL."""
+
+import contextlib
+from collections.abc import Callable, Sequence, Set
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.dense.memory import Lifetimes
+from embedrock.backends.cpu.dense.products import one_blas_thread
+from embedrock.backends.cpu.dense.steps import Context, Library, Native, Step
+from embedrock.backends.cpu.dense.views import Buffer, View
+from embedrock.backends.cpu.llvm import Expr, Field, Kernel, Record, kernel
+from embedrock.backends.cpu.pool import current_pool, parallel_for
+from embedrock.errors import Error
+from embedrock.risc.graph import TensorType, unshared
+
+Places: TypeAlias = dict[Buffer, tuple[int, int]]
+"""Each buffer's slot, and its offset from there."""
+
+
+class Frame(NamedTuple):
+    """The contiguous array in each slot during one run, and its address."""
+
+    arrays: list[np.ndarray]
+    addresses: np.ndarray
+
+
+def stages(steps: Sequence[Step], places: Places, temporary: Set[Buffer]) -> list[Callable[[Frame], None]]:
+    """`temporary` are the results of library calls that can be let go after their last use."""
+    last = Lifetimes(steps).last
+    pending = sorted(temporary, key=last.__getitem__, reverse=True)
+    result: list[Callable[[Frame], None]] = []
+    stretch: list[Native] = []
+    for number, step in enumerate([*steps, None]):
+        if isinstance(step, Native):
+            stretch.append(step)
+            continue
+        if stretch:
+            result.append(_Stretch(stretch, places))
+            stretch = []
+        if step is not None:
+            dead = []
+            while pending and last[pending[-1]] < number:
+                dead.append(places[pending.pop()][0])
+            result.append(_Call(step, places, dead))
+    return result
+
+
+class _Job(Record):
+    function = Field()
+    tasks = Field()
+    settings = Field()  # in bytes from the first job
+
+
+@kernel
+def run_jobs(k: Kernel, pool: Expr, jobs: Expr, count: Expr, bases: Expr) -> None:
+    with k.loop(0, count) as number:
+        job = _Job.at(k, jobs, number)
+        context = Context.on_stack(k, settings=jobs + job.settings, bases=bases)
+        parallel_for(k, pool, job.function, context.address, job.tasks)
+
+
+class _Stretch:
+    def __init__(self, steps: list[Native], places: Places) -> None:
+        jobs: list[int] = []
+        settings: list[int] = []
+        for step in steps:
+            start = _Job.size() * len(steps) + 8 * len(settings)
+            jobs += _Job.pack(function=step.function.address, tasks=step.tasks, settings=start)
+            for setting in step.settings:
+                if isinstance(setting, View):
+                    slot, offset = places[setting.buffer]
+                    settings += [slot, offset + setting.offset]
+                else:
+                    settings.append(setting)
+        self._words = np.array(jobs + settings, np.int64)
+        self._functions = [step.function for step in steps]  # which keeps their code loaded
+        self._run = run_jobs()
+        self._limit = one_blas_thread if any(step.calls_blas for step in steps) else contextlib.nullcontext()
+
+    def __call__(self, frame: Frame) -> None:
+        pool = current_pool()
+        with self._limit:
+            self._run.call(pool.address, address_of(self._words), len(self._functions), address_of(frame.addresses))
+
+
+class _Call:
+    def __init__(self, step: Library, places: Places, dead_slots: list[int]) -> None:
+        self._step, self._places, self._dead_slots = step, places, dead_slots
+
+    def __call__(self, frame: Frame) -> None:
+        for slot in self._dead_slots:
+            frame.arrays[slot] = np.empty(0)
+        seen = [self._operand(frame, view) for view in self._step.reads]
+        for view, result in zip(self._step.writes, self._step.function(seen), strict=True):
+            array = np.require(unshared(result, seen), requirements="CA")
+            if TensorType.of(array) != view.type:  # kernels would read outside it
+                raise Error(f"An op declared a result of {view.type}, but returned {TensorType.of(array)}.")
+            slot, _ = self._places[view.buffer]
+            frame.arrays[slot], frame.addresses[slot] = array, address_of(array)
+            seen.append(array)
+
+    def _operand(self, frame: Frame, view: View) -> np.ndarray:
+        if 0 in view.shape:
+            return np.empty(view.shape, view.dtype)
+        slot, offset = self._places[view.buffer]
+        return np.ndarray(view.shape, view.dtype, frame.arrays[slot], offset + view.offset, view.strides)

@@ -1,0 +1,94 @@
+"""Where the elements of a value lie. Reshaping, transposing, slicing and broadcasting only change this."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from embedrock.dtypes import DType
+from embedrock.risc.graph import TensorType
+from embedrock.risc.ops.layout import Region
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory whose address is decided later."""
+
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class View:
+    """Strides and offset are in bytes. An axis of size 1 has stride 0, so that equal layouts compare equal."""
+
+    buffer: Buffer
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def new(type: TensorType, buffer: Buffer | None = None) -> View:
+        """The whole of a buffer, in row-major order."""
+        strides = (math.prod(type.shape[axis + 1 :]) * (size != 1) for axis, size in enumerate(type.shape))
+        return View(
+            buffer or Buffer(type.nbytes), type.dtype, type.shape, tuple(s * type.dtype.itemsize for s in strides)
+        )
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.strides == View.new(self.type).strides
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_contiguous and self.type.nbytes == self.buffer.nbytes
+
+    def broadcast(self, shape: tuple[int, ...]) -> View:
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + self.strides)
+
+    def transpose(self, perm: tuple[int, ...]) -> View:
+        return replace(self, shape=tuple(self.shape[i] for i in perm), strides=tuple(self.strides[i] for i in perm))
+
+    def slice(self, region: Region) -> View:
+        axes = list(zip(region, self.strides, strict=True))
+        return replace(
+            self,
+            shape=tuple(map(len, region)),
+            strides=tuple(stride * positions.step * (len(positions) > 1) for positions, stride in axes),
+            offset=self.offset + sum(stride * positions.start for positions, stride in axes),
+        )
+
+    def reshape(self, shape: tuple[int, ...]) -> View | None:
+        """None if the elements would have to move."""
+        if 0 in shape:
+            return View.new(TensorType(self.dtype, shape))
+        runs = merge_axes([(size, (stride,)) for size, stride in zip(self.shape, self.strides, strict=True)])
+        strides, left, stride = [], 1, 0
+        for size in reversed(shape):
+            if size > 1 and left == 1:
+                left, (stride,) = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride * (size > 1))
+            left, stride = left // size, stride * size
+        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+
+
+Axis = tuple[int, tuple[int, ...]]
+"""A size, and the stride of each of several views along it."""
+
+
+def merge_axes(axes: list[Axis]) -> list[Axis]:
+    """The fewest axes that visit the same elements in the same order."""
+    merged: list[Axis] = []
+    for size, strides in axes:
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == tuple(stride * size for stride in strides):
+            size *= merged.pop()[0]
+        merged.append((size, strides))
+    return merged
