@@ -136,7 +136,13 @@ class Files:
 
 def _expand(paths: Paths) -> list[str]:
     found = []
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for given in paths if isinstance(paths, list | tuple) else [paths]:
+        if not isinstance(given, str | os.PathLike):
+            raise InvalidArgumentError(
+                f"Data is given as the path of a file, or a list of paths, but this is a {type(given).__name__}. "
+                "Save a table as Parquet first."
+            )
+        path = Path(given).expanduser()
         if path.is_dir():  # Spark and its kin leave markers such as _SUCCESS beside the parts
             parts = sorted(part for part in path.iterdir() if part.is_file() and not part.name.startswith((".", "_")))
             if not parts:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from embedrock.data.chunks import Cells, Chunk, Warn, match_names, quote, quote_all
+from embedrock import arguments
+from embedrock.data.chunks import ITEM_END, Cells, Chunk, Warn, match_names, quote, quote_all
 from embedrock.data.columns import Column, split_lists
 from embedrock.data.encoder import Encoder, keys_of
 from embedrock.data.hashing import hash_rows
@@ -34,6 +35,18 @@ class ColumnChoices:
     ignore: Sequence[str] = ()
     multi: Mapping[str, str] = field(default_factory=dict)  # column to separator
     min_count: int = 2
+
+    def __post_init__(self) -> None:
+        arguments.instance("--label", self.label, str | None, "the name of a column")
+        arguments.instance("--positive", self.positive, str | None, "a value of the label, as text")
+        arguments.instance("--multi", self.multi, Mapping, "a dict from column to separator")
+        object.__setattr__(self, "min_count", arguments.integer("--min-count", self.min_count, at_least=1))
+        for option in ("numeric", "categorical", "ignore"):
+            names = getattr(self, option)
+            arguments.instance(f"--{option}", names, str | list | tuple, "a list of names")
+            object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
+        for text in (*self.numeric, *self.categorical, *self.ignore, *self.multi, *self.multi.values()):
+            arguments.instance("Each column's name or separator", text, str, "text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,11 +183,11 @@ class _Tally:
         elif column.reason != _FLAGGED and column.kind != "list" and len(keys) >= _ONE_PER_ROW * rows:
             column = Column(name=column.name, kind="ignored", reason="one value per row")
 
-        commonest = np.argsort(-sample.counts(), kind="stable")[:4]
+        commonest = sample.values.take(np.argsort(-sample.counts(), kind="stable")[:4]).drop_null().to_pylist()
         summary = ColumnSummary(
             missing=self._missing / rows,
             rare=float(counts[counts < min_count].sum() / max(1, counts.sum())),
             distinct=len(keys) or None,
-            examples=[text[:60] for text in sample.values.take(commonest).drop_null().to_pylist()[:3]],
+            examples=[text.strip(ITEM_END).replace(ITEM_END, "|")[:60] for text in commonest[:3]],
         )
         return column, lookup, summary

@@ -22,19 +22,22 @@ _PAIRS = ((5, 13), (16, 21), (22, 24), (1, 19))  # categories whose effects mult
 _HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 
-def write_click_log(file: IO[bytes], rows: int, *, seed: int, sizes: Sequence[int] = CRITEO_SIZES) -> np.ndarray:
-    """Write `rows` rows and return the true probability of a click in each. `seed` picks the rows, not the model.
+def write_click_log(
+    file: IO[bytes], rows: int, *, seed: int, sizes: Sequence[int] = CRITEO_SIZES
+) -> tuple[np.ndarray, np.ndarray]:
+    """Write `rows` rows, and return their labels and true probabilities. `seed` picks the rows, not the model.
 
     Category `i` draws from `sizes[i]` values by Zipf's law, and every value has a fixed effect of its own.
     """
     random = np.random.default_rng(seed)
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
-    probabilities = []
+    labels, probabilities = [], []
     for start in range(0, rows, _ROWS_AT_ONCE):
         table, chances = _draw(min(_ROWS_AT_ONCE, rows - start), sizes, random)
         pyarrow.csv.write_csv(table, file, options)
+        labels.append(table["label"].to_numpy())
         probabilities.append(chances)
-    return np.concatenate(probabilities)
+    return np.concatenate(labels), np.concatenate(probabilities)
 
 
 def _draw(rows: int, sizes: Sequence[int], random: np.random.Generator) -> tuple[pa.Table, np.ndarray]:

@@ -1,0 +1,117 @@
+"""What the commands print. Results go to standard output, and all else to standard error."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from embedrock.models.describing import COLUMN_HEADINGS, NUMERIC_HEADINGS, printable, show_column, show_metrics
+from embedrock.models.listener import Listener
+
+_WIDTH_IN_A_FILE = 240
+
+
+def console(*, stderr: bool = False) -> Console:
+    """With markup off, a name such as `[red]` in the user's file is printed as it is."""
+    result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not result.is_terminal:
+        result.width = _WIDTH_IN_A_FILE
+    return result
+
+
+def say(text: str, *, to: Console | None = None, style: str = "") -> None:
+    (to or console()).print(printable(text), style=style, soft_wrap=True)
+
+
+def complain(message: str) -> None:
+    say(f"error: {message}", to=console(stderr=True), style="red")
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=2, allow_nan=False))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str]) -> Table:
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        result.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(printable(cell)) for cell in row))
+    return result
+
+
+def print_columns(to: Console, label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
+    say(f"label: {label['name']} ({label['task']})", to=to)
+    to.print(table(COLUMN_HEADINGS[:-1], (show_column(column)[:-1] for column in columns), NUMERIC_HEADINGS))
+
+
+def print_results(results: Mapping[str, Any]) -> None:
+    say(
+        f"{results['model']}, {results['parameters']:,} parameters: kept epoch {results['best_epoch']} of "
+        f"{results['epochs']}, {results['examples_per_second']:,.0f} examples/s, {results['seconds']['total']:.1f} s in all"
+    )
+    for split in ("valid", "test"):
+        if results[split]:
+            say(f"{split:5}  {show_metrics(results[split])}  ({results['rows'][split]:,} rows)", style="bold")
+
+
+class Terminal(Listener):
+    """Shows a run on standard error, with a progress bar if that is a terminal."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,  # drawing holds the interpreter's lock, and so pauses training
+            disable=not self._console.is_terminal,
+        )
+        self._stage: tuple[str, TaskID] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def tell(self, message: str) -> None:
+        say(message, to=self._console)
+
+    def warn(self, message: str) -> None:
+        say(f"warning: {message}", to=self._console, style="yellow")
+
+    def progress(self, stage: str, share: float) -> None:
+        if self._stage is None:
+            self._bar.start()
+        elif self._stage[0] != stage:
+            self._bar.remove_task(self._stage[1])
+        if self._stage is None or self._stage[0] != stage:
+            self._stage = stage, self._bar.add_task(stage, total=1)
+        self._bar.update(self._stage[1], completed=share)
+
+    def columns(self, label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
+        print_columns(self._console, label, columns)
+        self.tell("To change a type: --numeric, --categorical, --multi or --ignore.")
+
+    def epoch(self, record: Mapping[str, Any]) -> None:
+        self.tell(
+            f"epoch {record['epoch']:2}  train {show_metrics(record['train'])}  valid {show_metrics(record['valid'])}"
+        )
+
+
+class Quiet(Terminal):
+    """Without a bar, for when predictions scroll down the same terminal."""
+
+    def progress(self, stage: str, share: float) -> None:
+        pass

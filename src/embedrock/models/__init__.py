@@ -1,0 +1,1 @@
+"""The models, the training loop, metrics and the report. `training.train` is the way in."""

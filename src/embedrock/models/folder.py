@@ -1,0 +1,108 @@
+"""The folder that a run writes.
+
+A finished model is a checkpoint at its top, replaced in one step when a run succeeds. Until then the run keeps to
+`unfinished/`, so a run that fails leaves an earlier model whole.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from embedrock import checkpoint
+from embedrock.checkpoint import folder
+from embedrock.errors import InvalidArgumentError
+from embedrock.models.learner import SECTION, Learner
+
+RUN_SECTION = "training"
+REPORT = "report.html"
+_UNFINISHED = "unfinished"
+
+
+class RunFolder:
+    def __init__(self, path: folder.AnyPath) -> None:
+        self.path = folder.as_folder(path)
+        self.unfinished = self.path / _UNFINISHED
+        self.best, self.latest = self.unfinished / "best", self.unfinished / "latest"
+
+    @classmethod
+    @contextlib.contextmanager
+    def claim(cls, out: folder.AnyPath | None) -> Iterator["RunFolder"]:
+        """Hold `out`, or a temporary folder, for one run. A folder made for a run that saved nothing is removed."""
+        with contextlib.ExitStack() as stack:
+            run = cls(stack.enter_context(tempfile.TemporaryDirectory(prefix="embedrock-")) if out is None else out)
+            with folder.storage_errors(f"Cannot use {run.path} for the model"):
+                run._check_is_ours()
+                if not run.path.exists():
+                    stack.callback(_remove_if_empty, run.path)
+                folder.create(run.unfinished)
+                descriptor = os.open(run.unfinished, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidArgumentError(f"Another run is training into {run.path}. Choose another --out.") from None
+            except OSError:
+                pass  # some network file systems have no locks
+            stack.callback(_remove_if_empty, run.unfinished)
+            yield run
+
+    def _check_is_ours(self) -> None:
+        if not self.path.is_dir():
+            return
+        if checkpoint.exists(self.path):
+            with checkpoint.reading(self.path) as reader:
+                foreign = [] if SECTION in reader.sections else ["a checkpoint of tables"]
+        else:
+            foreign = sorted(set(os.listdir(self.path)) - {_UNFINISHED} - folder.own_files(self.path))
+        ours = (self.best, self.latest)
+        for path in self.unfinished.rglob("*"):
+            is_saved = path.name == checkpoint.MANIFEST or folder.OWN_FILE.fullmatch(path.name)
+            if path not in ours and not (path.parent in ours and is_saved):
+                foreign.append(str(path.relative_to(self.path)))
+        if foreign:
+            raise InvalidArgumentError(
+                f"--out: {self.path} is not a model's folder, and already holds {foreign[0]}. Choose a new or empty one."
+            )
+
+    def newest(self) -> Path | None:
+        """The checkpoint that training can continue from, if there is one."""
+        saved = [path for path in (self.best, self.latest) if checkpoint.exists(path)]
+        if saved:
+            return max(saved, key=lambda path: read_run(path)["progress"]["steps"])
+        return self.path if checkpoint.exists(self.path) else None
+
+    def discard_unfinished(self) -> None:
+        for path in (self.latest, self.best):  # in this order, what a kill leaves can still be resumed
+            if path.exists():
+                (path / checkpoint.MANIFEST).unlink(missing_ok=True)
+                shutil.rmtree(path)
+
+    def write_report(self, page: str) -> None:
+        with folder.storage_errors(f"Cannot write the report in {self.path}"):
+            (self.path / REPORT).write_text(page, encoding="utf-8")
+
+
+def save(path: Path, learner: Learner, run: dict[str, Any]) -> None:
+    with checkpoint.writing(path) as writer:
+        learner.write(writer)
+        writer.add_section(RUN_SECTION, run)
+
+
+def load(path: Path, device: str) -> Learner:
+    with checkpoint.reading(path) as reader:
+        return Learner.read(reader, device)
+
+
+def read_run(path: Path) -> Any:
+    with checkpoint.reading(path) as reader:
+        return reader.section(RUN_SECTION)
+
+
+def _remove_if_empty(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.rmdir()

@@ -1,0 +1,92 @@
+"""What the dense parts of the models are built from."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from embedrock import machine, risc
+from embedrock.models.settings import Settings
+
+Tensor = Any  # a traced value, or a plain array while variables are created
+
+_BYTES_A_PARAMETER = 16  # with its gradient and two moments
+_NORM_MOMENTUM = 0.1
+_NORM_EPSILON = 1e-5
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What the tables gave for a batch."""
+
+    flat: Tensor  # [batch, features * dim]: the vectors, side by side
+    weights: Tensor  # [batch, features]: the linear terms
+    features: int
+
+    @property
+    def vectors(self) -> Tensor:
+        """[batch, features, dim]"""
+        return risc.reshape(self.flat, (self.flat.shape[0], self.features, -1))
+
+
+class Network:
+    """One pass through a model. A variable is made the first time that a layer asks for it, so a model is one function.
+
+    `key` numbers the training step, for dropout. Without one, the pass is for prediction.
+    """
+
+    def __init__(
+        self, settings: Settings, parameters: Mapping[str, Tensor], statistics: Mapping[str, Tensor], key: Tensor = None
+    ) -> None:
+        self.settings = settings
+        self.parameters = dict(parameters)
+        self.statistics = dict(statistics)  # batch norm's running moments; training replaces them
+        self._key = key
+
+    def parameter(self, name: str, initial: Callable[[np.random.Generator], np.ndarray]) -> Tensor:
+        if name not in self.parameters:
+            self.parameters[name] = initial(np.random.default_rng(self._seed(name))).astype(np.float32)
+        return self.parameters[name]
+
+    def linear(self, name: str, x: Tensor, width: int) -> Tensor:
+        shape, bound = (x.shape[1], width), x.shape[1] ** -0.5
+        machine.check_fits(shape, _BYTES_A_PARAMETER, f"Layer {name}, as --layers and --dim size it,")
+        kernel = self.parameter(f"{name}/kernel", lambda random: random.uniform(-bound, bound, shape))
+        return x @ kernel + self.parameter(f"{name}/bias", lambda _: np.zeros(width))
+
+    def head(self, x: Tensor) -> Tensor:
+        """One number for each example."""
+        return risc.reshape(self.linear("head", x, 1), (-1,))
+
+    def mlp(self, x: Tensor) -> Tensor:
+        for index, width in enumerate(self.settings.layers):
+            x = self.linear(f"mlp{index}", x, width)
+            if self.settings.batch_norm:
+                x = self._batch_norm(f"norm{index}", x)
+            x = self._dropout(f"dropout{index}", risc.relu(x))
+        return x
+
+    def _batch_norm(self, name: str, x: Tensor) -> Tensor:
+        width = x.shape[1]
+        mean = self.statistics.setdefault(f"{name}/mean", np.zeros(width, np.float32))
+        variance = self.statistics.setdefault(f"{name}/variance", np.ones(width, np.float32))
+        if self._key is not None:
+            running = {"mean": mean, "variance": variance}
+            mean = risc.mean(x, axis=0)
+            variance = risc.mean(risc.square(x - mean), axis=0)
+            for (moment, old), new in zip(running.items(), (mean, variance), strict=True):
+                self.statistics[f"{name}/{moment}"] = old + _NORM_MOMENTUM * (new - old)
+        scale = self.parameter(f"{name}/scale", lambda _: np.ones(width)) * risc.rsqrt(variance + _NORM_EPSILON)
+        return (x - mean) * scale + self.parameter(f"{name}/shift", lambda _: np.zeros(width))
+
+    def _dropout(self, name: str, x: Tensor) -> Tensor:
+        rate = self.settings.dropout
+        if self._key is None or rate == 0:
+            return x
+        key = self._key + int(np.random.default_rng(self._seed(name)).integers(2**62))
+        return risc.where(risc.random_uniform(x.shape, key) >= rate, x * (1 / (1 - rate)), 0.0)
+
+    def _seed(self, name: str) -> list[int]:
+        return [self.settings.seed, zlib.crc32(name.encode())]

@@ -1,0 +1,105 @@
+"""A whole model: the preprocessing, the tables and the dense part, and how they are stored together."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from embedrock import checkpoint
+from embedrock.data.encoder import Encoder
+from embedrock.data.examples import Examples, in_batches
+from embedrock.embedding import persistence
+from embedrock.embedding.engine import Embedding
+from embedrock.models.dense import Dense
+from embedrock.models.metrics import Scored
+from embedrock.models.settings import Settings
+from embedrock.models.tables import Tables
+
+SECTION = "model"
+_VERSION = 1
+_PREDICTION_BATCH = 2048
+_LARGEST_LOGIT = 30  # beyond it a float64 probability would round to 1
+
+
+@dataclass(frozen=True)
+class Output:
+    """The network's output `x` stands for `offset + scale * x`: a logit, or a numeric label in any unit."""
+
+    offset: float
+    scale: float
+
+
+class Learner:
+    def __init__(
+        self, encoder: Encoder, settings: Settings, output: Output, device: str, engine: Embedding | None = None
+    ) -> None:
+        self.encoder, self.settings, self._output = encoder, settings, output
+        self.task = encoder.label.task
+        self._tables = Tables(encoder, settings)
+        self._engine = self._tables.build(device) if engine is None else engine
+        self._dense = Dense(settings, self.task, len(encoder.features), device)
+
+    @classmethod
+    def new(cls, encoder: Encoder, settings: Settings, mean: float, deviation: float, device: str) -> "Learner":
+        """`mean` and `deviation` are those of the training labels. It starts as the best constant prediction."""
+        if encoder.label.task == "regression":
+            return cls(encoder, settings, Output(mean, deviation), device)
+        learner = cls(encoder, settings, Output(0, 1), device)
+        learner._dense.variables["parameters"]["bias"][:] = math.log(mean / (1 - mean))
+        return learner
+
+    @property
+    def num_parameters(self) -> int:
+        return self._tables.num_parameters + sum(map(np.size, self._dense.variables["parameters"].values()))
+
+    def step(self, examples: Examples, count: int, rate_scale: float) -> float:
+        """Train on one batch, as step number `count` from 1. Return its summed log loss or squared error."""
+        output, batch = self._output, self._tables.batch(examples)
+        targets = ((examples.labels.astype(np.float64) - output.offset) / output.scale).astype(np.float32)
+        rate = rate_scale * self.settings.learning_rate
+        loss, gradient = self._dense.step(self._engine.lookup(batch).array, targets, count, rate)
+        self._engine.apply_gradients(batch, gradient, learning_rates=self._tables.rates(rate_scale))
+        return loss if self.task == "binary" else 2 * loss * output.scale**2
+
+    def predict(self, parts: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The labels and the float64 predictions of each batch in turn."""
+        for examples in in_batches(parts, _PREDICTION_BATCH):
+            activations = self._engine.lookup(self._tables.batch(examples)).array
+            values = self._output.offset + self._output.scale * self._dense.logits(activations).astype(np.float64)
+            if self.task == "binary":
+                values = 1 / (1 + np.exp(-np.clip(values, -_LARGEST_LOGIT, _LARGEST_LOGIT)))
+            yield examples.labels.copy(), values  # a view would keep its whole chunk alive
+
+    def score(self, parts: Iterable[Examples]) -> Scored:
+        return Scored(self.task, *map(np.concatenate, zip(*self.predict(parts), strict=True)))
+
+    def write(self, writer: checkpoint.Writer) -> None:
+        description, lookups = self.encoder.to_stored()
+        persistence.write(self._engine, writer)
+        arrays = {"columns": lookups, "dense": self._dense.arrays}
+        writer.add_arrays({f"{group}/{name}": array for group in arrays for name, array in arrays[group].items()})
+        parts = {"settings": dataclasses.asdict(self.settings), "output": dataclasses.asdict(self._output)}
+        writer.add_section(SECTION, {"version": _VERSION, **description, **parts})
+
+    @classmethod
+    def read(cls, reader: checkpoint.Reader, device: str) -> "Learner":
+        section = read_section(reader)
+        used = (column["name"] for column in section["columns"] if column["kind"] != "ignored")
+        encoder = Encoder.from_stored(section, {name: reader.read(f"columns/{name}") for name in used})
+        engine = persistence.read(reader, device=device)
+        learner = cls(encoder, Settings(**section["settings"]), Output(**section["output"]), device, engine)
+        for name, array in learner._dense.arrays.items():
+            array[...] = reader.read(f"dense/{name}")
+        return learner
+
+
+def read_section(reader: checkpoint.Reader) -> Any:
+    if SECTION not in reader.sections:
+        raise reader.error("it holds tables alone, and not a model that `embedrock train` made")
+    section = reader.section(SECTION)
+    if section.get("version") != _VERSION:
+        raise reader.error(f"its model has version {section.get('version')}, not {_VERSION}. Upgrade Embedrock")
+    return section

@@ -1,0 +1,218 @@
+"""From files to a trained model, in one call."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from embedrock import arguments, backends, checkpoint
+from embedrock.checkpoint.folder import AnyPath
+from embedrock.data.dataset import Dataset, prepare, spool_labelled
+from embedrock.data.files import Files, Paths
+from embedrock.data.fitting import ColumnChoices
+from embedrock.errors import InvalidArgumentError
+from embedrock.models import folder
+from embedrock.models.folder import RunFolder
+from embedrock.models.learner import Learner, read_section
+from embedrock.models.listener import Listener
+from embedrock.models.loop import Loop, Progress
+from embedrock.models.model import Model
+from embedrock.models.settings import Settings, flag
+
+_MAY_CHANGE_ON_RESUME = ("epochs", "patience")
+_COLUMN_OPTIONS = {field.name for field in dataclasses.fields(ColumnChoices)}
+OPTIONS = _COLUMN_OPTIONS | {field.name for field in dataclasses.fields(Settings)}
+
+
+def train(
+    files: Paths,
+    *,
+    valid: Paths | None = None,
+    test: Paths | None = None,
+    out: AnyPath | None = None,
+    resume: bool = False,
+    checkpoint_every: float = 300,
+    decimal: str | None = None,
+    device: str = "cpu",
+    **options: Any,
+) -> Model:
+    """Train a model on one file or many, as `embedrock train` does, and return it.
+
+    `options` are the command's flags for columns and for the model, with underscores: `label="click"`,
+    `ignore=["id"]`, `multi={"genres": "|"}`, `model="dcnv2"`, `layers=[400, 400]`. Nothing is printed; what the
+    command would warn of is a Python warning, and is listed in `results["warnings"]`.
+    """
+    return run(Job(files, valid, test, out, resume, checkpoint_every, decimal, device, options), Listener())
+
+
+@dataclass(frozen=True)
+class Job:
+    """The arguments of `train`."""
+
+    files: Paths
+    valid: Paths | None = None
+    test: Paths | None = None
+    out: AnyPath | None = None
+    resume: bool = False
+    checkpoint_every: float = 300
+    decimal: str | None = None
+    device: str = "cpu"
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def run(job: Job, listener: Listener) -> Model:
+    if job.resume and job.out is None:
+        raise InvalidArgumentError("--resume needs --out, the folder of the run to continue.")
+    arguments.number("--checkpoint-every", job.checkpoint_every, at_least=0)
+    backends.get_backend(job.device)  # an unknown device should fail before the files are read
+    with RunFolder.claim(job.out) as run_folder:
+        return _Run(job, run_folder, listener).finish()
+
+
+class _Run:
+    def __init__(self, job: Job, run_folder: RunFolder, listener: Listener) -> None:
+        self._job, self._folder, self._listener = job, run_folder, listener
+        self._warnings: list[str] = []
+        self._started = time.perf_counter()
+        self._source = run_folder.newest() if job.resume else None
+        if job.resume and self._source is None:
+            self._warn(f"{run_folder.path} holds no run to resume, so training starts from the beginning.")
+        self._choices, settings = self._read_options()
+
+        # Every file is read before any training, so that a fault in one costs seconds and not hours.
+        self._files = files = self._open(job.files)
+        valid, test = (None if paths is None else self._open(paths) for paths in (job.valid, job.test))
+        advance = functools.partial(listener.progress, "encoding")
+        self._dataset = prepare(files, valid, self._choices, seed=settings.seed, warn=self._warn, advance=advance)
+        self._test = None if test is None else spool_labelled(test, self._dataset.encoder, self._warn)
+        self._settings = settings.completed(len(self._dataset.train))
+        self._reading_seconds = time.perf_counter() - self._started
+        listener.columns(dataclasses.asdict(self._dataset.encoder.label), _describe_columns(self._dataset))
+
+    def finish(self) -> Model:
+        learner, progress = self._train()
+        scored = learner.score(self._dataset.valid if self._test is None else self._test)
+        results = self._results(learner, progress, None if self._test is None else scored.metrics())
+        if self._job.out is not None:
+            from embedrock.models.report import render_report  # Matplotlib takes most of a second to import
+
+            page = render_report(results, scored)
+            self._save(self._folder.path, learner, progress, results=results)
+            self._folder.write_report(page)
+            self._folder.discard_unfinished()
+        return Model(learner, results, self._listener)
+
+    def _train(self) -> tuple[Learner, Progress]:
+        """The model of the best epoch, and the progress of the whole run."""
+        learner, progress = self._start() if self._source is None else self._resume(self._source)
+        every = None if self._job.out is None else self._job.checkpoint_every
+        loop = Loop(
+            dataset=self._dataset, folder=self._folder, listener=self._listener, save=self._save, checkpoint_every=every
+        )
+        loop.run(learner, progress)
+        if progress.stalls or progress.epoch_steps:
+            del learner  # two sets of tables may not fit in memory
+            learner = self._load(self._folder.best)
+        return learner, progress
+
+    def _start(self) -> tuple[Learner, Progress]:
+        dataset = self._dataset
+        learner = Learner.new(
+            dataset.encoder, self._settings, dataset.label_mean, dataset.label_deviation, self._job.device
+        )
+        if self._folder.newest() not in (None, self._folder.path):
+            self._warn(
+                f"Starting afresh in {self._folder.path}, where --resume would have continued an unfinished run."
+            )
+        self._folder.discard_unfinished()
+        return learner, Progress()
+
+    def _resume(self, source: Path) -> tuple[Learner, Progress]:
+        stored = folder.read_run(source)
+        if stored["fingerprint"] != self._dataset.fingerprint:
+            raise InvalidArgumentError(
+                f"--resume: these are not the training rows of the run in {self._folder.path}. "
+                "Give the same files and --valid, or leave --resume out to train afresh."
+            )
+        learner, progress = self._load(source), Progress(**stored["progress"])
+        if source == self._folder.path:
+            self._save(self._folder.best, learner, progress)
+        return learner, progress
+
+    def _read_options(self) -> tuple[ColumnChoices, Settings]:
+        """On resuming, an option that is not given is what it was, and one that is given must agree."""
+        given = {name: value for name, value in self._job.options.items() if value is not None}
+        if self._source is None:
+            return _split_options(given)
+        with checkpoint.reading(self._source) as reader:
+            stored = read_section(reader)["settings"] | reader.section(folder.RUN_SECTION)["choices"]
+        before, after = _split_options(stored), _split_options(stored | given)
+        for old, new in zip(before, after, strict=True):
+            for name, value in vars(old).items():
+                if value != getattr(new, name) and name not in _MAY_CHANGE_ON_RESUME:
+                    raise InvalidArgumentError(
+                        f"--resume: the run in {self._folder.path} has {flag(name)} {value}, not {getattr(new, name)}."
+                    )
+        return after
+
+    def _results(self, learner: Learner, progress: Progress, test: Any) -> dict[str, Any]:
+        dataset = self._dataset
+        rows = {"valid": dataset.valid, "test": self._test or ()}
+        return {
+            "model": self._settings.model,
+            "data": str(self._files),
+            "label": dataclasses.asdict(dataset.encoder.label),
+            "rows": {"train": len(dataset.train), **{split: sum(map(len, parts)) for split, parts in rows.items()}},
+            "valid": progress.history[progress.best_epoch - 1]["valid"],
+            "test": test,
+            "epochs": len(progress.history),
+            "best_epoch": progress.best_epoch,
+            "parameters": learner.num_parameters,
+            "examples_per_second": progress.examples / progress.seconds,
+            "seconds": {
+                "reading": self._reading_seconds,
+                "training": progress.seconds,
+                "total": time.perf_counter() - self._started,
+            },
+            "settings": dataclasses.asdict(self._settings) | {"layers": list(self._settings.layers)},
+            "columns": _describe_columns(dataset),
+            "history": progress.history,
+            "warnings": self._warnings,
+        }
+
+    def _save(self, path: Path, learner: Learner, progress: Progress, **more: Any) -> None:
+        parts = {"progress": dataclasses.asdict(progress), "choices": dataclasses.asdict(self._choices)}
+        folder.save(path, learner, {"fingerprint": self._dataset.fingerprint, **parts, **more})
+
+    def _load(self, path: Path) -> Learner:
+        learner = folder.load(path, self._job.device)
+        learner.settings = self._settings
+        return learner
+
+    def _open(self, paths: Paths) -> Files:
+        advance = functools.partial(self._listener.progress, "reading")
+        return Files(paths, warn=self._warn, decimal=self._job.decimal, advance=advance)
+
+    def _warn(self, message: str) -> None:
+        self._warnings.append(message)
+        self._listener.warn(message)
+
+
+def _split_options(options: Mapping[str, Any]) -> tuple[ColumnChoices, Settings]:
+    if unknown := sorted(options.keys() - OPTIONS):
+        raise InvalidArgumentError(f"There is no option {unknown[0]!r}. There are {', '.join(sorted(OPTIONS))}.")
+    choices = ColumnChoices(**{name: value for name, value in options.items() if name in _COLUMN_OPTIONS})
+    return choices, Settings(**{name: value for name, value in options.items() if name not in _COLUMN_OPTIONS})
+
+
+def _describe_columns(dataset: Dataset) -> Sequence[dict[str, Any]]:
+    encoder = dataset.encoder
+    return [
+        dataclasses.asdict(column)
+        | dataclasses.asdict(dataset.summaries[column.name])
+        | {"table_rows": 0 if column.kind == "ignored" else encoder.table_size(column)}
+        for column in encoder.columns
+    ]
