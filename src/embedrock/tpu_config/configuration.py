@@ -48,5 +48,6 @@ class Configuration:
     tables: tuple[Table, ...]
     features: tuple[Feature, ...]
     mode: str
+    num_hosts: int
     sharding_strategy: Literal["div", "mod"]
     text: str

@@ -1,6 +1,6 @@
 """From the parsed message to plain data.
 
-Settings that only arrange a TPU's memory or schedule (hosts, cores, SPMD, pipelining, packing, hot ids, profiles)
+Settings that only arrange a TPU's memory or schedule (cores, SPMD, pipelining, packing, hot ids, profiles)
 change no number here, and are passed over. Ranges of values are checked by the classes that receive them.
 """
 
@@ -27,6 +27,7 @@ def translate(message: Any) -> Configuration:
         tables=tables,
         features=features,
         mode=schema.ENUMS["Mode"][message.mode].lower(),
+        num_hosts=message.num_hosts,
         sharding_strategy="mod" if schema.ENUMS["ShardingStrategy"][message.sharding_strategy] == "MOD" else "div",
         text=text_format.MessageToString(message),
     )
