@@ -1,0 +1,239 @@
+"""A training step as a TPU takes it: enqueue ids, receive activations, send gradients."""
+
+import collections
+import dataclasses
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embedrock import arguments, dtypes, tpu_config
+from embedrock.backends.protocol import Combiner, RejectedBags
+from embedrock.embedding.batch import Ragged
+from embedrock.embedding.diagnosis import explain
+from embedrock.embedding.engine import Embedding
+from embedrock.embedding.inputs import as_array, read_batch, read_floats
+from embedrock.embedding.routing import Router
+from embedrock.errors import InvalidArgumentError
+from embedrock.raw_ops.checks import choice, raw_op, sequence
+from embedrock.raw_ops.tpu_embedding import engine_in_force, tables_by_id
+
+__all__ = ["EnqueueTPUEmbeddingArbitraryTensorBatch", "RecvTPUEmbeddingActivations", "SendTPUEmbeddingGradients"]
+
+# TensorFlow documents "training", but its own TPUEmbedding class passes "train".
+_MODES = {mode: mode for mode in ("unspecified", "inference", "training", "backward_pass_only")} | {"train": "training"}
+_COMBINERS: dict[str, Combiner] = {"sum": "sum", "mean": "mean", "sqrtn": "sqrtn"}
+
+
+class _Enqueued(NamedTuple):
+    """A checked copy of one batch, and the view of the engine that combines its bags as was asked."""
+
+    view: Embedding
+    mode: str
+    groups: list[dict[str, Ragged]]
+    """The features by their number of bags, because one lookup takes one size."""
+    shapes: dict[str, tuple[int, ...]]
+    """Of each feature's activations."""
+
+
+@dataclasses.dataclass
+class _Pipeline:
+    """The batches that are under way in one engine. The engine's lock guards it."""
+
+    queue: collections.deque[_Enqueued] = dataclasses.field(default_factory=collections.deque)
+    received: _Enqueued | None = None
+    views: dict[tuple[Combiner, ...], Embedding] = dataclasses.field(default_factory=dict)
+
+
+_pipelines: weakref.WeakKeyDictionary[Embedding, _Pipeline] = weakref.WeakKeyDictionary()
+
+
+@raw_op
+def EnqueueTPUEmbeddingArbitraryTensorBatch(
+    sample_indices_or_row_splits: Sequence[Any],
+    embedding_indices: Sequence[Any],
+    aggregation_weights: Sequence[Any],
+    mode_override: str | bytes,
+    device_ordinal: int = -1,
+    combiners: Sequence[str] = (),
+) -> None:
+    """Queue a copy of one batch. The three lists have an entry for each feature.
+
+    An entry of the first holds each id's coordinates (rank 2) or row splits (rank 1), or is empty for one id a
+    sample. Empty weights are all 1. `combiners` has one for each table, and overrides the tables' own: empty is "sum".
+    """
+    engine = engine_in_force()
+    mode = choice("mode_override", _text(mode_override), _MODES)
+    if mode == "unspecified" and engine._tpu_config:
+        mode = engine._tpu_config.mode
+    if arguments.integer("device_ordinal", device_ordinal) not in (-1, 0):
+        raise InvalidArgumentError(
+            f"device_ordinal is {device_ordinal}, but an engine is one core: -1 or 0. Join the cores' batches into one."
+        )
+    columns = zip(
+        engine.features,
+        _for_each_feature("sample_indices_or_row_splits", sample_indices_or_row_splits, engine),
+        _for_each_feature("embedding_indices", embedding_indices, engine),
+        _for_each_feature("aggregation_weights", aggregation_weights, engine),
+        strict=True,
+    )
+    fixed = {each.name: each.input_shape for each in engine._tpu_config.features} if engine._tpu_config else {}
+    groups: dict[int, dict[str, Ragged]] = {}
+    shapes = {}
+    for name, *arrays in columns:
+        try:
+            bags = _read_bags(fixed.get(name), *arrays)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"Feature {name!r}: {error}") from None
+        size = len(bags.values) if bags.offsets is None else len(bags.offsets) - 1
+        groups.setdefault(size, {})[name] = bags
+        shapes[name] = (*(fixed.get(name) or (size,)), *engine.features[name]._shape)
+
+    with engine._tables.lock:
+        pipeline = _pipelines.setdefault(engine, _Pipeline())
+        by_table = _read_combiners(combiners, len(engine._tables))
+        if by_table not in pipeline.views:
+            pipeline.views[by_table] = _with_combiners(engine, by_table)
+        for group in groups.values():
+            _check_ids(pipeline.views[by_table], group)
+        pipeline.queue.append(_Enqueued(pipeline.views[by_table], mode, list(groups.values()), shapes))
+
+
+@raw_op
+def RecvTPUEmbeddingActivations(num_outputs: int, config: tpu_config.Source) -> list[np.ndarray]:
+    """Look up the oldest batch in the queue: an array of `input_shape + [dim]` for each feature."""
+    engine = engine_in_force(config)
+    if arguments.integer("num_outputs", num_outputs) != len(engine.features):
+        raise InvalidArgumentError(f"num_outputs is {num_outputs}, but there are {len(engine.features)} features.")
+    with engine._tables.lock:
+        pipeline = _pipelines.setdefault(engine, _Pipeline())
+        if not pipeline.queue:
+            raise InvalidArgumentError("No batch is waiting. Enqueue one first.")
+        batch = pipeline.queue[0]
+        if batch.mode == "backward_pass_only":
+            raise InvalidArgumentError("The next batch is backward_pass_only, so it takes gradients and gives nothing.")
+        activations = {name: array for group in batch.groups for name, array in batch.view.lookup(group).items()}
+        pipeline.queue.popleft()
+        pipeline.received = None if batch.mode == "inference" else batch
+    return [np.ascontiguousarray(activations[name]).reshape(shape) for name, shape in batch.shapes.items()]
+
+
+@raw_op
+def SendTPUEmbeddingGradients(inputs: Sequence[Any], learning_rates: Sequence[Any], config: tpu_config.Source) -> None:
+    """Update the tables from the gradients of the activations that were received last, at one rate for each tag."""
+    engine = engine_in_force(config)
+    given = dict(zip(engine.features, _for_each_feature("inputs", inputs, engine), strict=True))
+    rates = engine._tables.rates.resolve(learning_rates)
+    with engine._tables.lock:
+        pipeline = _pipelines.setdefault(engine, _Pipeline())
+        batch = pipeline.received
+        if batch is None and pipeline.queue and pipeline.queue[0].mode == "backward_pass_only":
+            batch = pipeline.queue[0]
+        if batch is None:
+            raise InvalidArgumentError(
+                "No batch is waiting for gradients. Enqueue one in training mode, and receive its activations first."
+            )
+        gradients = {
+            name: read_floats(f"The gradient of {name!r}", given[name], shape).reshape(
+                -1, *engine.features[name]._shape
+            )
+            for name, shape in batch.shapes.items()
+        }
+        pairs = [(read_batch(group), {name: gradients[name] for name in group}) for group in batch.groups]
+        batch.view._update(pairs, rates)
+        if pipeline.received is None:
+            pipeline.queue.popleft()
+        pipeline.received = None
+
+
+def _text(value: Any) -> Any:
+    """TensorFlow's strings arrive as bytes, or as tensors of rank 0."""
+    value = value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _for_each_feature(name: str, values: Any, engine: Embedding) -> list[Any]:
+    values = sequence(name, values)
+    if len(values) != len(engine.features):
+        raise InvalidArgumentError(f"{name} has {len(values)} entries, but there are {len(engine.features)} features.")
+    return list(values)
+
+
+def _read_combiners(combiners: Any, num_tables: int) -> tuple[Combiner, ...]:
+    names = sequence("combiners", combiners) or ["sum"] * num_tables
+    if len(names) != num_tables:
+        raise InvalidArgumentError(f"combiners has {len(names)} entries, but there are {num_tables} tables.")
+    return tuple(choice(f"combiners[{table_id}]", _text(name), _COMBINERS) for table_id, name in enumerate(names))
+
+
+def _read_bags(shape: tuple[int, ...] | None, positions: Any, ids: Any, weights: Any) -> Ragged:
+    """One feature's entries, copied, as a bag for each sample in row-major order."""
+    positions = np.array(as_array("sample_indices_or_row_splits", positions, dtypes.INDICES))
+    ids = np.array(as_array("embedding_indices", ids, dtypes.INDICES))
+    is_float64 = isinstance(weights, np.ndarray) and weights.dtype == dtypes.float64  # TensorFlow narrows these too
+    weights = np.array(as_array("aggregation_weights", weights.astype(np.float32) if is_float64 else weights))
+    if ids.ndim != 1 or (weights.size and weights.shape != ids.shape):
+        raise InvalidArgumentError(
+            "embedding_indices must be a vector, and aggregation_weights as long or empty, "
+            f"but they have shapes {list(ids.shape)} and {list(weights.shape)}."
+        )
+    if positions.ndim not in (1, 2):
+        raise InvalidArgumentError(f"sample_indices_or_row_splits must have rank 1 or 2, not {positions.ndim}.")
+
+    offsets: np.ndarray | None = positions if len(positions) else None
+    if positions.ndim == 2 and (len(positions) or not len(ids)):
+        order, offsets = _sort_by_sample(positions, shape, len(ids))
+        ids, weights = ids[order], weights[order] if weights.size else weights
+    size = len(ids) if offsets is None else len(offsets) - 1
+    if shape is not None and size != math.prod(shape):
+        raise InvalidArgumentError(f"there are {size} samples, but input_shape {list(shape)} has {math.prod(shape)}.")
+    return Ragged(ids, offsets, weights if weights.size else None)
+
+
+def _sort_by_sample(
+    coordinates: np.ndarray, shape: tuple[int, ...] | None, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The order that brings each sample's ids together, and the offsets of those bags.
+
+    A SparseTensor's indices have one more column, the place within the bag, which no combiner needs.
+    """
+    if shape is None:
+        raise InvalidArgumentError("coordinates need an input_shape to say how many samples there are. Use row splits.")
+    if len(coordinates) != count or coordinates.shape[1] not in (len(shape), len(shape) + 1):
+        raise InvalidArgumentError(
+            f"{count} ids in input_shape {list(shape)} need coordinates of shape [{count}, {len(shape)}] or "
+            f"[{count}, {len(shape) + 1}], but they have {list(coordinates.shape)}."
+        )
+    coordinates = coordinates[:, : len(shape)]
+    for row in np.flatnonzero(((coordinates < 0) | (coordinates >= shape)).any(axis=1))[:1]:
+        raise InvalidArgumentError(
+            f"the id at position {row} is for sample {coordinates[row].tolist()}, outside input_shape {list(shape)}."
+        )
+    samples = np.ravel_multi_index(tuple(coordinates.T), shape)
+    sizes = np.bincount(samples, minlength=math.prod(shape))
+    return np.argsort(samples, kind="stable"), np.concatenate([[0], np.cumsum(sizes)])
+
+
+def _with_combiners(engine: Embedding, combiners: Sequence[Combiner]) -> Embedding:
+    """A view that shares the engine's rows, counts and lock, and combines by these, in the order of table ids."""
+    tables = {
+        table.name: dataclasses.replace(table, combiner=combiner)
+        for table, combiner in zip(tables_by_id(engine), combiners, strict=True)
+    }
+    features = {
+        name: dataclasses.replace(each, table=tables[each.table.name]) for name, each in engine.features.items()
+    }
+    view = object.__new__(Embedding)
+    vars(view).update(vars(engine), _features=features, _router=Router(features, engine._tables))
+    return view
+
+
+def _check_ids(view: Embedding, group: dict[str, Ragged]) -> None:
+    """Now, because a bad batch at the head of the queue would block every later one."""
+    inputs = read_batch(group)
+    try:
+        view._router.lookup_plan(view._router.arrange(inputs)).check(inputs.parts)
+    except RejectedBags:
+        raise explain([inputs], view.features, view._tables.backend) from None
