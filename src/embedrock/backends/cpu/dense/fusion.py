@@ -4,7 +4,7 @@ import heapq
 from collections import defaultdict
 
 from embedrock import dtypes
-from embedrock.backends.cpu.llvm.lowering import LOWERINGS
+from embedrock.backends.cpu.dense.simplify import Pick
 from embedrock.risc.graph import Graph, Value
 from embedrock.risc.ops.elementwise import Cast, Elementwise, Select
 from embedrock.risc.ops.layout import Iota
@@ -22,9 +22,7 @@ def loop_shape(value: Value) -> tuple[int, ...] | None:
     match value.op:
         case Reduce():
             return value.operands[0].shape
-        case Elementwise(name=name) if name in LOWERINGS:
-            return value.shape
-        case Select() | Cast() | Iota():
+        case Elementwise() | Select() | Cast() | Iota() | Pick():
             return value.shape
     return None
 
@@ -35,7 +33,8 @@ def schedule(graph: Graph) -> list[Group]:
     shapes = {value: shape for value in values if (shape := loop_shape(value)) is not None}
 
     def fuses(operand: Value, value: Value) -> bool:
-        return operand in shapes and shapes[operand] == shapes.get(value) and not isinstance(operand.op, Reduce)
+        is_in_step = not isinstance(operand.op, Reduce) and not isinstance(value.op, Pick)
+        return is_in_step and operand in shapes and shapes[operand] == shapes.get(value)
 
     # A value's depth counts the unfused edges on its longest way to an output. No path between two values of one
     # depth leaves the loop, so merging them makes no cycle. Counting from the end delays cheap ops until their use.

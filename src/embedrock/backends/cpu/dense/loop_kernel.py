@@ -30,7 +30,7 @@ class Walk(enum.Enum):
     STRIDED = enum.auto()
     STILL = enum.auto()  # one element a row
     SCALAR = enum.auto()  # one element in all
-    POSITION = enum.auto()  # no memory: the address is the value
+    ADDRESS = enum.auto()  # nothing is read: the address is the value
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Load:
 class Instruction:
     """Values are numbered: first the loads, then the instructions."""
 
-    op: Op
+    op: Op | None
+    """None reads the element at `address + index * stride`, which are the operands."""
     dtype: DType
     operands: tuple[int, ...]
 
@@ -80,7 +81,7 @@ class _Cursor:
         if self.walk is Walk.CONTIGUOUS:
             return Array(self.k, self.address, self.dtype).load(columns, mask)
         addresses = self._addresses(columns)
-        return addresses >> 3 if self.walk is Walk.POSITION else gather(self.k, addresses, self.dtype, mask)
+        return addresses if self.walk is Walk.ADDRESS else gather(self.k, addresses, self.dtype, mask)
 
     def store(self, columns: Columns, value: Expr, mask: Expr | None) -> None:
         if self.walk is Walk.CONTIGUOUS:
@@ -156,8 +157,11 @@ class _Row:
             for number, load in enumerate(self.loads)
         ]
         for instruction in self.body.instructions:
-            result = Value(TensorType(instruction.dtype, ()))
-            values.append(lower(self.k, result, instruction.op, *(values[i] for i in instruction.operands)))
+            operands = [values[number] for number in instruction.operands]
+            if instruction.op is None:
+                values.append(gather(self.k, operands[0] + operands[1] * operands[2], instruction.dtype, mask))
+            else:
+                values.append(lower(self.k, Value(TensorType(instruction.dtype, ())), instruction.op, *operands))
         for number, (store, cursor) in enumerate(zip(self.body.stores, self.stores, strict=True)):
             value = values[store.source]
             if number in self._totals:

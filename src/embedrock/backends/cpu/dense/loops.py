@@ -16,12 +16,16 @@ BOX_ELEMENTS = 1 << 14  # a few microseconds of work, and few enough additions i
 LEAST_REDUCED = 32  # a box combines at least this many, so that its partial results are small beside what it reads
 
 POSITIONS = Buffer(0)
-"""Stands at address 0. An int64 element of it is its own position."""
+"""Stands at address 0, so that the address of a byte of it is that byte's position."""
+
+
+class Addresses(View):
+    """A loop reads this as the address of each element, not as the element."""
 
 
 @dataclass(frozen=True)
 class Output:
-    """Value number `source` goes to `view`. A reduction's view is contiguous, and has size 1 on the axes it combines."""
+    """Value number `source` goes to `view`. A reduction's is contiguous, with size 1 on the axes that it combines."""
 
     source: int
     view: View
@@ -38,7 +42,8 @@ def loop(
     order = sorted(range(len(shape)), key=lambda axis: -(abs(guide.strides[axis]) or math.inf))
     axes = merge_axes([(shape[axis], tuple(view.strides[axis] for view in views)) for axis in order])
     axes = axes or [(1, tuple(view.dtype.itemsize for view in views))]
-    return _steps(axes, views[: len(reads)], instructions, outputs, is_scalar=math.prod(shape) == 1)
+    gathers = any(isinstance(view, Addresses) for view in reads)
+    return _steps(axes, views[: len(reads)], instructions, outputs, is_scalar=math.prod(shape) == 1 and not gathers)
 
 
 def copy(source: View, target: View) -> list[Native]:
@@ -56,10 +61,10 @@ def total(partials: View, target: View, reduction: str) -> list[Native]:
 
 def prepare_total(target: View, reduction: str) -> None:
     """Compile `total` now, so that a larger batch, which needs it, does not wait for LLVM."""
-    _body = Body(
+    body = Body(
         2, (Load(target.dtype, Walk.CONTIGUOUS),), (), (Store(0, target.dtype, Walk.CONTIGUOUS, reduction, (0,)),)
     )
-    fused_loop(body=_body)
+    fused_loop(body=body)
 
 
 def _steps(
@@ -78,7 +83,7 @@ def _steps(
 
     loads, stores, writes, totals = [], [], [], []
     for view, along in zip(reads, read_strides, strict=True):
-        walk = Walk.POSITION if view.buffer is POSITIONS else _walk(view, along) if any(along) else Walk.SCALAR
+        walk = Walk.ADDRESS if isinstance(view, Addresses) else _walk(view, along) if any(along) else Walk.SCALAR
         loads.append(Load(view.dtype, walk))
         settings += [view, *along]
     for output, along in zip(outputs, write_strides, strict=True):

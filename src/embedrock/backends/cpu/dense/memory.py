@@ -3,6 +3,7 @@
 import bisect
 import weakref
 from collections.abc import Container, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -86,7 +87,7 @@ class _Heap:
 class Scratch:
     """Blocks of one size, lent to one run at a time. Programs of like size share them, and they go with the last."""
 
-    _by_size: weakref.WeakValueDictionary[int, "Scratch"] = weakref.WeakValueDictionary()
+    _by_size: ClassVar[weakref.WeakValueDictionary[int, "Scratch"]] = weakref.WeakValueDictionary()
 
     def __init__(self, size: int) -> None:
         self._size = size

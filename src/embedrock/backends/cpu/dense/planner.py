@@ -8,9 +8,10 @@ import numpy as np
 from embedrock.backends.cpu.dense import loops, products
 from embedrock.backends.cpu.dense.fusion import Group, loop_shape, schedule
 from embedrock.backends.cpu.dense.loop_kernel import Instruction
+from embedrock.backends.cpu.dense.simplify import Pick
 from embedrock.backends.cpu.dense.steps import Library, Step
 from embedrock.backends.cpu.dense.views import Buffer, View
-from embedrock.risc.graph import Constant, Graph, Op, Value
+from embedrock.risc.graph import Constant, Graph, Op, TensorType, Value
 from embedrock.risc.ops.bundles import BundleType, Part
 from embedrock.risc.ops.control import Control, Runner
 from embedrock.risc.ops.layout import Concat, Iota, Slice, Transpose
@@ -61,8 +62,7 @@ class Plan:
         operands = [self._views[operand] for operand in value.operands]
         match value.op:
             case Constant(array):
-                self._views[value] = view = View.new(value.type)
-                self.constants[view.buffer] = array
+                self._views[value] = self._constant(array)
             case Reshape(shape):
                 self._views[value] = self._arranged(operands[0], lambda view: view.reshape(shape))
             case Broadcast(shape):
@@ -76,13 +76,11 @@ class Plan:
                 for part, region in zip(operands, op.regions(*value.operands), strict=True):
                     self._move(part, home.slice(region))
                 return "copy"
-            case Matmul() if (
-                value.dtype in products.GEMM and max(*value.shape, *operands[0].shape) <= products.LARGEST_SIZE
-            ):
+            case Matmul() if products.can_multiply(*operands):
                 a, b = (self._arranged(operand, products.as_matrices) for operand in operands)
                 result = self._arranged(self._place(value, contiguous=True), products.as_matrices)
                 self.steps += products.product(a, b, result)
-                return "BLAS"
+                return "tiled product"
             case Op() as op:
                 self._library(value, op, operands)
                 return "library call"
@@ -90,25 +88,40 @@ class Plan:
 
     def _loop(self, shape: tuple[int, ...], group: Group) -> None:
         members = set(group)
-        read = {x: self._views[x] for value in group for x in value.operands if x not in members}
-        read |= {value: View.new(value.type, loops.POSITIONS) for value in group if isinstance(value.op, Iota)}
-        numbers = {value: number for number, value in enumerate(read)}
-        instructions, outputs = [], []
+        sources = {value: self._sources(value, members) for value in group}
+        reads = list(dict.fromkeys(x for listed in sources.values() for x in listed if isinstance(x, View)))
+        numbers: dict[View | Value, int] = {view: number for number, view in enumerate(reads)}
+        instructions: list[Instruction] = []
+        outputs = []
         for value in group:
-            operands = tuple(numbers[operand] for operand in value.operands)
-            if isinstance(value.op, Reduce):
-                kept = View.new(replace(value.type, shape=value.op.kept_shape(shape)))
+            op, operands = value.op, tuple(numbers[source] for source in sources[value])
+            if isinstance(op, Reduce):
                 home = self._place(value, contiguous=True)
-                outputs.append(
-                    loops.Output(operands[0], replace(kept, buffer=home.buffer, offset=home.offset), value.op.kind)
-                )
+                kept = View.new(replace(value.type, shape=op.kept_shape(shape)), home.buffer)
+                outputs.append(loops.Output(operands[0], replace(kept, offset=home.offset), op.kind))
                 continue
-            if value not in numbers and value.op is not None:
-                numbers[value] = len(numbers)
-                instructions.append(Instruction(value.op, value.dtype, operands))
+            numbers[value] = operands[0] if isinstance(op, Iota) else len(reads) + len(instructions)
+            if not isinstance(op, Iota):
+                instructions.append(Instruction(None if isinstance(op, Pick) else op, value.dtype, operands))
             if value in self._stored:
                 outputs.append(loops.Output(numbers[value], self._place(value)))
-        self.steps += loops.loop(shape, list(read.values()), instructions, outputs)
+        self.steps += loops.loop(shape, reads, instructions, outputs)
+
+    def _sources(self, value: Value, members: set[Value]) -> Sequence[View | Value]:
+        """What a loop computes `value` from: memory, and earlier members of its group."""
+        if isinstance(value.op, Iota):
+            positions = View.new(replace(value.type, dtype=np.dtype(np.uint8)))
+            return [loops.Addresses(loops.POSITIONS, value.dtype, value.shape, positions.strides)]
+        if isinstance(value.op, Pick):
+            x, indices = (self._views[operand] for operand in value.operands)
+            rows = loops.Addresses(x.buffer, x.dtype, value.shape, (*x.strides[:-1], 0), x.offset)
+            return [rows, indices, self._constant(np.array(x.strides[-1], np.int64))]
+        return [x if x in members else self._views[x] for x in value.operands]
+
+    def _constant(self, array: np.ndarray) -> View:
+        view = View.new(TensorType.of(array))
+        self.constants[view.buffer] = array
+        return view
 
     def _library(self, value: Value, op: Op, operands: list[View]) -> None:
         if isinstance(value.type, BundleType):

@@ -1,17 +1,28 @@
 """Rewrites a graph into an equal one with less to do: nothing dead, nothing twice, and ops that fuse."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 import numpy as np
 
 from embedrock import dtypes
 from embedrock.risc.graph import Constant, Graph, Op, TensorType, Value
 from embedrock.risc.ops.elementwise import Cast, Elementwise, Select, multiply
+from embedrock.risc.ops.indexing import Gather, Scatter
 from embedrock.risc.ops.layout import Concat, Identity, Pad, Slice, Transpose
 from embedrock.risc.ops.linalg import Matmul
 from embedrock.risc.ops.structure import Broadcast, Reduce, Reshape
 
-POINTWISE = (Elementwise, Select, Cast)
+
+@dataclass(frozen=True)
+class Pick(Op):
+    """A gather along the last axis, whose vector of indices is known to be in range. It cannot fail, so it fuses."""
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        return TensorType(x.dtype, x.shape[:-1] + indices.shape)
+
+    def evaluate(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return x.take(indices, -1)
 
 
 def simplify(graph: Graph) -> Graph:
@@ -68,15 +79,24 @@ class _Builder:
                 positions.step == 1 or len(positions) < 2 for positions in region
             ):
                 return self._bordered(x, fill, shape, region)
-        if isinstance(op, POINTWISE):
-            return self._pointwise(op, type, *operands)
+            case Gather(axis, 0), [x, Value(op=Constant(indices))] if _can_pick(x.shape, axis, indices):
+                return make(Pick(), x, make(Constant(indices.astype(np.int64))))
+            case Scatter(shape, Gather(axis, 0)), [x, Value(op=Constant(indices))] if _can_pick(shape, axis, indices):
+                return self._spread(x, indices, shape[-1])
+            case Elementwise() | Select() | Cast(), _ if all(_fill(operand) is not None for operand in operands):
+                return self._filled(type, op(*map(_fill, operands)))
         return None
 
-    def _pointwise(self, op: Op, type: TensorType, *operands: Value) -> Value | None:
-        fills = [_fill(operand) for operand in operands]
-        if all(fill is not None for fill in fills):
-            return self._filled(type, op(*fills))
-        return None
+    def _spread(self, x: Value, indices: np.ndarray, size: int) -> Value | None:
+        """A scatter as the gather that undoes it, if no two updates meet."""
+        sources = np.full(size, -1)
+        sources[indices] = np.arange(len(indices))
+        if np.count_nonzero(sources >= 0) < len(indices):
+            return None
+        picked = self.make(Pick(), x, self.make(Constant(sources.clip(0))))
+        return self.make(
+            Select(), self.make(Constant(sources >= 0)), picked, self.make(Constant(np.zeros((), x.dtype)))
+        )
 
     def _filled(self, type: TensorType, fill: np.ndarray) -> Value:
         return self.make(Broadcast(type.shape), self.make(Constant(np.array(fill))))
@@ -99,6 +119,11 @@ class _Builder:
                 borders = [Broadcast((*x.shape[:axis], width, *x.shape[axis + 1 :])) for width in widths]
                 x = self.make(Concat(axis), self.make(borders[0], fill), x, self.make(borders[1], fill))
         return x
+
+
+def _can_pick(shape: tuple[int, ...], axis: int, indices: np.ndarray) -> bool:
+    is_vector = indices.ndim == 1 and indices.size > 0
+    return axis == len(shape) - 1 and is_vector and indices.min() >= 0 and indices.max() < shape[-1]
 
 
 def _fill(x: Value) -> np.ndarray | None:

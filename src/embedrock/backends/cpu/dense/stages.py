@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.dense.blas import one_blas_thread
 from embedrock.backends.cpu.dense.memory import Lifetimes
-from embedrock.backends.cpu.dense.products import one_blas_thread
 from embedrock.backends.cpu.dense.steps import Context, Library, Native, Step
 from embedrock.backends.cpu.dense.views import Buffer, View
 from embedrock.backends.cpu.llvm import Expr, Field, Kernel, Record, kernel
+from embedrock.backends.cpu.llvm.subnormals import flushing_subnormals
 from embedrock.backends.cpu.pool import current_pool, parallel_for
 from embedrock.errors import Error
 from embedrock.risc.graph import TensorType, unshared
@@ -56,10 +57,17 @@ class _Job(Record):
 
 @kernel
 def run_jobs(k: Kernel, pool: Expr, jobs: Expr, count: Expr, bases: Expr) -> None:
+    k.dependencies.append(runner := run_task())
     with k.loop(0, count) as number:
         job = _Job.at(k, jobs, number)
-        context = Context.on_stack(k, settings=jobs + job.settings, bases=bases)
-        parallel_for(k, pool, job.function, context.address, job.tasks)
+        context = Context.on_stack(k, function=job.function, settings=jobs + job.settings, bases=bases)
+        parallel_for(k, pool, runner.address, context.address, job.tasks)
+
+
+@kernel
+def run_task(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
+    with flushing_subnormals(k):  # the momentum of a dead unit would otherwise decay into them, and stay
+        k.call(Context(k, context).function, context, task, thread)
 
 
 class _Stretch:

@@ -44,6 +44,7 @@ Step = Native | Library
 
 
 class Context(Record):
+    function = Field()
     settings = Field()
     bases = Field()  # this run's address for each slot, so that the settings never change and threads can share them
 

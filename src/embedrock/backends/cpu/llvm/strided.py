@@ -1,11 +1,11 @@
-"""Vectors whose lanes each have an address of their own."""
+"""Ways to fill vectors with elements that do not lie side by side."""
 
 import numpy as np
 from llvmlite import ir
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import halves
-from embedrock.backends.cpu.llvm.expr import Expr, call_by_name, suffix
+from embedrock.backends.cpu.llvm.expr import Expr, call_by_name, llvm_type, suffix
 from embedrock.backends.cpu.llvm.kernel import POINTER, Kernel
 from embedrock.dtypes import DType
 
@@ -27,6 +27,19 @@ def scatter(k: Kernel, addresses: Expr, dtype: DType, value: Expr, mask: Expr | 
     bits = value.astype(_unsigned(dtype)) if dtype == dtypes.bool_ else value.view(_unsigned(dtype))
     name = f"llvm.masked.scatter.{suffix(bits)}.v{bits.lanes}p0"
     call_by_name(k.builder, name, ir.VoidType(), bits.ir, *_access(k, addresses, mask))
+
+
+def transpose(rows: list[Expr]) -> list[Expr]:
+    """The columns of a square whose side is a power of two: each round interleaves the two halves of the list."""
+    side, half = len(rows), len(rows) // 2
+    orders = [[start + i // 2 + i % 2 * side for i in range(side)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [
+            x.like(x.builder.shuffle_vector(x.ir, y.ir, ir.Constant(llvm_type(dtypes.int32, side), order)))
+            for x, y in zip(rows[:half], rows[half:], strict=True)
+            for order in orders
+        ]
+    return rows
 
 
 def _access(k: Kernel, addresses: Expr, mask: Expr | None) -> tuple[object, object, object]:

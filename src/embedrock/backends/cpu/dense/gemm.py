@@ -1,0 +1,95 @@
+"""A tile of a float32 matrix product, as a kernel of our own.
+
+A model's products are tall, with sides of a few hundred, or tiny and batched. BLAS spends a third of its time on
+those repacking both operands. This reads `a` where it lies, and packs only a narrow panel of `b` at a time.
+"""
+
+from embedrock.backends.cpu.dense.tiles import Matrix, Tile
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Columns, Expr, Kernel, Rows, kernel
+from embedrock.backends.cpu.llvm.strided import transpose
+from embedrock.backends.cpu.llvm.target import Target
+from embedrock.dtypes import float32, int32
+
+PANEL_DEPTH = 256
+ITEM = float32.itemsize
+
+
+def suits(target: Target) -> bool:
+    """Whether the kernel has been measured to beat BLAS on this kind of processor."""
+    return target.has("avx2") and target.has("fma")
+
+
+def _block_heights(target: Target) -> dict[int, int]:
+    """For each width of a block of c in vectors, the height at which the block about fills the registers."""
+    return {4: 6, 3: 8, 2: 8, 1: 8} if target.has("avx512f") else {2: 6, 1: 8}
+
+
+@kernel
+def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
+    tile, lanes, heights = Tile(k, context, task), k.target.vector_bytes // ITEM, _block_heights(k.target)
+    widest = max(heights) * lanes
+    panel = Rows(k, k.stack((PANEL_DEPTH + lanes) * widest * ITEM), widest * ITEM, float32)
+    layers = (tile.depth + PANEL_DEPTH - 1) // PANEL_DEPTH
+    thickness = (tile.depth + layers - 1) // layers
+    with (
+        tile.matrices() as (a, b, c),
+        k.loop(0, tile.depth, thickness) as inner,
+        k.loop(0, tile.width, widest) as column,
+    ):
+        depth, width = k.min(thickness, tile.depth - inner), k.min(widest, tile.width - column)
+        _pack(k, b.at(inner, column), depth, width, panel)
+        for vectors, height in heights.items():
+            with k.when((width + lanes - 1) // lanes == vectors), k.loop(0, tile.height, height) as first:
+                # Rows past the end repeat the last one, which spares a kernel for each remainder.
+                rows = [k.min(first + i, tile.height - 1) for i in range(height)]
+                targets = [Array(k, c.at(row, column).address, float32) for row in rows]
+                _block(k, [a.at(row, inner) for row in rows], panel, targets, vectors, depth, width, adds=inner != 0)
+
+
+def _pack(k: Kernel, b: Matrix, depth: Expr, width: Expr, panel: Rows) -> None:
+    """Copy `b[:depth, :width]` into the rows of `panel`."""
+    lanes = k.target.vector_bytes // ITEM
+    with k.when(b.column_stride == ITEM), k.loop(0, depth) as row, k.loop(0, width, lanes) as column:
+        columns = Columns(column, lanes)
+        panel[row][columns] = Array(k, b.at(row, 0).address, float32).load(columns, _first(k, width - column))
+    with k.when(b.column_stride != ITEM), k.loop(0, width, lanes) as column, k.loop(0, depth, lanes) as row:
+        sources = [Array(k, b.at(0, k.min(column + i, width - 1)).address, float32) for i in range(lanes)]
+        inside = _first(k, depth - row)
+        for i, vector in enumerate(transpose([source.load(Columns(row, lanes), inside) for source in sources])):
+            panel[row + i][Columns(column, lanes)] = vector
+
+
+def _block(
+    k: Kernel, a: list[Matrix], panel: Rows, c: list[Array], vectors: int, depth: Expr, width: Expr, *, adds: Expr
+) -> None:
+    """A few rows of c, totalled in registers. `adds` says whether to start from what is there."""
+    lanes = k.target.vector_bytes // ITEM
+    columns = [Columns(lanes * j, lanes) for j in range(vectors)]
+    masks = [None] * (vectors - 1) + [_first(k, width - lanes * (vectors - 1))]
+    totals = [[k.variable(k.constant(0, float32, lanes)) for _ in columns] for _ in c]
+    cells = [(row, *cell) for row, own in zip(c, totals, strict=True) for cell in zip(columns, masks, own, strict=True)]
+    with k.when(adds):
+        for row, where, mask, total in cells:
+            total.value = row.load(where, mask)
+    for row, where, _, _ in cells:
+        row.prefetch(where, write=True)
+
+    # The next rows of `a` follow these if it lies by rows, and are on the next cache line if it lies by columns.
+    by_rows = a[0].column_stride == ITEM
+    ahead = a[0].address + by_rows.where(len(a) * a[0].row_stride, CACHE_LINE)
+    pace = by_rows.where(len(a) * ITEM, a[0].column_stride)
+    step = a[0].column_stride >> 2
+    with k.loop(0, depth) as inner:
+        Array(k, ahead + inner * pace, float32).prefetch(Columns(0, 1), level=2)
+        factors = [panel[inner][where] for where in columns]
+        for source, own in zip(a, totals, strict=True):
+            element = Array(k, source.address, float32)[inner * step]
+            for factor, total in zip(factors, own, strict=True):
+                total.value = k.multiply_add(element, factor, total.value)
+    for row, where, mask, total in cells:
+        row.store(where, total.value, mask)
+
+
+def _first(k: Kernel, count: Expr) -> Expr:
+    """A mask of the first `count` lanes."""
+    return k.iota(k.target.vector_bytes // ITEM, int32) < count.astype(int32)

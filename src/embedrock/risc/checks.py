@@ -1,0 +1,42 @@
+"""Strict checks of tensor arguments, for functions that convert nothing."""
+
+from typing import Any
+
+import numpy as np
+
+from embedrock import dtypes
+from embedrock.dtypes import DType
+from embedrock.errors import InvalidArgumentError
+from embedrock.risc.graph import Tensor, TensorType, Value, as_tensor
+
+
+def tensor(name: str, x: Any, allowed: frozenset[DType] = dtypes.ANY, rank: int | None = None) -> Tensor:
+    """The input called `name`, as an array or a traced value."""
+    try:
+        x = as_tensor(x)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{name}: {error}") from None
+    if x.dtype not in allowed:
+        raise InvalidArgumentError(f"{name} is {TensorType.of(x)}, but its dtype must be {dtypes.names(allowed)}.")
+    if rank is not None and x.ndim != rank:
+        raise InvalidArgumentError(f"{name} is {TensorType.of(x)}, but must have rank {rank}.")
+    return x
+
+
+def index_tensor(name: str, x: Any, rank: int | None = None) -> Tensor:
+    """An int32 or int64 input. Python's integers and lists are int64, empty lists too."""
+    if isinstance(x, list | tuple | range) and (array := tensor(name, x)).size == 0:
+        x = array.astype(np.int64)
+    return tensor(name, x, dtypes.INDICES, rank)
+
+
+def constant(name: str, x: Any, rank: int | None = None) -> Any:
+    """An int32 or int64 input that decides a shape, as a Python integer or nested lists of them."""
+    if isinstance(x, Value):
+        raise InvalidArgumentError(f"{name} decides a shape, so it must be a constant, but it is a traced {x.type}.")
+    return index_tensor(name, x, rank).tolist()
+
+
+def scalar(name: str, x: Any) -> int:
+    """An int32 or int64 scalar that decides a shape."""
+    return int(constant(name, x, rank=0))
