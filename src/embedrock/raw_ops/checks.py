@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
-
-from embedrock import dtypes
+from embedrock import arguments, dtypes
+from embedrock.arguments import flag as flag
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
-from embedrock.risc.graph import Tensor, TensorType, Value, as_tensor
+from embedrock.risc.checks import tensor
+from embedrock.risc.graph import Tensor
 from embedrock.risc.tracing import is_tracing
 
 T = TypeVar("T")
@@ -29,42 +29,10 @@ def raw_op(function: Callable[..., T]) -> Callable[..., T]:
         try:
             return function(*args, **kwargs)
         except InvalidArgumentError as error:
-            error.args = (f"{op}: {error}",)
+            error.args = (str(error) if str(error).startswith(op) else f"{op}: {error}",)
             raise
 
     return checked
-
-
-def tensor(name: str, x: Any, allowed: frozenset[DType] = dtypes.ANY, rank: int | None = None) -> Tensor:
-    """The input called `name`, as an array or a traced value."""
-    try:
-        x = as_tensor(x)
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{name}: {error}") from None
-    if x.dtype not in allowed:
-        raise InvalidArgumentError(f"{name} is {TensorType.of(x)}, but its dtype must be {dtypes.names(allowed)}.")
-    if rank is not None and x.ndim != rank:
-        raise InvalidArgumentError(f"{name} is {TensorType.of(x)}, but must have rank {rank}.")
-    return x
-
-
-def index_tensor(name: str, x: Any, rank: int | None = None) -> Tensor:
-    """An int32 or int64 input. Python's integers and lists are int64, empty lists too."""
-    if isinstance(x, list | tuple | range) and (array := tensor(name, x)).size == 0:
-        x = array.astype(np.int64)
-    return tensor(name, x, dtypes.INDICES, rank)
-
-
-def constant(name: str, x: Any, rank: int | None = None) -> Any:
-    """An int32 or int64 input that decides a shape, as a Python integer or nested lists of them."""
-    if isinstance(x, Value):
-        raise InvalidArgumentError(f"{name} decides a shape, so it must be a constant, but it is a traced {x.type}.")
-    return index_tensor(name, x, rank).tolist()
-
-
-def scalar(name: str, x: Any) -> int:
-    """An int32 or int64 scalar that decides a shape."""
-    return int(constant(name, x, rank=0))
 
 
 def one_dtype(**inputs: Any) -> None:
@@ -84,15 +52,7 @@ def floats(**inputs: Any) -> list[Tensor]:
 
 def choice(name: str, value: Any, options: Mapping[str, T]) -> T:
     """What a string attribute selects."""
-    if not isinstance(value, str) or value not in options:
-        raise InvalidArgumentError(f"{name} = {value!r} is not one of {', '.join(options)}.")
-    return options[value]
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InvalidArgumentError(f"{name} must be True or False, but is {value!r}.")
-    return bool(value)
+    return options[arguments.choice(name, value, options)]
 
 
 def dtype_attribute(name: str, value: Any, allowed: frozenset[DType] = dtypes.ANY) -> DType:
@@ -103,8 +63,7 @@ def dtype_attribute(name: str, value: Any, allowed: frozenset[DType] = dtypes.AN
 
 
 def sequence(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, list | tuple):
-        raise InvalidArgumentError(f"{name} must be a list, but is a {type(value).__name__}.")
+    arguments.instance(name, value, list | tuple, "a list")
     return list(value)
 
 

@@ -8,18 +8,9 @@ import numpy as np
 from embedrock import dtypes, risc
 from embedrock.dtypes import FLOATS
 from embedrock.errors import InvalidArgumentError
-from embedrock.raw_ops.checks import (
-    choice,
-    constant,
-    dtype_attribute,
-    floats,
-    index_tensor,
-    one_dtype,
-    raw_op,
-    scalar,
-    sequence,
-)
-from embedrock.raw_ops.checks import tensor as checked
+from embedrock.raw_ops.checks import choice, dtype_attribute, floats, one_dtype, raw_op, sequence
+from embedrock.risc.checks import constant, index_tensor, scalar
+from embedrock.risc.checks import tensor as checked
 from embedrock.risc.graph import Tensor, TensorType
 from embedrock.risc.ops.layout import Slice
 from embedrock.risc.static import integer, integers, normalize_axis

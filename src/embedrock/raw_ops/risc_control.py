@@ -5,7 +5,8 @@ from typing import Any
 
 from embedrock import dtypes, risc
 from embedrock.errors import InvalidArgumentError
-from embedrock.raw_ops.checks import dtype_attribute, floats, raw_op, sequence, tensor
+from embedrock.raw_ops.checks import dtype_attribute, floats, raw_op, sequence
+from embedrock.risc.checks import tensor
 from embedrock.risc.graph import Tensor
 from embedrock.risc.static import check_callable, integer, integers
 

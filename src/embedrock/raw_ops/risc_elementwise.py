@@ -6,7 +6,8 @@ from typing import Any
 from embedrock import dtypes, risc
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
-from embedrock.raw_ops.checks import choice, dtype_attribute, raw_op, tensor
+from embedrock.raw_ops.checks import choice, dtype_attribute, raw_op
+from embedrock.risc.checks import tensor
 from embedrock.risc.graph import Tensor, TensorType
 
 __all__ = [

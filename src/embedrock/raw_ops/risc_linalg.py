@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from embedrock import dtypes, risc
+from embedrock.arguments import flag
 from embedrock.errors import InvalidArgumentError
-from embedrock.raw_ops.checks import choice, flag, floats, raw_op, tensor
+from embedrock.raw_ops.checks import choice, floats, raw_op
+from embedrock.risc.checks import tensor
 from embedrock.risc.graph import Tensor
 from embedrock.risc.static import integers
 

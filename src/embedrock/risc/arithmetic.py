@@ -12,11 +12,12 @@ from embedrock.risc.promotion import is_python_scalar, promote
 from embedrock.risc.static import Axes, normalize_axes
 
 
-def _unary(op: ops.Elementwise) -> Callable[[Tensor], Tensor]:
+def _unary(op: ops.Elementwise, meaning: str | None = None) -> Callable[[Tensor], Tensor]:
     def function(x: Tensor) -> Tensor:
         return op(*promote(x, to_float=op.accepts == dtypes.FLOATS))
 
     function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = meaning
     return function
 
 
@@ -35,8 +36,11 @@ bitwise_and, bitwise_or, bitwise_xor = map(_binary, (ops.bitwise_and, ops.bitwis
 floor_divide, remainder, right_shift = map(_binary, (ops.floor_divide, ops.remainder, ops.right_shift))
 negative, abs, sign, floor, ceil = map(_unary, (ops.negative, ops.absolute, ops.sign, ops.floor, ops.ceil))
 sqrt, exp, expm1, log, log1p = map(_unary, (ops.sqrt, ops.exp, ops.expm1, ops.log, ops.log1p))
-sin, cos, tanh, sigmoid, erf = map(_unary, (ops.sin, ops.cos, ops.tanh, ops.sigmoid, ops.erf))
-relu, softplus, isfinite, invert = map(_unary, (ops.relu, ops.softplus, ops.isfinite, ops.invert))
+sin, cos, tanh, isfinite, invert = map(_unary, (ops.sin, ops.cos, ops.tanh, ops.isfinite, ops.invert))
+erf = _unary(ops.erf, "The error function.")
+relu = _unary(ops.relu, "`maximum(x, 0)`, of floats. Its gradient at 0 is 0.")
+sigmoid = _unary(ops.sigmoid, "`1 / (1 + exp(-x))`.")
+softplus = _unary(ops.softplus, "`log(1 + exp(x))`, without overflow.")
 
 
 def greater(x: Tensor, y: Tensor) -> Tensor:
@@ -52,6 +56,7 @@ def square(x: Tensor) -> Tensor:
 
 
 def rsqrt(x: Tensor) -> Tensor:
+    """`1 / sqrt(x)`."""
     return divide(1, sqrt(x))
 
 
@@ -89,16 +94,20 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
     """`x` held between the bounds. None leaves that side open."""
+    if min is None and max is None:
+        return astype(x, as_tensor(x).dtype)
     x = x if min is None else maximum(min, x)
     return x if max is None else minimum(max, x)
 
 
 def astype(x: Tensor, dtype: Any) -> Tensor:
+    """A float becomes an integer by truncating and saturating, and NaN becomes 0."""
     x, dtype = as_tensor(x), dtypes.as_dtype(dtype)
     return x if isinstance(x, Value) and x.dtype == dtype else ops.Cast(dtype)(x)
 
 
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The sum, in the dtype of `x`: integers wrap. Bools are counted as int64."""
     return _reduce("sum", x, axis, keepdims)
 
 

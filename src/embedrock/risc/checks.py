@@ -7,7 +7,8 @@ import numpy as np
 from embedrock import dtypes
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
-from embedrock.risc.graph import Tensor, TensorType, Value, as_tensor
+from embedrock.risc.graph import Tensor, TensorType, as_tensor
+from embedrock.risc.static import check_constant
 
 
 def tensor(name: str, x: Any, allowed: frozenset[DType] = dtypes.ANY, rank: int | None = None) -> Tensor:
@@ -32,8 +33,7 @@ def index_tensor(name: str, x: Any, rank: int | None = None) -> Tensor:
 
 def constant(name: str, x: Any, rank: int | None = None) -> Any:
     """An int32 or int64 input that decides a shape, as a Python integer or nested lists of them."""
-    if isinstance(x, Value):
-        raise InvalidArgumentError(f"{name} decides a shape, so it must be a constant, but it is a traced {x.type}.")
+    check_constant(name, x)
     return index_tensor(name, x, rank).tolist()
 
 

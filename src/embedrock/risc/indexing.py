@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from embedrock.errors import InvalidArgumentError
+from embedrock.risc.checks import index_tensor
 from embedrock.risc.graph import Tensor, TensorType, Value, as_tensor
 from embedrock.risc.ops.indexing import ArgExtreme, ArgSort, FlatIndex, Gather, Scatter, Sort, check_indices
 from embedrock.risc.ops.layout import Slice
@@ -59,7 +60,7 @@ def take(x: Tensor, indices: Tensor, axis: int | None = None, *, batch_dims: int
 
     The first `batch_dims` axes of `x` and `indices` are paired instead of being crossed.
     """
-    x, indices = (reshape(x, -1) if axis is None else as_tensor(x)), _as_indices(indices)
+    x, indices = (reshape(x, -1) if axis is None else as_tensor(x)), index_tensor("indices", indices)
     op = Gather(normalize_axis("take", axis or 0, x.ndim), integer("take: batch_dims", batch_dims))
     result = op(x, indices)
     if isinstance(result, Value) and not isinstance(indices, Value):  # fail now, not when the program runs
@@ -69,7 +70,7 @@ def take(x: Tensor, indices: Tensor, axis: int | None = None, *, batch_dims: int
 
 def scatter(indices: Tensor, updates: Tensor, shape: Ints) -> Tensor:
     """Zeros of `shape`, with `updates[i]` added at the coordinates `indices[i, :]`. Repeated coordinates add up."""
-    indices, updates, sizes = _as_indices(indices), as_tensor(updates), dimensions("scatter: shape", shape)
+    indices, updates, sizes = index_tensor("indices", indices), as_tensor(updates), dimensions("scatter: shape", shape)
     if indices.ndim < 2 or not 1 <= (depth := indices.shape[-1]) <= len(sizes):
         raise InvalidArgumentError(
             f"scatter: indices must hold lists of 1 to {len(sizes)} coordinates, but are {TensorType.of(indices)}."
@@ -77,10 +78,6 @@ def scatter(indices: Tensor, updates: Tensor, shape: Ints) -> Tensor:
     TensorType(updates.dtype, sizes).check_fits(f"scatter: shape = {list(sizes)}")
     rows = Scatter((math.prod(sizes[:depth]), *sizes[depth:]), Gather(axis=0))
     return Reshape(sizes)(rows(updates, FlatIndex(sizes[:depth])(indices)))
-
-
-def _as_indices(indices: Tensor) -> Tensor:
-    return np.zeros(0, np.int64) if isinstance(indices, list | tuple) and not indices else as_tensor(indices)
 
 
 def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
@@ -91,6 +88,7 @@ def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
 
 
 def argsort(x: Tensor, axis: int = -1) -> Tensor:
+    """The int64 positions that `sort` takes its elements from."""
     return swapaxes(ArgSort()(swapaxes(x, axis, -1)), axis, -1)
 
 

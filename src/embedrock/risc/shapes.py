@@ -13,7 +13,15 @@ from embedrock.risc.graph import Tensor, TensorType, Value, as_tensor
 from embedrock.risc.ops.layout import Bitcast, Concat, Pad, Slice, StopGradient, Transpose, filled, region_along
 from embedrock.risc.ops.structure import Broadcast, Reshape
 from embedrock.risc.promotion import promote
-from embedrock.risc.static import Axes, Ints, dimensions, integer, integers, normalize_axes, normalize_axis
+from embedrock.risc.static import (
+    Axes,
+    Ints,
+    check_constant,
+    dimensions,
+    integers,
+    normalize_axes,
+    normalize_axis,
+)
 
 
 def zeros_like(x: Tensor) -> Tensor:
@@ -125,8 +133,7 @@ def tile(x: Tensor, reps: Ints) -> Tensor:
 def pad(x: Tensor, pad_width: Any, *, constant_values: Tensor = 0) -> Tensor:
     """`x` with a border of one value. `pad_width` is a number, a (before, after) pair, or a pair for each axis."""
     x, fill = promote(x, constant_values)
-    if isinstance(pad_width, Value):
-        integer("pad: pad_width", pad_width)
+    check_constant("pad: pad_width", pad_width)
     try:
         pairs = np.broadcast_to(np.array(pad_width, object), (x.ndim, 2))
     except ValueError:

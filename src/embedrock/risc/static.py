@@ -1,11 +1,11 @@
 """Checks of the arguments that cannot be traced: functions, and numbers that decide a shape."""
 
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from embedrock import arguments
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Value
 
@@ -13,16 +13,15 @@ Ints: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = Ints | None
 
 
-def integer(what: str, x: Any) -> int:
-    """`x` as a Python int. `what` names the argument."""
+def check_constant(what: str, x: Any) -> None:
     if isinstance(x, Value):
         raise InvalidArgumentError(f"{what} decides a shape, so it must be a constant, but it is a traced {x.type}.")
-    if isinstance(x, bool | np.bool_) or not hasattr(x, "__index__") or getattr(x, "ndim", 0):
-        raise InvalidArgumentError(f"{what} must be an integer, but is {x!r}.")
-    try:
-        return operator.index(x)
-    except TypeError:  # an array of floats
-        raise InvalidArgumentError(f"{what} must be an integer, but is {x!r}.") from None
+
+
+def integer(what: str, x: Any) -> int:
+    """`x` as a Python int. `what` names the argument."""
+    check_constant(what, x)
+    return arguments.integer(what, x[()] if isinstance(x, np.ndarray) else x)
 
 
 def integers(what: str, x: Any) -> tuple[int, ...]:
@@ -57,5 +56,4 @@ def normalize_axes(name: str, axis: Axes, rank: int) -> tuple[int, ...]:
 
 def check_callable(**functions: Any) -> None:
     for name, function in functions.items():
-        if not callable(function):
-            raise InvalidArgumentError(f"{name} must be a function, but is {function!r}.")
+        arguments.instance(name, function, Callable, "a function")

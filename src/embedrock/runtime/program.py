@@ -63,4 +63,5 @@ def _specialize(fn: Callable[..., Any], dense: Dense, arguments: Tree, *types: T
         return outputs
 
     graph = trace(flat, *types)
+    _ = graph.nodes  # which raises if `fn` used a value of another trace
     return Compiled(graph, dense), results

@@ -22,11 +22,6 @@ def check_indices(indices: np.ndarray, bound: int | tuple[int, ...]) -> None:
         raise InvalidArgumentError(f"indices{where} = {indices[position]} is not in [0, {limit}).")
 
 
-def _check_index_dtype(name: str, indices: TensorType) -> None:
-    if indices.dtype not in dtypes.INDICES:
-        raise InvalidArgumentError(f"{name}: indices must be int32 or int64, but are {indices}.")
-
-
 @dataclass(frozen=True)
 class Gather(Op):
     """Replaces `axis` of `x` by the axes of `indices`. The first `batch_dims` axes of the two are paired."""
@@ -35,7 +30,6 @@ class Gather(Op):
     batch_dims: int = 0
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
-        _check_index_dtype("gather", indices)
         paired = self.batch_dims
         if not 0 <= paired <= min(self.axis, indices.rank) or x.shape[:paired] != indices.shape[:paired]:
             raise InvalidArgumentError(
@@ -101,7 +95,6 @@ class FlatIndex(Op):
     shape: tuple[int, ...]
 
     def infer(self, indices: TensorType) -> TensorType:
-        _check_index_dtype("scatter", indices)
         return TensorType(dtypes.int64, indices.shape[:-1])
 
     def evaluate(self, indices: np.ndarray) -> np.ndarray:

@@ -44,10 +44,10 @@ class CpuExecutable:
             else:
                 steps += loops.copy(new, old)
 
-        offsets, size = memory.pack(steps, places)
-        machine.check_fits((size,), 1, "The program's temporary memory")
+        offsets, self._scratch_bytes = memory.pack(steps, places)
+        machine.check_fits((self._scratch_bytes,), 1, "The program's temporary memory")
         places |= {buffer: (places[scratch][0], offset) for buffer, offset in offsets.items()}
-        self._scratch = memory.Scratch.of_at_least(size)
+        self._scratch = memory.Scratch.of_at_least(self._scratch_bytes)
         self._stages = stages(steps, places, temporary=returned.keys() - {view.buffer for view in results})
 
     def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -77,7 +77,7 @@ class CpuExecutable:
                 lines += [f"{how}:", *(f"    {line}" for line in definitions)]
             else:
                 lines += [f"{line}  # {how}" for line in definitions]
-        return [*lines, names.ending()]
+        return [*lines, f"{names.ending()}  # {self._scratch_bytes:,} bytes of scratch memory"]
 
 
 def _allocate(view: View) -> np.ndarray:

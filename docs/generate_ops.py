@@ -1,0 +1,92 @@
+"""Writes ops.md from the ops' signatures and docstrings: `python docs/generate_ops.py`."""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from embedrock import raw_ops, risc
+
+PAGE = Path(__file__).with_name("ops.md")
+RAW_SECTIONS = {
+    "risc_elementwise": "Elementwise",
+    "risc_arrays": "Arrays",
+    "risc_linalg": "Matrices, signals and images",
+    "risc_control": "Branches and loops",
+    "segment": "Sparse segments",
+    "execute": "Running programs",
+}
+TEMPLATE = """\
+<!-- Made by generate_ops.py. Edit that or the docstrings, and run it. -->
+
+# Ops
+
+There are two sets of names for one set of operations. `er.risc` follows NumPy, and is the one to write models and
+optimizers in. `er.raw_ops` follows TensorFlow, for code that is being ported. Both run at once on arrays, or become
+part of a [program](programs.md) when they are traced.
+
+| | `er.risc` | `er.raw_ops` |
+| --- | --- | --- |
+| mixed dtypes | promoted; a Python number takes the array's dtype | an error |
+| mixed shapes | broadcast | an error |
+| dtypes | floats, and integers and bools where they make sense | the four floats, unless the op says otherwise |
+
+In both:
+
+- A result is a new array, and no input is written.
+- float16 and bfloat16 are computed in float32, and each op rounds once.
+- NaN and infinity are ordinary values. They raise and warn of nothing.
+- An axis may be negative. An entry in an array of indices may not.
+- An argument that decides a shape cannot be a traced value.
+- Bad input raises `er.InvalidArgumentError`, and so does a result too large for the machine's memory.
+
+Every op from floats to floats has a gradient, except loops and bitcasts that change the precision.
+
+## `er.risc`
+
+A traced value has the arithmetic, comparison and bitwise operators other than shifts, `@`, `len`, iteration, and
+`shape`, `dtype`, `ndim`, `size`, `T`, `mT`, `astype`, `reshape`, `transpose`, `squeeze`, `sum`, `mean`, `max` and
+`min`. Its subscripts are integers, slices, `None` and `...`, or one array of indices among slices.
+
+{like_numpy}
+
+{described}
+
+Images are `[batch, height, width, channels]`. With `padding="VALID"` a window stays inside the image. With `"SAME"`
+an axis has `ceil(size / stride)` places, and is padded evenly to fit them, with an odd cell at the end.
+
+## `er.raw_ops`
+
+Each also takes `name=`, and ignores it. Integer inputs are int32, int64, or Python numbers and lists. The ops that
+load and retrieve tables are in [from-tpu.md](from-tpu.md).
+
+{raw}
+"""
+
+
+def table(functions: Iterable[Callable[..., object]]) -> str:
+    rows = [f"| `{f.__name__}{signature(f)}` | {' '.join((f.__doc__ or '').split())} |" for f in functions]
+    return "\n".join(["| op | what it gives |", "| --- | --- |", *rows])
+
+
+def signature(function: Callable[..., object]) -> inspect.Signature:
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+
+
+def page() -> str:
+    functions = [function for name in risc.__all__ if inspect.isfunction(function := getattr(risc, name))]
+    plain = ", ".join(f"`{function.__name__}`" for function in functions if not function.__doc__)
+    modules = {title: getattr(raw_ops, name) for name, title in RAW_SECTIONS.items()}
+    return TEMPLATE.format(
+        like_numpy=textwrap.fill(f"These mean what they do in NumPy: {plain}. The rest are:", 120),
+        described=table(function for function in functions if function.__doc__),
+        raw="\n\n".join(
+            f"### {title}\n\n{table(getattr(module, name) for name in module.__all__)}"
+            for title, module in modules.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
