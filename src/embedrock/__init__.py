@@ -16,6 +16,14 @@ from embedrock.errors import Error, InvalidArgumentError
 from embedrock.optimizers.base import DynamicLearningRate
 from embedrock.risc.autodiff import grad, value_and_grad
 from embedrock.runtime import Program, compile, execute, execute_and_update_variables, release
+from embedrock.segment import (
+    sparse_segment_mean,
+    sparse_segment_mean_grad,
+    sparse_segment_sqrt_n,
+    sparse_segment_sqrt_n_grad,
+    sparse_segment_sum,
+    sparse_segment_sum_grad,
+)
 
 if TYPE_CHECKING:
     from embedrock import raw_ops
@@ -46,6 +54,12 @@ __all__ = [
     "release",
     "risc",
     "set_num_threads",
+    "sparse_segment_mean",
+    "sparse_segment_mean_grad",
+    "sparse_segment_sqrt_n",
+    "sparse_segment_sqrt_n_grad",
+    "sparse_segment_sum",
+    "sparse_segment_sum_grad",
     "train",
     "value_and_grad",
 ]

@@ -12,6 +12,7 @@ DType: TypeAlias = np.dtype[Any]
 bool_ = np.dtype(np.bool_)
 int32 = np.dtype(np.int32)
 int64 = np.dtype(np.int64)
+uint16 = np.dtype(np.uint16)
 uint64 = np.dtype(np.uint64)
 float16 = np.dtype(np.float16)
 bfloat16 = np.dtype(ml_dtypes.bfloat16)

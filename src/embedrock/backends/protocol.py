@@ -118,6 +118,9 @@ class Backend(Protocol):
     def empty(self, rows: int, width: int, dtype: DType) -> Buffer:
         """A new contiguous matrix, for a result."""
 
+    def zeros(self, rows: int, width: int, dtype: DType) -> Buffer:
+        """As `empty`, for a result that is mostly zeros."""
+
     def upload(self, values: np.ndarray, destination: Buffer) -> None: ...
 
     def download(self, source: Buffer) -> np.ndarray:
@@ -128,6 +131,9 @@ class Backend(Protocol):
 
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         """Get ready for lookups or for updates, whose matrices have `dtype`."""
+
+    def offsets_of(self, segment_ids: Buffer, count: int) -> Buffer:
+        """The offsets of `count` bags, given each id's bag. It raises `RejectedBags` unless those ascend in range."""
 
     def all_finite(self, matrices: Sequence[Buffer]) -> bool:
         """Whether these float32 matrices are free of NaN and infinity."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from embedrock.dtypes import DType, float32, int64
+from embedrock.dtypes import COMPLEX, DType, float32, int64
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Constant, Graph, Tensor, TensorType, Value
 from embedrock.risc.ops.elementwise import Cast, Elementwise, Select
@@ -75,6 +75,8 @@ class Rule:
                     f"{op.name} cannot run inside a row update. Use elementwise functions, er.risc.where, "
                     "and sum, mean, max or min over the row."
                 )
+            if value.dtype in COMPLEX:
+                raise InvalidArgumentError("It makes a complex value, which a row update cannot hold.")
             if value.shape not in ((), (1,), (dim,)):
                 raise InvalidArgumentError(
                     f"It makes a value of shape {list(value.shape)}, but in a row update each is a row, [{dim}], "

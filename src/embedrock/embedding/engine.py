@@ -38,11 +38,13 @@ class Embedding:
         for table in self._tables.values():
             table.initialize()
 
-    def _build(self, features: Mapping[str, FeatureConfig], seed: int, device: str) -> None:
+    def _build(
+        self, features: Mapping[str, FeatureConfig], seed: int, device: str, held: Mapping[str, range] | None = None
+    ) -> None:
         """All of `__init__` but the first values, for callers that are about to fill every row."""
         configs = tables_of(features)
         self._features, self._seed, self._device = dict(features), arguments.integer("seed", seed), device
-        self._tables = Tables(list(configs.values()), self._seed, get_backend(device))
+        self._tables = Tables(list(configs.values()), self._seed, get_backend(device), held)
         self._router = Router(self._features, self._tables)
         self._dropped = {name: 0 for name, feature in features.items() if feature.invalid_ids == "drop"}
         self._tpu_config: tpu_config.Configuration | None = None
@@ -69,7 +71,9 @@ class Embedding:
 
     def lookup(self, batch: AnyBatch, *, out: np.ndarray | None = None) -> Activations:
         """Combine each bag's rows. The result is new, unless a float32 `out` of `[batch, sum of dims]` is given."""
-        inputs = read_batch(batch)
+        return self._lookup(read_batch(batch), out)
+
+    def _lookup(self, inputs: Inputs, out: np.ndarray | None = None) -> Activations:
         arrangement = self._router.arrange(inputs)
         shape, backend = (inputs.size, arrangement.width), self._tables.backend
         if out is None:

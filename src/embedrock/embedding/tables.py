@@ -26,17 +26,21 @@ from embedrock.risc.random import random_bits, unit_interval
 
 
 class Table:
-    """One table in a back end's memory. It starts as zeros."""
+    """The `held` rows of one table, in a back end's memory. They start as zeros.
 
-    def __init__(self, config: TableConfig, rules: Rules, number: int, seed: int, backend: Backend) -> None:
+    Methods take a row's number in the whole table, whichever part of it this process holds.
+    """
+
+    def __init__(
+        self, config: TableConfig, rules: Rules, number: int, seed: int, backend: Backend, held: range
+    ) -> None:
+        self.held = held
         self.config, self.number, self._rules, self._backend = config, number, rules, backend
         self.widths = rules.widths
         """Of "parameters" and then of each slot."""
         self.counts_every_call = config.optimizer is not None and config.optimizer._counts_every_call
         update, quantization = rules.update(), config.quantization_config
-        self._arrays = {
-            name: backend.allocate(config.vocabulary_size, width, float32) for name, width in self.widths.items()
-        }
+        self._arrays = {name: backend.allocate(len(held), width, float32) for name, width in self.widths.items()}
         self.stored = protocol.Table(
             arrays=tuple(self._arrays.values()),
             rule=update,
@@ -47,7 +51,7 @@ class Table:
         self.frozen = dataclasses.replace(self.stored, rule=None)
 
     def initialize(self) -> None:
-        self._backend.rewrite(self.stored, self._rules.start(self._first_values), range(self.config.vocabulary_size))
+        self._backend.rewrite(self.stored, self._rules.start(self._first_values), self._local(self.held))
 
     def read(self, array: str, rows: range) -> np.ndarray:
         """A copy of some rows of "parameters" or of a slot."""
@@ -57,19 +61,23 @@ class Table:
         self._backend.upload(values, self._view(array, rows))
 
     def reset_slots(self, rows: range, learning_rate: float, count: int) -> None:
-        self._backend.rewrite(self.stored, self._resume, rows, learning_rate, count)
+        self._backend.rewrite(self.stored, self._resume, self._local(rows), learning_rate, count)
 
     @functools.cached_property
     def _resume(self) -> Rule:
         return self._rules.resume()
 
     def _view(self, array: str, rows: range) -> Buffer:
+        rows = self._local(rows)
         return self._arrays[array][rows.start : rows.stop : rows.step]
+
+    def _local(self, rows: range) -> range:
+        return range(rows.start - self.held.start, rows.stop - self.held.start, rows.step)
 
     def _first_values(self, inputs: RuleInputs[Value]) -> Tensor:
         value = self.config.optimizer and self.config.optimizer._initial_value
         usual = initializers.TruncatedNormal() if value is None else initializers.Constant(value)
-        uniform = unit_interval(random_bits(random_bits(inputs.key, inputs.row), inputs.column))
+        uniform = unit_interval(random_bits(random_bits(inputs.key, inputs.row + self.held.start), inputs.column))
         return (self.config.initializer or usual)._sample(uniform, self.config.dim)
 
 
@@ -81,11 +89,17 @@ def _key(seed: int, name: str) -> int:
 class Tables(Mapping[str, Table]):
     """All tables of an engine by name, in the order of their numbers. Hold `lock` to read or change any of it."""
 
-    def __init__(self, configs: Sequence[TableConfig], seed: int, backend: Backend) -> None:
+    def __init__(
+        self, configs: Sequence[TableConfig], seed: int, backend: Backend, held: Mapping[str, range] | None = None
+    ) -> None:
+        held = held or {config.name: range(config.vocabulary_size) for config in configs}
         self.backend, self.lock, self.rates = backend, Lock(), Rates(configs)
         rules = [Rules(config.optimizer, config.dim) for config in configs]
-        _check_memory(configs, rules, backend)
-        self._tables = {config.name: Table(config, rules[i], i, seed, backend) for i, config in enumerate(configs)}
+        _check_memory(configs, rules, backend, held)
+        self._tables = {
+            config.name: Table(config, rules[i], i, seed, backend, held[config.name])
+            for i, config in enumerate(configs)
+        }
         self.counts = np.zeros(len(configs), np.int64)
         """The steps that each table has taken."""
         self.latest_rates = self.rates.constants
@@ -138,10 +152,15 @@ class Tables(Mapping[str, Table]):
                 table.reset_slots(rows, self.latest_rates[table.number], self.counts[table.number])
 
 
-def _check_memory(configs: Sequence[TableConfig], rules: Sequence[Rules], backend: Backend) -> None:
+def _check_memory(
+    configs: Sequence[TableConfig], rules: Sequence[Rules], backend: Backend, held: Mapping[str, range]
+) -> None:
     """Pages are granted when first written, so without this a table that is too large would kill the process."""
     sizes = {
-        config.name: sum(backend.footprint(config.vocabulary_size, width, float32) for width in rule.widths.values())
+        config.name: sum(
+            backend.footprint(held[config.name].stop - held[config.name].start, width, float32)
+            for width in rule.widths.values()
+        )
         for config, rule in zip(configs, rules, strict=True)
     }
     if (total := sum(sizes.values())) > (available := backend.available_memory()):

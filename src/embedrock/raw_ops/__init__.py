@@ -7,6 +7,7 @@ from embedrock.raw_ops import (
     risc_control,
     risc_elementwise,
     risc_linalg,
+    segment,
     tpu_embedding,
     tpu_embedding_parameters,
     tpu_embedding_step,
@@ -16,6 +17,7 @@ from embedrock.raw_ops.risc_arrays import *
 from embedrock.raw_ops.risc_control import *
 from embedrock.raw_ops.risc_elementwise import *
 from embedrock.raw_ops.risc_linalg import *
+from embedrock.raw_ops.segment import *
 from embedrock.raw_ops.tpu_embedding import *
 from embedrock.raw_ops.tpu_embedding_parameters import *
 from embedrock.raw_ops.tpu_embedding_step import *
@@ -26,6 +28,7 @@ __all__ += risc_arrays.__all__
 __all__ += risc_control.__all__
 __all__ += risc_elementwise.__all__
 __all__ += risc_linalg.__all__
+__all__ += segment.__all__
 __all__ += tpu_embedding.__all__
 __all__ += tpu_embedding_parameters.__all__
 __all__ += tpu_embedding_step.__all__

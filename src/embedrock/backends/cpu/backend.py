@@ -8,6 +8,7 @@ import numpy as np
 from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.llvm import CACHE_LINE
 from embedrock.backends.cpu.sparse import scans
+from embedrock.backends.cpu.sparse.offsets import offsets_of
 from embedrock.backends.cpu.sparse.plan import CpuPlan
 from embedrock.backends.dense import Dense
 from embedrock.backends.host import HostMemory
@@ -32,11 +33,17 @@ class CpuBackend(HostMemory):
     def empty(self, rows: int, width: int, dtype: DType) -> np.ndarray:
         return buffers.empty((rows, width), dtype)
 
+    def zeros(self, rows: int, width: int, dtype: DType) -> np.ndarray:
+        return buffers.zeros((rows, width), dtype)
+
     def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
         scans.rewrite(table, rule, rows, learning_rate, count)
 
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         return CpuPlan(routes, dtype, update=update)
+
+    def offsets_of(self, segment_ids: np.ndarray, count: int) -> np.ndarray:
+        return offsets_of(segment_ids, count)
 
     def all_finite(self, matrices: Sequence[np.ndarray]) -> bool:
         return all(map(scans.all_finite, matrices))

@@ -7,7 +7,7 @@ import numpy as np
 
 from embedrock.backends.dense import Dense
 from embedrock.backends.host import HostMemory
-from embedrock.backends.protocol import Backend, Plan, Route, Table
+from embedrock.backends.protocol import Backend, Plan, RejectedBags, Route, Table
 from embedrock.backends.reference.sparse import ReferencePlan, apply_rule
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
@@ -26,7 +26,7 @@ class ReferenceBackend(HostMemory):
     def allocate(self, rows: int, width: int, dtype: DType) -> np.ndarray:
         return np.zeros((rows, width), dtype)
 
-    empty = allocate
+    empty = zeros = allocate
 
     def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
         apply_rule(
@@ -35,6 +35,11 @@ class ReferenceBackend(HostMemory):
 
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         return ReferencePlan(routes)
+
+    def offsets_of(self, segment_ids: np.ndarray, count: int) -> np.ndarray:
+        if (segment_ids[1:] < segment_ids[:-1]).any() or ((segment_ids < 0) | (segment_ids >= count)).any():
+            raise RejectedBags
+        return np.searchsorted(segment_ids, np.arange(count + 1))
 
     def all_finite(self, matrices: Sequence[np.ndarray]) -> bool:
         return all(np.isfinite(matrix).all() for matrix in matrices)

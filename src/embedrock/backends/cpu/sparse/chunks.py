@@ -37,6 +37,7 @@ class Call(Record):
 
     used = Field()
     chunk_count = Field()
+    id_count = Field()
     jobs = Field()
     workspaces = Field()
 
@@ -74,6 +75,7 @@ def split(k: Kernel, address: Expr) -> Expr:
         pieces = k.min((size + table.chunk_ids - 1) // table.chunk_ids, part.bags)
         chunks = call.allocate(pieces * Chunk.size())
         call.chunk_count += pieces
+        call.id_count += end - begin.value
         with k.loop(0, pieces) as piece:
             low, high = part.bags * piece // pieces, part.bags * (piece + 1) // pieces
             stop = _offset(k, route, part, first_bag + high)

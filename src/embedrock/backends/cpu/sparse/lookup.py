@@ -31,7 +31,7 @@ def drive(k: Kernel, address: Expr, task: Expr) -> Expr:
 def run_chunk(k: Kernel, chunks: Expr, number: Expr, thread: Expr, *, only_check: bool) -> None:
     chunk = Chunk.at(k, chunks, number)
     route = RouteRecord(k, chunk.route)
-    chunk.invalid = k.call(route.check if only_check else route.kernel, chunk.address)
+    chunk.invalid = k.call(route.check if only_check else route.combine, chunk.address)
 
 
 @kernel

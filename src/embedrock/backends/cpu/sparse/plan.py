@@ -10,7 +10,7 @@ from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.buffers import address_of
 from embedrock.backends.cpu.llvm import CACHE_LINE, Function
 from embedrock.backends.cpu.pool import current_pool
-from embedrock.backends.cpu.sparse import bags, lookup, update, update_kernels
+from embedrock.backends.cpu.sparse import bags, hashed, lookup, runs, update
 from embedrock.backends.cpu.sparse.chunks import Call
 from embedrock.backends.cpu.sparse.records import (
     DROPPED,
@@ -22,12 +22,15 @@ from embedrock.backends.cpu.sparse.records import (
     TableRecord,
     addresses_of,
 )
+from embedrock.backends.cpu.sparse.terms import Source
 from embedrock.backends.protocol import Bags, RejectedBags, Route, Table
 from embedrock.dtypes import DType, int64
 from embedrock.errors import InvalidArgumentError
 
 LOOKUP_CHUNK_BYTES = 128 << 10  # tens of microseconds: long beside claiming a task, short beside a step
 JOB_BYTES = 2 << 20
+UPDATE_CHUNK_IDS = 8192
+MAX_JOB_IDS = 4096
 MIN_TASK_IDS = 64
 MAX_UPDATE_IDS = 2**31 - 1  # the sort counts in 32 bits
 
@@ -118,25 +121,36 @@ class CpuPlan:
 
     def _table_record(self, table: Table, numbers: list[int]) -> list[int]:
         layout = Layout.of(table, None if self._updates else 1)
-        rule = table.rule if self._updates else None
         row_bytes = max(layout.row_bytes, CACHE_LINE)
+        routes = [word for number in numbers for word in self._route_record(number, layout)]
         return TableRecord.pack(
             rows=table.rows,
             arrays=self._store(addresses_of(table)),
-            number=table.number,
-            key=table.key,
             row_bytes=row_bytes,
-            routes=self._store([word for number in numbers for word in self._route_record(number)]),
+            routes=self._store(routes),
             route_count=len(numbers),
-            chunk_ids=update.MAX_JOB_IDS if self._updates else max(LOOKUP_CHUNK_BYTES // row_bytes, MIN_TASK_IDS),
-            job_ids=min(max(JOB_BYTES // row_bytes, MIN_TASK_IDS), update.MAX_JOB_IDS),
-            apply=self._hold(update_kernels.apply(layout=layout, rule=rule, dtype=self._dtype)) if rule else 0,
-            every_row=bool(rule and rule.every_row),
-            term_bits=_term_bits(table),
-            zeros=self._store([0] * table.dim) if rule else 0,
+            chunk_ids=UPDATE_CHUNK_IDS if self._updates else max(LOOKUP_CHUNK_BYTES // row_bytes, MIN_TASK_IDS),
+            **self._update_fields(table, layout) if self._updates else {},
         )
 
-    def _route_record(self, number: int) -> list[int]:
+    def _update_fields(self, table: Table, layout: Layout) -> dict[str, int]:
+        if table.rule is None:
+            return {}
+        statics = {"layout": layout, "rule": table.rule, "dtype": self._dtype}
+        return {
+            "number": table.number,
+            "key": table.key,
+            "job_ids": min(max(JOB_BYTES // layout.row_bytes, MIN_TASK_IDS), MAX_JOB_IDS),
+            "apply_runs": self._hold(runs.apply(**statics)),
+            "apply_sums": self._hold(hashed.apply(**statics)) if self._hashed_rows(table) else 0,
+            "hashed_rows": self._hashed_rows(table),
+            "gradient_bytes": table.dim * self._dtype.itemsize,
+            "every_row": table.rule.every_row,
+            "term_bits": _term_bits(table),
+            "zeros": self._store([0] * table.dim),
+        }
+
+    def _route_record(self, number: int, layout: Layout) -> list[int]:
         route = self._routes[number]
         return RouteRecord.pack(
             number=number,
@@ -147,19 +161,28 @@ class CpuPlan:
             offset_bytes=0 if route.format.offsets is None else route.format.offsets.itemsize,
             drop_invalid=route.drop_invalid,
             check=self._hold(bags.check(format=route.format._replace(weighted=False))),
-            kernel=self._hold(self._kernel(route)),
+            **{name: self._hold(function) for name, function in self._kernels(route, layout).items()},
         )
 
-    def _kernel(self, route: Route) -> Function:
+    def _kernels(self, route: Route, layout: Layout) -> dict[str, Function]:
         table, length = route.table, route.sequence_length
         alone = route.format.offsets is None and not route.format.weighted  # the divisor of one id is 1
         combiner = "sum" if length or alone else route.combiner
-        shared = {"format": route.format, "dtype": self._dtype}
-        if self._updates:
-            return update_kernels.pack(combiner=combiner, length=length, dim=table.dim if length else 0, **shared)
-        if length:
-            return lookup.line_up(layout=Layout.of(table, 1), length=length, transform=table.transform, **shared)
-        return lookup.combine(layout=Layout.of(table, 1), combiner=combiner, transform=table.transform, **shared)
+        if not self._updates:
+            statics = {"layout": layout, "format": route.format, "transform": table.transform, "dtype": self._dtype}
+            return {
+                "combine": lookup.line_up(length=length, **statics)
+                if length
+                else lookup.combine(combiner=combiner, **statics)
+            }
+        source = Source(route.format, combiner, length, table.dim, self._dtype)
+        kernels = {"make_keys": runs.make_keys(source=source)} if table.rule else {}
+        if self._hashed_rows(table):
+            kernels["accumulate"] = hashed.accumulate(source=source, layout=layout)
+        return kernels
+
+    def _hashed_rows(self, table: Table) -> int:
+        return 0 if table.rule is None or table.rule.every_row else hashed.capacity(table.dim, self._dtype)
 
     def _store(self, words: list[int]) -> int:
         self._held.append(memory := array.array("q", words))

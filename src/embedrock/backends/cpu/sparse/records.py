@@ -39,6 +39,11 @@ class Layout:
     def rows(self, k: Kernel, addresses: Expr) -> list[Rows]:
         return [Rows(k, Array(k, addresses)[i], stride, dtype) for i, (_, stride, dtype) in enumerate(self.arrays)]
 
+    def prefetch(self, k: Kernel, arrays: list[Rows], row: Expr, *, write: bool = False, level: int = 1) -> None:
+        for array, (width, _, dtype) in zip(arrays, self.arrays, strict=True):
+            for columns in k.tiles(width, dtype):
+                array[row].prefetch(columns, write=write, level=level)
+
 
 def addresses_of(table: Table) -> list[int]:
     return [address_of(array) for array in table.arrays]
@@ -59,7 +64,10 @@ class TableRecord(Record):
     route_count = Field()
     chunk_ids = Field()
     job_ids = Field()
-    apply = Field()  # 0 if the plan does not update this table
+    apply_runs = Field()  # 0 if the plan does not update this table
+    apply_sums = Field()  # 0 if it is never hashed
+    hashed_rows = Field()
+    gradient_bytes = Field()
     every_row = Field()
     term_bits = Field()  # a sort key is `row << term_bits | term`
     zeros = Field()  # a gradient of zeros
@@ -74,7 +82,9 @@ class RouteRecord(Record):
     offset_bytes = Field()
     drop_invalid = Field()
     check = Field()
-    kernel = Field()  # `combine` for a lookup and `pack` for an update
+    combine = Field()
+    make_keys = Field()
+    accumulate = Field()
 
 
 class PartRecord(Record):
@@ -104,17 +114,8 @@ class Chunk(Record):
     matrix = Field()
     stride = Field()
     invalid = Field()  # what the chunk's kernel returned
-    # Set for an update whose table has several jobs.
+    # Set for an update whose table is shared out.
     group = Field()
     first_key = Field()
-    ends = Field(3)  # the rest of the second cache line, since threads write to neighbouring chunks
-
-
-class Term(Record):
-    """One addend of a row's gradient: `scale` times the vector at `gradient`."""
-
-    gradient = Field()
-    scale = Field()
-
-    def typed_scale(self, dtype: DType) -> Array:
-        return Array(self.k, self.address_of("scale"), dtype)
+    copies = Field()  # room for the bags' gradients side by side, or 0
+    ends = Field(2)  # the rest of the second cache line, since threads write to neighbouring chunks

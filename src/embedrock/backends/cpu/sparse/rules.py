@@ -1,17 +1,21 @@
 """Splices a traced rule into a kernel."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from embedrock import dtypes
-from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Columns, Expr, Kernel
 from embedrock.backends.cpu.llvm.lowering import lower
+from embedrock.backends.cpu.sparse.records import Layout, TableRecord
 from embedrock.backends.rule import Rule
 from embedrock.risc.graph import Constant, Graph, Op, Value
 from embedrock.risc.ops.structure import Broadcast, Reduce, Reshape
 
 Reader = Callable[[Columns], Expr]
 Known = dict[Value, Expr]
+LINES_AHEAD = 32
+LEVEL = 1
 _SINGLE = Columns(0, 1)
 
 
@@ -102,3 +106,30 @@ class RuleEmitter:
         ):  # only the shape changes: a scalar is repeated where it is used
             return operands[0]
         return lower(self._k, value, op, *operands)
+
+
+class Stepper:
+    """Applies a table's rule to rows, at the table's learning rate and step count."""
+
+    def __init__(self, k: Kernel, table: TableRecord, layout: Layout, rule: Rule, rates: Expr, counts: Expr) -> None:
+        self._k, self._layout, self._arrays = k, layout, layout.rows(k, table.arrays)
+        uniform = {
+            rule.inputs.learning_rate: Array(k, rates, dtypes.float32)[table.number],
+            rule.inputs.count: Array(k, counts)[table.number].astype(dtypes.float32),
+            rule.inputs.key: table.key,
+        }
+        self._emitter = RuleEmitter(k, rule, uniform)
+
+    def step(self, row: Expr, gradient: Reader) -> None:
+        self._emitter.apply(row, [array[row] for array in self._arrays], gradient)
+
+    @contextmanager
+    def prefetching(self, count: Expr, row_at: Callable[[Expr], Expr]) -> Iterator[Expr]:
+        """A loop up to `count` that has the rows of its coming rounds on their way."""
+        k, layout = self._k, self._layout
+        distance = max(2, min(16, LINES_AHEAD * CACHE_LINE // layout.row_bytes))
+        with k.loop(0, k.min(distance, count)) as i:
+            layout.prefetch(k, self._arrays, row_at(i), write=LEVEL == 1, level=LEVEL)
+        with k.loop(0, count) as i:
+            layout.prefetch(k, self._arrays, row_at(k.min(i + distance, count - 1)), write=LEVEL == 1, level=LEVEL)
+            yield i

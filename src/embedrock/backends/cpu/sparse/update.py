@@ -1,10 +1,10 @@
 """The driver of an update.
 
-First every chunk is checked, so that a bad id changes nothing. Then each *job* sorts the keys of some rows of one
-table and updates those rows. A table with few ids is one job, which packs its keys into its thread's own memory.
-A larger one is shared out by some bits of the row, so no two jobs meet in a row and there are no atomics.
+First every chunk is checked, so that a bad id changes nothing. Then *jobs* update rows. A table of which few rows
+are touched is one job (`hashed`). Any other is shared out by some bits of the row, and each of its jobs sorts its
+keys (`runs`). No two jobs meet in a row, so there are no atomics.
 
-A row's terms are always added in the order of the batch, so the result does not depend on how work is cut.
+Either way a row's terms are added in the order of the batch, so the result does not depend on how work is cut.
 """
 
 from collections.abc import Iterator
@@ -12,15 +12,16 @@ from contextlib import contextmanager
 
 from embedrock.backends.cpu.llvm import Array, Expr, Field, Kernel, Record, kernel
 from embedrock.backends.cpu.pool import parallel_for
+from embedrock.backends.cpu.sparse import hashed
 from embedrock.backends.cpu.sparse.chunks import Call, split_or_return, verdict
-from embedrock.backends.cpu.sparse.records import Chunk, PlanRecord, RouteRecord, TableRecord, Term
+from embedrock.backends.cpu.sparse.records import Chunk, PlanRecord, RouteRecord, TableRecord
+from embedrock.backends.cpu.sparse.runs import Runs, TermRecord
 from embedrock.backends.cpu.sparse.sort import distribute, sort
-from embedrock.backends.cpu.sparse.update_kernels import Runs
 from embedrock.dtypes import int32
 
-MAX_JOB_IDS = 4096  # keys, their spare and terms then take 128 KB, well inside the second-level cache
 MAX_JOB_BITS = 8  # each job reads a piece of every chunk, so their number is bounded
-_WORKSPACE = MAX_JOB_IDS * (16 + Term.size())
+LONG_BAG = 4  # ids a bag from which its gradient is worth copying
+_OWN_KEYS = hashed.WORKSPACE // 16  # how many keys, and their spare room, fit in a thread's workspace
 
 
 class Group(Record):
@@ -29,10 +30,11 @@ class Group(Record):
     table = Field()
     first_chunk = Field()
     last_chunk = Field()
+    ids = Field()
     first_job = Field()
     job_bits = Field()
     job_shift = Field()
-    terms = Field()  # 0 if the table's one job packs its own keys
+    terms = Field()  # 0 if the table is hashed
     shared_out = Field()  # each chunk's keys, in the order of their jobs
     keys = Field()
     spare = Field()
@@ -47,25 +49,23 @@ class Group(Record):
 def drive(k: Kernel, address: Expr, prepare: Expr, job: Expr) -> Expr:
     call = Call(k, address)
     split_or_return(k, call)
-    call.workspaces = call.allocate(call.threads * _WORKSPACE)
+    call.workspaces = call.allocate(call.threads * hashed.WORKSPACE)
     groups = call.allocate(PlanRecord(k, call.plan).table_count * Group.size())
     last_chunk = Chunk.at(k, call.chunks, call.chunk_count).address
     next_chunk, next_group, job_count = k.variable(call.chunks), k.variable(groups), k.variable(0)
     with call.tables() as table:
-        first_chunk, ids = next_chunk.value, k.variable(0)
-        with k.loop(first_chunk, last_chunk, Chunk.size()) as chunk_address:
+        group = Group(k, next_group.value).set(table=table.address, first_chunk=next_chunk.value, ids=0)
+        with k.loop(group.first_chunk, last_chunk, Chunk.size()) as chunk_address:
             chunk = Chunk(k, chunk_address)
             with k.when(chunk.table != table.address):
                 k.break_()
-            chunk.first_key = ids.value
-            ids.value += chunk.end - chunk.begin
+            chunk.first_key = group.ids
+            group.ids += chunk.end - chunk.begin
             next_chunk.value += Chunk.size()
-        with k.when(table.apply != 0):
-            group = Group(k, next_group.value)
-            group.set(
-                table=table.address, first_chunk=first_chunk, last_chunk=next_chunk.value, first_job=job_count.value
-            )
-            _share_out(k, call, group, ids.value)
+        with k.when(table.apply_runs != 0):
+            group.set(last_chunk=next_chunk.value, first_job=job_count.value, job_bits=0, terms=0)
+            with k.when(~_is_hashed(k, call, group)):
+                _share_out(k, call, group)
             job_count.value += 1 << group.job_bits
             next_group.value += Group.size()
 
@@ -81,31 +81,39 @@ def drive(k: Kernel, address: Expr, prepare: Expr, job: Expr) -> Expr:
     return status
 
 
-def _share_out(k: Kernel, call: Call, group: Group, ids: Expr) -> None:
-    """Choose the number of a table's jobs, and give them memory if they cannot use their thread's."""
+def _is_hashed(k: Kernel, call: Call, group: Group) -> Expr:
     table = TableRecord(k, group.table)
-    size = ids + table.every_row * table.rows
-    group.set(job_bits=0, job_shift=0, terms=0)
-    with k.when(size > table.job_ids):
-        row_bits = 63 - table.term_bits
-        group.job_bits = k.min(k.bit_length((size - 1) // table.job_ids), k.min(row_bits, MAX_JOB_BITS))
-        # The low bits spread hot ids evenly even if they are numbered by frequency. A sweep needs ranges of rows.
-        group.job_shift = table.every_row * (row_bits - group.job_bits)
-        group.terms = call.allocate(ids * Term.size())
-        group.shared_out, group.keys, group.spare = (call.allocate(8 * ids) for _ in range(3))
-        with group.chunks() as chunk:
-            chunk.set(group=group.address, ends=call.allocate(4 + (4 << group.job_bits)))
+    fits = (table.apply_sums != 0) & (k.min(group.ids, table.rows) <= table.hashed_rows)
+    return fits & ((group.ids <= table.job_ids) | (2 * call.threads * group.ids <= call.id_count) | (call.threads == 1))
+
+
+def _share_out(k: Kernel, call: Call, group: Group) -> None:
+    """Choose the number of a table's jobs and how rows are dealt to them, and give them memory."""
+    table, ids = TableRecord(k, group.table), group.ids
+    size, row_bits = k.max(ids + table.every_row * table.rows, 1), 63 - table.term_bits
+    group.job_bits = k.min(k.bit_length((size - 1) // table.job_ids), k.min(row_bits, MAX_JOB_BITS))
+    # Ranges of rows touch fewer pages, and a sweep needs them. But ids numbered by frequency crowd into the first
+    # range, so a table that is more than one thread's share of the work is dealt out by its low bits.
+    in_ranges = (table.every_row != 0) | (call.threads * ids <= call.id_count)
+    group.job_shift = in_ranges.where(row_bits - group.job_bits, 0)
+    group.terms = call.allocate(ids * TermRecord.size())
+    group.shared_out, group.keys, group.spare = (call.allocate(8 * ids) for _ in range(3))
+    with group.chunks() as chunk:
+        chunk.set(group=group.address, ends=call.allocate(4 + (4 << group.job_bits)), copies=0)
+        # One feature's columns of a wide matrix fall into few of the cache's sets, and would miss at every id.
+        with k.when((chunk.end - chunk.begin >= LONG_BAG * chunk.bags) & (chunk.stride > table.gradient_bytes)):
+            chunk.copies = call.allocate(chunk.bags * table.gradient_bytes)
 
 
 @kernel
 def prepare(k: Kernel, chunks: Expr, number: Expr, thread: Expr) -> None:
-    """Check a chunk. If its table has several jobs, also pack its keys and order them by job."""
+    """Check a chunk. If its table is shared out, also make its keys and order them by job."""
     chunk = Chunk.at(k, chunks, number)
     route, group = RouteRecord(k, chunk.route), Group(k, chunk.group)
     chunk.invalid = k.call(route.check, chunk.address)
     with k.when(group.address != 0):
         packed, ends = group.keys + 8 * chunk.first_key, Array(k, chunk.ends, int32)
-        count = k.call(route.kernel, chunk.address, packed, group.terms, chunk.first_key)
+        count = k.call(route.make_keys, chunk.address, packed, group.terms)
         shift = TableRecord(k, chunk.table).term_bits + group.job_shift
         ends[0] = 0
         ordered = group.shared_out + 8 * chunk.first_key
@@ -116,52 +124,36 @@ def prepare(k: Kernel, chunks: Expr, number: Expr, thread: Expr) -> None:
 def run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
     call = Call(k, address)
     group = Group(k, Array(k, call.jobs)[job])
-    table, number = TableRecord(k, group.table), job - group.first_job
-    workspace = call.workspaces + thread * _WORKSPACE
-    keys, spare, terms = (k.variable(workspace + 8 * MAX_JOB_IDS * i) for i in range(3))
-    count = k.variable(0)
-    with k.when(group.terms == 0), group.chunks() as chunk:
-        pack = RouteRecord(k, chunk.route).kernel
-        count.value += k.call(pack, chunk.address, keys.value + 8 * count.value, terms.value, chunk.first_key)
-    with k.when(group.terms != 0):
-        keys.value, spare.value, count.value = _collect(k, group, number, keys.value, spare.value)
-        terms.value = group.terms
+    table, workspace = TableRecord(k, group.table), call.workspaces + thread * hashed.WORKSPACE
+    with k.when(group.terms == 0):
+        sums = hashed.Sums.start(k, table, workspace, group.ids)
+        with group.chunks() as chunk:
+            k.call(RouteRecord(k, chunk.route).accumulate, chunk.address, sums.address)
+        k.call(table.apply_sums, sums.address, call.rates, call.counts)
+        k.return_()
 
-    bits = 63 - table.term_bits - group.job_bits
-    shift = table.term_bits + (1 - table.every_row) * group.job_bits
-    ordered, ends = sort(k, keys.value, spare.value, count.value, shift, bits)
-    runs = Runs.on_stack(k, table=table.address, keys=ordered, key_count=count.value, terms=terms.value, ends=ends)
-    runs.set(first_row=number << bits, last_row=k.min(number + 1 << bits, table.rows))
-    _find_runs(k, runs)
-    k.call(table.apply, runs.address, call.rates, call.counts)
+    number, bits = job - group.first_job, 63 - table.term_bits - group.job_bits
+    keys, spare, count = _collect(k, group, number, workspace)
+    shift = table.term_bits + (group.job_shift == 0).where(group.job_bits, 0)
+    keys, ends = sort(k, keys, spare, count, shift, bits)
+    runs = Runs.on_stack(k, table=table.address, keys=keys, key_count=count, terms=group.terms, ends=ends)
+    runs.set(first_row=number << bits, last_row=k.min(number + 1 << bits, table.rows)).find()
+    k.call(table.apply_runs, runs.address, call.rates, call.counts)
 
 
-def _collect(k: Kernel, group: Group, number: Expr, own_keys: Expr, own_spare: Expr) -> tuple[Expr, Expr, Expr]:
+def _collect(k: Kernel, group: Group, number: Expr, workspace: Expr) -> tuple[Expr, Expr, Expr]:
     """Copy a job's keys out of every chunk. Return where they are, as much spare room, and their count."""
     earlier, total = k.variable(0), k.variable(0)
     with group.chunks() as chunk:
         ends = Array(k, chunk.ends, int32)
         earlier.value += k.word(ends[number])
         total.value += k.word(ends[number + 1] - ends[number])
-    fits = total.value <= MAX_JOB_IDS  # the thread's own memory is in its cache already
-    keys = Array(k, fits.where(own_keys, group.keys + 8 * earlier.value))
-    count = k.variable(0)
+    fits = total.value <= _OWN_KEYS  # the thread's own memory is in its cache already
+    keys = fits.where(workspace, group.keys + 8 * earlier.value)
+    filled = k.variable(keys)
     with group.chunks() as chunk:
-        ends, source = Array(k, chunk.ends, int32), Array(k, group.shared_out) + chunk.first_key
-        with k.loop(k.word(ends[number]), k.word(ends[number + 1])) as i:
-            keys[count.value] = source[i]
-            count.value += 1
-    return keys.address, fits.where(own_spare, group.spare + 8 * earlier.value), count.value
-
-
-def _find_runs(k: Kernel, runs: Runs) -> None:
-    """Note where each run ends, without a branch: their lengths are too irregular to predict."""
-    keys, ends, key_count = Array(k, runs.keys), Array(k, runs.ends, int32), runs.key_count
-    term_bits, count = TableRecord(k, runs.table).term_bits, k.variable(0)
-    with k.loop(1, key_count) as i:
-        ends[count.value] = i.astype(int32)
-        count.value += k.word((keys[i] ^ keys[i - 1]) >> term_bits != 0)
-    with k.when(key_count > 0):
-        ends[count.value] = key_count.astype(int32)
-        count.value += 1
-    runs.count = count.value
+        ends = Array(k, chunk.ends, int32)
+        size = 8 * k.word(ends[number + 1] - ends[number])
+        k.call_c("memcpy", filled.value, group.shared_out + 8 * (chunk.first_key + k.word(ends[number])), size)
+        filled.value += size
+    return keys, fits.where(filled.value, group.spare + 8 * earlier.value), total.value

@@ -1,0 +1,112 @@
+"""Updates a table of which a batch touches few rows: their sums fit in the cache, so nothing needs sorting.
+
+Gradients are read once, in the order they lie in, and added to a sum that a small hash table finds.
+"""
+
+from embedrock import dtypes
+from embedrock.backends.cpu.llvm import Array, Expr, Field, Kernel, Record, Rows, kernel
+from embedrock.backends.cpu.sparse.records import Chunk, Layout, TableRecord
+from embedrock.backends.cpu.sparse.rules import Stepper
+from embedrock.backends.cpu.sparse.terms import Source, TermWalk
+from embedrock.backends.rule import Rule
+from embedrock.dtypes import DType, uint16
+
+MAX_ROWS = 8192
+SUM_BYTES = 512 << 10  # half of a usual second-level cache
+MAX_ROW_BYTES = 256  # beyond this, storing the sums costs more than sorting
+_BUCKET_BITS = 16
+WORKSPACE = (2 << _BUCKET_BITS) + 8 * (MAX_ROWS + 8) + SUM_BYTES + 2 * MAX_ROW_BYTES
+BAGS_AHEAD = 16
+ROWLEVEL = 2
+SPARSE = 2
+_GOLDEN_RATIO = -0x61C8864680B583EB  # 2⁶⁴ / φ, which spreads evenly spaced ids evenly
+
+
+def capacity(dim: int, dtype: DType) -> int:
+    """The most distinct rows that fit, which is 0 if rows are too wide."""
+    size = _sum_bytes(dim, dtype)
+    return min(SUM_BYTES // size, MAX_ROWS) if size <= MAX_ROW_BYTES else 0
+
+
+def _sum_bytes(dim: int, dtype: DType) -> int:
+    return 1 << (dim * dtypes.computed_in(dtype).itemsize - 1).bit_length()
+
+
+class Sums(Record):
+    """Sum number 1 to `count`, in the order that their rows first occur. An empty bucket holds 0."""
+
+    table = Field()
+    buckets = Field()
+    rows = Field()
+    totals = Field()
+    count = Field()
+    bits = Field()  # a row's first bucket is the top `bits` bits of `row * multiplier`
+    multiplier = Field()
+
+    @staticmethod
+    def start(k: Kernel, table: TableRecord, workspace: Expr, ids: Expr) -> "Sums":
+        """No sums yet, with room for the rows of this many ids."""
+        row_bits, rows = 63 - table.term_bits, workspace + (2 << _BUCKET_BITS)
+        bits = k.min(k.min(k.bit_length(ids) + SPARSE, row_bits), _BUCKET_BITS)
+        multiplier = (bits == row_bits).where(1 << 64 - bits, _GOLDEN_RATIO)  # a small table has a bucket for each row
+        k.call_c("memset", workspace, 0, 2 << bits)
+        totals = rows + 8 * (MAX_ROWS + 8)
+        return Sums.on_stack(
+            k,
+            table=table.address,
+            buckets=workspace,
+            rows=rows,
+            totals=totals,
+            count=0,
+            bits=bits,
+            multiplier=multiplier,
+        )
+
+    def vectors(self, dim: int, dtype: DType) -> Rows:
+        return Rows(self.k, self.totals, _sum_bytes(dim, dtype), dtypes.computed_in(dtype))
+
+
+@kernel
+def accumulate(k: Kernel, chunk_address: Expr, sums_address: Expr, *, source: Source, layout: Layout) -> None:
+    """Add a chunk's terms to the sums."""
+    chunk, sums = Chunk(k, chunk_address), Sums(k, sums_address)
+    walk, arrays = TermWalk(k, chunk, source), layout.rows(k, TableRecord(k, chunk.table).arrays)
+    buckets, rows, totals = Array(k, sums.buckets, uint16), Array(k, sums.rows), sums.vectors(source.dim, source.dtype)
+    multiplier, shift, mask = sums.multiplier, 64 - sums.bits, (1 << sums.bits) - 1
+    unused = k.variable(sums.count + 1)
+
+    def sum_in(bucket: Expr) -> Expr:
+        number = k.word(buckets[bucket])
+        return (number == 0).where(unused.value, number)
+
+    with walk.bags() as bag:
+        for columns in k.tiles(source.dim, source.dtype):
+            walk.gradients[bag.number + BAGS_AHEAD].prefetch(columns)
+        with walk.ids(bag) as (row, term):
+            if ROWLEVEL:
+                layout.prefetch(k, arrays, row, level=ROWLEVEL)
+            # The unused sum is made ready for every id, because a branch on whether the row is new is a coin toss.
+            rows[unused.value] = row
+            for columns in k.tiles(source.dim, source.dtype):
+                totals[unused.value][columns] = 0
+            bucket = k.variable(k.word((row * multiplier).view(dtypes.uint64) >> shift.view(dtypes.uint64)))
+            number = k.variable(sum_in(bucket.value))
+            with k.while_(lambda: rows[number.value] != row):
+                bucket.value = bucket.value + 1 & mask
+                number.value = sum_in(bucket.value)
+            buckets[bucket.value] = number.value.astype(uint16)
+            unused.value += k.word(number.value == unused.value)
+            total = totals[number.value]
+            for columns in k.tiles(source.dim, source.dtype):
+                total[columns] = k.multiply_add(term.gradient[columns], term.scale, total[columns])
+    sums.count = unused.value - 1
+
+
+@kernel
+def apply(k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout, rule: Rule, dtype: DType) -> None:
+    """Run the rule on each sum's row."""
+    sums = Sums(k, address)
+    stepper = Stepper(k, TableRecord(k, sums.table), layout, rule, rates, counts)
+    rows, totals = Array(k, sums.rows) + 1, sums.vectors(layout.dim, dtype)
+    with stepper.prefetching(sums.count, rows.__getitem__) as i:
+        stepper.step(rows[i], totals[i + 1].load)

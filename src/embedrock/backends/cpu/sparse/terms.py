@@ -1,0 +1,85 @@
+"""Walks a chunk's ids with what each adds to its row's gradient."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from embedrock import dtypes
+from embedrock.backends.cpu.llvm import Array, Expr, Kernel, Rows
+from embedrock.backends.cpu.sparse.bags import BagWalk, Divisor
+from embedrock.backends.cpu.sparse.records import Chunk, TableRecord
+from embedrock.backends.protocol import Combiner, Format
+from embedrock.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that kernels are specialised on about where a route's gradients come from."""
+
+    format: Format
+    combiner: Combiner
+    sequence_length: int
+    dim: int
+    dtype: DType
+
+    @property
+    def shares_terms(self) -> bool:
+        """Whether all ids of a bag add the same thing."""
+        return not (self.format.weighted or self.sequence_length)
+
+
+class Term(NamedTuple):
+    """An addend: `scale * gradient`."""
+
+    gradient: Array
+    scale: Expr
+
+
+class Bag(NamedTuple):
+    number: Expr
+    first: Expr
+    last: Expr
+    term: Term
+    """That of each of its ids, if they share one."""
+
+
+class TermWalk:
+    def __init__(self, k: Kernel, chunk: Chunk, source: Source) -> None:
+        self.gradients = Rows(k, chunk.matrix, chunk.stride, source.dtype)
+        self._k, self._source, self._walk = k, source, BagWalk(k, chunk, source.format)
+        self._zeros = TableRecord(k, chunk.table).zeros
+        self._one = k.constant(1, dtypes.computed_in(source.dtype))
+        self._divisor = (
+            None if source.combiner == "sum" else Divisor(k, source.combiner, self._one.dtype, self._walk.weights)
+        )
+
+    @contextmanager
+    def bags(self) -> Iterator[Bag]:
+        walk = self._walk
+        with walk.bags() as (bag, first, last):
+            if self._divisor:
+                self._divisor.reset()
+                with walk.positions(first, last) as i, walk.if_valid(i):
+                    self._divisor.add(i)
+            yield Bag(bag, first, last, self._term(self.gradients[bag], self._one))
+
+    @contextmanager
+    def ids(self, bag: Bag) -> Iterator[tuple[Expr, Term]]:
+        """Each id of the bag that gets a gradient."""
+        k, walk, source = self._k, self._walk, self._source
+        place = k.variable(0)
+        with walk.positions(bag.first, bag.last) as i, walk.if_valid(i) as id:
+            if source.sequence_length:
+                with k.when(place.value < source.sequence_length):
+                    yield id, Term(self.gradients[bag.number] + place.value * source.dim, self._one)
+                place.value += 1
+            else:
+                yield id, bag.term if walk.weights is None else self._term(self.gradients[bag.number], walk.weights[i])
+
+    def _term(self, gradient: Array, weight: Expr) -> Term:
+        if self._divisor is None:
+            return Term(gradient, weight)
+        nothing = self._divisor.value == 0  # a scale of 0 alone would let a NaN through
+        address = nothing.where(self._zeros, gradient.address)
+        return Term(Array(self._k, address, gradient.dtype), nothing.where(0, weight / self._divisor.value))

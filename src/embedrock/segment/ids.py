@@ -1,0 +1,50 @@
+"""The two id vectors of a segment op, and what they must satisfy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedrock.backends.protocol import Backend, Bags, RejectedBags
+from embedrock.errors import InvalidArgumentError
+
+
+@dataclass(frozen=True)
+class Ids:
+    indices: np.ndarray
+    rows: int
+    segment_ids: np.ndarray
+    segments: int
+    must_ascend: bool
+
+    def check(self) -> None:
+        """Name the first fault, if there is one. Kernels find faults sooner, so this is off the usual path."""
+        ids = self.segment_ids
+        _check_range("segment_ids", ids, 2**63)
+        if self.must_ascend:
+            for i in np.flatnonzero(ids[1:] < ids[:-1])[:1] + 1:
+                raise InvalidArgumentError(
+                    f"segment_ids[{i}] = {ids[i]} is below segment_ids[{i - 1}] = {ids[i - 1]}: they must be sorted."
+                )
+        _check_range("segment_ids", ids, self.segments)
+        _check_range("indices", self.indices, self.rows)
+
+    def bags(self, backend: Backend) -> tuple[Bags, np.ndarray | None]:
+        """A bag for each segment. If most are empty, only the others get one, and are named beside the bags."""
+        indices, ids = np.ascontiguousarray(self.indices), np.ascontiguousarray(self.segment_ids)
+        if self.segments <= 8 * len(ids):
+            try:
+                return Bags(self.segments, indices, backend.offsets_of(ids, self.segments), None), None
+            except RejectedBags:
+                pass  # which is no fault yet, if they need not ascend
+        self.check()
+        order = np.argsort(ids, kind="stable")
+        used, starts = np.unique(ids[order], return_index=True)
+        return Bags(len(used), indices[order], np.append(starts, len(ids)), None), used
+
+
+def _check_range(name: str, ids: np.ndarray, bound: int) -> None:
+    if ids.size and (ids.min() < 0 or int(ids.max()) >= bound):
+        i = np.argmax((ids < 0) | (ids > min(bound - 1, np.iinfo(ids.dtype).max)))
+        raise InvalidArgumentError(
+            f"{name}[{i}] = {ids[i]} is {'negative' if bound == 2**63 else f'not in [0, {bound})'}."
+        )

@@ -1,0 +1,98 @@
+"""The two ops behind all segment functions. Each is the other's gradient."""
+
+import abc
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedrock.backends import get_backend
+from embedrock.backends.protocol import Backend, Bags, Combiner, RejectedBags, Route, Table
+from embedrock.backends.rule import Rule
+from embedrock.dtypes import DType
+from embedrock.errors import InvalidArgumentError
+from embedrock.risc.graph import Op, TensorType, Value
+from embedrock.segment.ids import Ids
+
+_NO_RATES, _NO_COUNTS = np.zeros(1, np.float32), np.zeros(1, np.int64)
+
+
+@dataclass(frozen=True)
+class SegmentOp(Op):
+    """Takes an array, `indices` and `segment_ids`, and gives `rows` rows like the array's."""
+
+    combiner: Combiner
+    rows: int
+    must_ascend: bool
+
+    def infer(self, x: TensorType, indices: TensorType, segment_ids: TensorType) -> TensorType:
+        return TensorType(x.dtype, (self.rows, *x.shape[1:]))
+
+    def evaluate(self, x: np.ndarray, indices: np.ndarray, segment_ids: np.ndarray) -> np.ndarray:
+        return self.run(get_backend("cpu"), x, indices, segment_ids)
+
+    def run(self, backend: Backend, x: np.ndarray, indices: np.ndarray, segment_ids: np.ndarray) -> np.ndarray:
+        ids, shape = self.ids(len(x), indices, segment_ids), (self.rows, *x.shape[1:])
+        if x.size == 0 or indices.size == 0 or self.rows == 0:
+            ids.check()
+            return np.zeros(shape, x.dtype)
+        matrix = x.reshape(len(x), math.prod(x.shape[1:]))
+        if matrix.strides[1] != matrix.itemsize:
+            matrix = np.ascontiguousarray(matrix)
+        try:
+            return self._compute(backend, matrix, *ids.bags(backend)).reshape(shape)
+        except RejectedBags:
+            ids.check()
+            raise InvalidArgumentError("The ids were changed by another thread during the call.") from None
+
+    @abc.abstractmethod
+    def ids(self, given_rows: int, indices: np.ndarray, segment_ids: np.ndarray) -> Ids:
+        """The ids with their bounds, for an operand of `given_rows` rows."""
+
+    @abc.abstractmethod
+    def _compute(self, backend: Backend, x: np.ndarray, bags: Bags, segments: np.ndarray | None) -> np.ndarray:
+        """`segments` are those that have a bag, or None if all do."""
+
+
+@dataclass(frozen=True)
+class SegmentReduce(SegmentOp):
+    """A lookup in `data`: row s combines the rows `indices[i]` for which `segment_ids[i]` is s."""
+
+    def ids(self, given_rows: int, indices: np.ndarray, segment_ids: np.ndarray) -> Ids:
+        return Ids(indices, given_rows, segment_ids, self.rows, self.must_ascend)
+
+    def _compute(self, backend: Backend, x: np.ndarray, bags: Bags, segments: np.ndarray | None) -> np.ndarray:
+        combined: np.ndarray = backend.empty(bags.size, x.shape[1], x.dtype)
+        backend.plan([Route(Table((x,)), bags.format, self.combiner)], x.dtype, update=False).lookup([bags], [combined])
+        if segments is None:
+            return combined
+        result = np.zeros((self.rows, x.shape[1]), x.dtype)
+        result[segments] = combined
+        return result
+
+    def vjp(self, cotangent: Value, result: Value, data: Value, *ids: Value) -> list[Value | None]:
+        return [SegmentSpread(self.combiner, data.shape[0], must_ascend=False)(cotangent, *ids), None, None]
+
+
+@dataclass(frozen=True)
+class SegmentSpread(SegmentOp):
+    """An update of a table of zeros, by the rule that a row becomes its gradient."""
+
+    def ids(self, given_rows: int, indices: np.ndarray, segment_ids: np.ndarray) -> Ids:
+        return Ids(indices, self.rows, segment_ids, given_rows, self.must_ascend)
+
+    def _compute(self, backend: Backend, x: np.ndarray, bags: Bags, segments: np.ndarray | None) -> np.ndarray:
+        result: np.ndarray = backend.zeros(self.rows, x.shape[1], x.dtype)
+        route = Route(Table((result,), _become_gradient(x.shape[1], x.dtype)), bags.format, self.combiner)
+        gradient = x if segments is None else x[segments]
+        backend.plan([route], x.dtype, update=True).update([bags], [gradient], _NO_RATES, _NO_COUNTS)
+        return result
+
+    def vjp(self, cotangent: Value, result: Value, grad: Value, *ids: Value) -> list[Value | None]:
+        return [SegmentReduce(self.combiner, grad.shape[0], must_ascend=False)(cotangent, *ids), None, None]
+
+
+@functools.lru_cache
+def _become_gradient(dim: int, dtype: DType) -> Rule:
+    return Rule.trace(lambda inputs: [inputs.gradient], [dim], dtype)
