@@ -28,6 +28,16 @@ def test_a_program_keeps_the_nesting_and_takes_any_shapes(compile):
     np.testing.assert_equal(got, {"sum": [arange(3, 2) + 1], "y": (4, None)})
 
 
+def test_a_python_number_is_an_argument_that_widens_nothing(compile):
+    def decayed(x, rate, count):
+        return x * (1 - rate) ** count + count
+
+    program = compile(decayed, arange(3), 0.5, 1)
+    for rate in (0.75, np.float64(0.75)):
+        np.testing.assert_array_equal(program(arange(3), rate, 2), decayed(arange(3), rate, 2), strict=True)
+    np.testing.assert_equal(er.execute(program.key, [arange(3), 0.0, 5]), [arange(3) + 5])
+
+
 def test_a_program_inside_another_is_part_of_it(compile):
     inner = compile(lambda x: (x * x).sum(), arange(2))
     np.testing.assert_array_equal(compile(er.grad(inner), arange(3))(arange(3)), 2 * arange(3))

@@ -8,7 +8,8 @@ from embedrock import dtypes
 from embedrock.risc.graph import Tensor, Value, as_tensor
 from embedrock.risc.ops import elementwise as ops
 from embedrock.risc.ops.structure import Reduce, Reshape
-from embedrock.risc.promotion import is_python_scalar, promote
+from embedrock.risc.promotion import promote
+from embedrock.risc.scalars import is_python_scalar
 from embedrock.risc.static import Axes, normalize_axes
 
 

@@ -1,6 +1,5 @@
 """Graphs as text."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -37,11 +36,8 @@ class Names:
 
 
 def _call(op: Op, operands: list[str]) -> str:
-    attributes = [
-        f"{field.name}={_attribute(getattr(op, field.name))}"
-        for field in (dataclasses.fields(op) if dataclasses.is_dataclass(op) else ())
-        if not isinstance(op, Elementwise)
-    ]
+    fields = {} if isinstance(op, Elementwise) else vars(op)
+    attributes = [f"{name}={_attribute(value)}" for name, value in fields.items()]
     return f"{op.name}({', '.join(operands + attributes)})"
 
 

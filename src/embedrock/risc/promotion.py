@@ -10,26 +10,24 @@ from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Tensor, as_tensor
 from embedrock.risc.ops.elementwise import Cast
-
-
-def is_python_scalar(x: Any) -> bool:
-    return type(x) in (bool, int, float)
+from embedrock.risc.scalars import is_number, is_python_scalar
 
 
 def promote(*operands: Any, to_float: bool = False) -> list[Tensor]:
     """The operands in their common dtype. A Python scalar takes the dtype of the arrays beside it where it can."""
     operands = tuple(x if is_python_scalar(x) else as_tensor(x) for x in operands)
-    dtype = _common_dtype({x.dtype for x in operands if not is_python_scalar(x)}, [*filter(is_python_scalar, operands)])
+    dtype = _common_dtype({x.dtype for x in operands if not is_number(x)}, [*filter(is_number, operands)])
     if to_float and dtype in dtypes.INTEGERS | dtypes.BOOL:
         dtype = dtypes.float64
     return [_scalar(x, dtype) if is_python_scalar(x) else x if x.dtype == dtype else Cast(dtype)(x) for x in operands]
 
 
-def _common_dtype(strong: set[DType], scalars: list[float]) -> DType:
+def _common_dtype(strong: set[DType], numbers: list[Any]) -> DType:
     if len(strong) == 1 and strong <= dtypes.FLOATS:
         return strong.pop()
     try:
-        return np.result_type(*strong, *(type(scalar)(0) for scalar in scalars))
+        zeros = (type(x)(0) if is_python_scalar(x) else x.dtype.type(0).item() for x in numbers)
+        return np.result_type(*strong, *zeros)
     except TypeError:
         raise InvalidArgumentError(f"{dtypes.names(frozenset(strong))} have no common dtype: use astype.") from None
 

@@ -2,11 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from embedrock.backends import get_backend
 from embedrock.backends.dense import Dense
+from embedrock.dtypes import DType
 from embedrock.risc.graph import TensorType, Value
+from embedrock.risc.scalars import TracedNumber, is_python_scalar
 from embedrock.risc.static import check_callable
 from embedrock.risc.tracing import is_tracing, trace
 from embedrock.risc.trees import Tree, flatten
@@ -14,6 +18,9 @@ from embedrock.runtime import keys
 from embedrock.runtime.compiled import Compiled, as_arrays
 
 CACHED_SHAPES = 32
+
+_Kind: TypeAlias = tuple[DType, tuple[int, ...], bool]
+"""All that a trace knows of an argument: its dtype, its shape, and whether it is a Python number."""
 
 
 class Program:
@@ -26,7 +33,7 @@ class Program:
         self._fn = fn
         self._specialize = functools.lru_cache(CACHED_SHAPES)(functools.partial(_specialize, fn, dense))
         leaves, tree = flatten(example_args)
-        self._example, _ = self._specialize(tree, *map(TensorType.of, as_arrays(leaves)))
+        self._example, _ = self._specialize(tree, *map(_kind, leaves, as_arrays(leaves)))
         self.key = keys.register(self._example)
 
     def __call__(self, *args: Any) -> Any:
@@ -35,7 +42,7 @@ class Program:
             return self._fn(*args)
         leaves, tree = flatten(args)
         arrays = as_arrays(leaves)
-        compiled, results = self._specialize(tree, *map(TensorType.of, arrays))
+        compiled, results = self._specialize(tree, *map(_kind, leaves, arrays))
         return results.fill(compiled.executable(arrays))
 
     def __repr__(self) -> str:
@@ -54,14 +61,19 @@ def compile(fn: Callable[..., Any], *example_args: Any, device: str = "cpu") -> 
     return Program(fn, example_args, get_backend(device).dense)
 
 
-def _specialize(fn: Callable[..., Any], dense: Dense, arguments: Tree, *types: TensorType) -> tuple[Compiled, Tree]:
+def _kind(leaf: Any, array: np.ndarray) -> _Kind:
+    return array.dtype, array.shape, is_python_scalar(leaf)
+
+
+def _specialize(fn: Callable[..., Any], dense: Dense, arguments: Tree, *kinds: _Kind) -> tuple[Compiled, Tree]:
     results = Tree()
 
     def flat(*inputs: Value) -> list[Any]:
         nonlocal results
-        outputs, results = flatten(fn(*arguments.fill(inputs)))
+        leaves = (TracedNumber(x) if is_number else x for x, (_, _, is_number) in zip(inputs, kinds, strict=True))
+        outputs, results = flatten(fn(*arguments.fill(leaves)))
         return outputs
 
-    graph = trace(flat, *types)
+    graph = trace(flat, *(TensorType(dtype, shape) for dtype, shape, _ in kinds))
     _ = graph.nodes  # which raises if `fn` used a value of another trace
     return Compiled(graph, dense), results

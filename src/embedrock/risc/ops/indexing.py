@@ -44,7 +44,7 @@ class Gather(Op):
         if 0 in shape:
             return np.empty(shape, x.dtype)
         if self.batch_dims == 0:
-            return x.take(indices, self.axis)
+            return np.asarray(x.take(indices, self.axis))
         rows = x.reshape(-1, math.prod(x.shape[self.axis + 1 :]))
         return rows.take(self.row_numbers(x.shape, indices), 0).reshape(shape)
 
@@ -100,7 +100,7 @@ class FlatIndex(Op):
     def evaluate(self, indices: np.ndarray) -> np.ndarray:
         check_indices(indices, self.shape)
         strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
-        return indices @ np.array(strides, np.int64)
+        return np.asarray(indices @ np.array(strides, np.int64))
 
 
 def _check_ordered(name: str, x: TensorType) -> None:

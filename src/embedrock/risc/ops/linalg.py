@@ -36,7 +36,8 @@ class Matmul(Op):
         return TensorType(a.dtype, a.shape[:-1] + b.shape[-1:])
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return a @ b
+        shape = a.shape[:-1] + b.shape[-1:]
+        return np.empty(shape, a.dtype) if 0 in shape else a @ b  # NumPy would visit each empty matrix
 
     def vjp(self, cotangent: Value, result: Value, a: Value, b: Value) -> tuple[Value, Value]:
         return self(cotangent, b.mT), self(a.mT, cotangent)
@@ -51,6 +52,8 @@ class Cholesky(Op):
         return a
 
     def evaluate(self, a: np.ndarray) -> np.ndarray:
+        if a.size == 0:
+            return a
         failed = np.tril(np.full(a.shape[-2:], np.nan, a.dtype))
         try:
             factors = np.linalg.cholesky(a)

@@ -34,7 +34,7 @@ class Window:
 
     def view(self, image: np.ndarray, *, writeable: bool = False) -> np.ndarray:
         """`[batch, rows of places, columns of places, window's height, window's width, channels]`, without a copy."""
-        windows = sliding_window_view(image, self.extent, (1, 2), writeable=writeable)  # type: ignore[call-overload]
+        windows = sliding_window_view(image, self.extent, (1, 2), writeable=writeable)
         view: np.ndarray = np.moveaxis(windows, 3, -1)
         return view[:, :: self.strides[0], :: self.strides[1], :: self.dilations[0], :: self.dilations[1]]
 
@@ -91,6 +91,8 @@ class Conv(Op):
     def evaluate(self, x: np.ndarray, filters: np.ndarray) -> np.ndarray:
         patches = self.window.view(x)
         result = np.empty((*patches.shape[:3], filters.shape[3]), x.dtype)
+        if result.size == 0:
+            return result
         batch, height = patches.shape[:2]
         rows = max(PATCH_BYTES // (math.prod(patches.shape[2:]) * x.itemsize), 1)
         images = max(rows // height, 1)

@@ -55,7 +55,7 @@ def copy(source: View, target: View) -> list[Native]:
 def total(partials: View, target: View, reduction: str) -> list[Native]:
     """Combine consecutive copies of the contiguous `target`. Whatever the shapes, it is one kernel."""
     size, item = target.type.size, target.dtype.itemsize
-    axes = [(partials.type.size // size, (size * item, 0)), (size, (item, item))]
+    axes: list[Axis] = [(partials.type.size // size, (size * item, 0)), (size, (item, item))]
     return _steps(axes, [partials], [], [Output(0, target, reduction)])
 
 

@@ -63,8 +63,8 @@ class Plan:
         match value.op:
             case Constant(array):
                 self._views[value] = self._constant(array)
-            case Reshape(shape):
-                self._views[value] = self._arranged(operands[0], lambda view: view.reshape(shape))
+            case Reshape():
+                self._views[value] = self._arranged(operands[0], lambda view: view.reshape(value.shape))
             case Broadcast(shape):
                 self._views[value] = operands[0].broadcast(shape)
             case Transpose(perm):

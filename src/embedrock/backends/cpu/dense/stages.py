@@ -103,7 +103,7 @@ class _Call:
             frame.arrays[slot] = np.empty(0)
         seen = [self._operand(frame, view) for view in self._step.reads]
         for view, result in zip(self._step.writes, self._step.function(seen), strict=True):
-            array = np.require(unshared(result, seen), requirements="CA")
+            array = np.require(unshared(result, seen), requirements=["C", "A"])
             if TensorType.of(array) != view.type:  # kernels would read outside it
                 raise Error(f"An op declared a result of {view.type}, but returned {TensorType.of(array)}.")
             slot, _ = self._places[view.buffer]
