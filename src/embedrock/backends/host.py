@@ -6,6 +6,8 @@ from embedrock import machine
 
 
 class HostMemory:
+    on_host = True
+
     def available_memory(self) -> int:
         return machine.available_memory()
 

@@ -103,6 +103,9 @@ class Plan(Protocol):
 
 
 class Backend(Protocol):
+    on_host: bool
+    """Whether buffers are NumPy arrays. If not, the back end is a `devices.Device`."""
+
     @property
     def dense(self) -> Dense:
         """The operations that programs run on."""

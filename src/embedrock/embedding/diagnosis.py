@@ -6,7 +6,7 @@ import numpy as np
 
 from embedrock.backends.protocol import Backend
 from embedrock.embedding.config import FeatureConfig
-from embedrock.embedding.inputs import Inputs, owner
+from embedrock.embedding.inputs import Inputs, owner, wrong_ends
 from embedrock.errors import InvalidArgumentError
 
 
@@ -15,6 +15,9 @@ def explain(batches: Iterable[Inputs], features: Mapping[str, FeatureConfig], ba
         for bags, (names, _) in zip(inputs.parts, inputs.signature, strict=True):
             ids = backend.download(bags.ids)
             offsets = np.arange(len(ids) + 1) if bags.offsets is None else backend.download(bags.offsets)
+            if offsets[0] != 0 or offsets[-1] != len(ids):  # on a device, the kernels are the first to look
+                feature = None if inputs.packed else names[0]
+                return InvalidArgumentError(f"{owner(feature)}: {wrong_ends(offsets, len(ids))}")
             for i in np.flatnonzero(offsets[1:] < offsets[:-1])[:1]:
                 return InvalidArgumentError(
                     f"{owner(names[i // bags.size])}: offsets must never decrease, "

@@ -1,15 +1,18 @@
 """Checks a caller's arrays at the door, and brings them to the forms that back ends take.
 
 Everything here takes constant time per array. The ids and offsets themselves are checked by the kernels.
+A device's tensors are not read at all, since that would wait for the device.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedrock import arguments, dtypes
-from embedrock.backends.protocol import Bags, Buffer, Format
+from embedrock.backends.devices import DeviceArray
+from embedrock.backends.protocol import Backend, Bags, Buffer, Format
 from embedrock.dtypes import DType, float32, int64
 from embedrock.embedding.batch import AnyBatch, Batch, Ragged
 from embedrock.errors import InvalidArgumentError
@@ -22,18 +25,45 @@ class Inputs(NamedTuple):
     parts: list[Bags]
     signature: Signature
     """The features in each part, and its format. Batches with one signature share their plans."""
+    packed: bool = False
+    """Whether it came as an `er.Batch`."""
+    device: Any = None
+    """The `Device` whose tensors the caller may pass, if the engine is on one."""
 
     @property
     def size(self) -> int:
         return self.parts[0].size
 
+    def adopt(self, x: Any) -> Any:
+        """Gradients or an `out` that go with this batch, with the device's tensors as its buffers."""
+        return x if self.device is None else _adopt(x, self.device)
 
-def read_batch(batch: AnyBatch) -> Inputs:
+    def hand_over(self, result: Buffer, out: Any = None) -> Any:
+        """A lookup's result, in the kind of memory that the ids came in."""
+        if type(result) is not DeviceArray:
+            return result
+        on_device = out is not None or any(type(bags.ids) is DeviceArray for bags in self.parts)
+        return result.tensor if on_device else np.asarray(result)
+
+
+def _adopt(x: Any, device: Any) -> Any:
+    if isinstance(x, Mapping):
+        return {name: _adopt(value, device) for name, value in x.items()}
+    if isinstance(x, Batch | Ragged):
+        values, offsets, weights = map(device.adopt, (x.values, x.offsets, x.weights))
+        return dataclasses.replace(x, values=values, offsets=offsets, weights=weights)
+    return device.adopt(x)
+
+
+def read_batch(batch: AnyBatch, backend: Backend | None = None) -> Inputs:
+    """The tensors of `backend`'s device stay where they are. All else becomes NumPy arrays."""
+    if backend is not None and not backend.on_host:
+        return read_batch(_adopt(batch, backend))._replace(device=backend)
     if isinstance(batch, Batch):
         if not isinstance(batch.keys, list | tuple) or not batch.keys:
             raise InvalidArgumentError(f"A Batch's keys must be a list of one or more names, but are {batch.keys!r}.")
         bags = _bags(None, len(batch.keys), batch.values, batch.offsets, batch.weights)
-        return Inputs([bags], ((tuple(batch.keys), bags.format),))
+        return Inputs([bags], ((tuple(batch.keys), bags.format),), True)
 
     arguments.instance("A batch", batch, Mapping, "an er.Batch, or a dict of feature names to ids or er.Ragged")
     if not batch:
@@ -61,12 +91,8 @@ def _bags(feature: str | None, features: int, values: Any, offsets: Any, weights
             raise InvalidArgumentError(f"there are {count} ids but {len(weights)} weights.")
         if offsets is not None:
             offsets = _vector("offsets", offsets, dtypes.INDICES)
-            if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != count:
-                found = f"run from {offsets[0]} to {offsets[-1]}" if len(offsets) else "are empty"
-                raise InvalidArgumentError(
-                    f"offsets must start at 0 and end at the number of ids, {count}, but they {found}. "
-                    "They have one entry more than there are bags."
-                )
+            if len(offsets) == 0 or (type(offsets) is not DeviceArray and (offsets[0] != 0 or offsets[-1] != count)):
+                raise InvalidArgumentError(wrong_ends(offsets, count))
             count = len(offsets) - 1
         if count % features:
             raise InvalidArgumentError(f"its {count} bags cannot be shared evenly among {features} keys.")
@@ -75,12 +101,24 @@ def _bags(feature: str | None, features: int, values: Any, offsets: Any, weights
     return Bags(count // features, ids, offsets, weights)
 
 
+def wrong_ends(offsets: np.ndarray, count: int) -> str:
+    found = f"run from {offsets[0]} to {offsets[-1]}" if len(offsets) else "are empty"
+    return (
+        f"offsets must start at 0 and end at the number of ids, {count}, but they {found}. "
+        "They have one entry more than there are bags."
+    )
+
+
 def _vector(what: str, x: Any, allowed: frozenset[DType]) -> Buffer:
     array = as_array(what, x, allowed)
     if array.ndim != 1:
         advice = " Bags of several ids go in an er.Ragged." if what == "ids" and array.ndim > 1 else ""
         raise InvalidArgumentError(f"{what} must be a vector, but have shape {list(array.shape)}.{advice}")
-    return np.ascontiguousarray(array)
+    return _contiguous(array)
+
+
+def _contiguous(array: Buffer) -> Buffer:
+    return DeviceArray(array.tensor.contiguous()) if type(array) is DeviceArray else np.ascontiguousarray(array)
 
 
 def as_array(what: str, x: Any, allowed: frozenset[DType] = _FLOAT32) -> np.ndarray:
@@ -90,7 +128,7 @@ def as_array(what: str, x: Any, allowed: frozenset[DType] = _FLOAT32) -> np.ndar
     if isinstance(x, np.ma.MaskedArray):
         raise InvalidArgumentError(f"{what} is a masked array, whose mask would be ignored.")
     try:
-        array = np.asarray(x)
+        array: Buffer = x if type(x) is DeviceArray else np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"{what} must be an array, but this {type(x).__name__} is not: {error}") from None
     if isinstance(x, list | tuple) and (array.size == 0 or (allowed == _FLOAT32 and array.dtype.kind in "if")):
@@ -98,7 +136,7 @@ def as_array(what: str, x: Any, allowed: frozenset[DType] = _FLOAT32) -> np.ndar
     if array.dtype not in allowed:
         found = array.dtype if array.dtype != object or isinstance(x, np.ndarray) else type(x).__name__
         raise InvalidArgumentError(f"{what} must be {' or '.join(sorted(map(str, allowed)))}, not {found}.")
-    return array
+    return array  # type: ignore[no-any-return]
 
 
 def read_floats(what: str, x: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -113,16 +151,20 @@ def read_gradient(what: str, x: Any, shape: tuple[int, ...]) -> Buffer:
     array = read_floats(what, x, shape)
     if array.ndim > 2:
         array = array.reshape(shape[0], shape[1] * shape[2])
-    return array if array.strides[1] == float32.itemsize else np.ascontiguousarray(array)
+    return array if array.strides[1] == float32.itemsize else _contiguous(array)
 
 
 def read_out(out: Any, shape: tuple[int, int], inputs: Inputs) -> Buffer:
-    arguments.instance("out", out, np.ndarray, "a NumPy array")
+    out = inputs.adopt(out)
+    arguments.instance("out", out, np.ndarray | DeviceArray, "a NumPy array" + " or a tensor" * bool(inputs.device))
+    on_device = type(out) is DeviceArray
     array = read_floats("out", out, shape)
     packed_rows = shape[1] == 1 or array.strides[1] == float32.itemsize
     apart = shape[0] == 1 or abs(array.strides[0]) >= shape[1] * float32.itemsize
-    if not array.flags.writeable or (array.size and not (packed_rows and apart)):
+    writable = not out.tensor.requires_grad if on_device else array.flags.writeable
+    if not writable or (array.size and not (packed_rows and apart)):
         raise InvalidArgumentError("out must be writable, with rows that are each contiguous and do not overlap.")
-    if any(x is not None and np.may_share_memory(array, x) for bags in inputs.parts for x in bags[1:]):
+    given = (x for bags in inputs.parts for x in bags[1:] if x is not None)
+    if any(out.overlaps(x) if on_device else type(x) is np.ndarray and np.may_share_memory(array, x) for x in given):
         raise InvalidArgumentError("out shares memory with the batch, which a lookup never writes.")
     return array

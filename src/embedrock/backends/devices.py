@@ -1,0 +1,82 @@
+"""What the layers above see of a device's memory. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from embedrock import dtypes
+from embedrock.backends.protocol import Backend, Bags
+from embedrock.dtypes import DType
+
+
+class DeviceArray:
+    """A device's buffer: a torch tensor that describes itself as NumPy would. `np.asarray` waits, and copies it."""
+
+    __slots__ = ("dtype", "shape", "tensor")
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        self.dtype = _dtype(tensor.dtype)
+        self.shape: tuple[int, ...] = tuple(tensor.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self.tensor.numel())
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.dtype.itemsize for stride in self.tensor.stride())
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> DeviceArray:
+        return DeviceArray(self.tensor[index])
+
+    def reshape(self, *shape: Any) -> DeviceArray:
+        return DeviceArray(self.tensor.reshape(*shape))
+
+    def copy(self) -> DeviceArray:
+        return DeviceArray(self.tensor.clone())
+
+    def overlaps(self, other: Any) -> bool:
+        """Whether the two stretches of memory meet, as `np.may_share_memory` tells it."""
+        if not (isinstance(other, DeviceArray) and self.size and other.size):
+            return False
+        return self.tensor.data_ptr() < other._end() and other.tensor.data_ptr() < self._end()
+
+    def _end(self) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return int(self.tensor.data_ptr()) + last + self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        tensor = self.tensor.detach().to("cpu", copy=True).contiguous()
+        if self.dtype == dtypes.bfloat16:  # which torch does not hand to NumPy
+            tensor = tensor.float()
+        return np.asarray(tensor.numpy(force=True), self.dtype if dtype is None else dtype)
+
+
+@functools.cache
+def _dtype(torch_dtype: Any) -> DType:
+    return dtypes.as_dtype(str(torch_dtype).removeprefix("torch."))
+
+
+@runtime_checkable
+class Device(Backend, Protocol):
+    """A back end that is not `on_host`. Wherever it takes a buffer it also takes a NumPy array, which it copies."""
+
+    def adopt(self, x: Any) -> Any:
+        """A tensor of this device as a `DeviceArray` of the same memory, and anything else as it is."""
+
+    def bags_of(self, indices: Any, segment_ids: Any, count: int, *, sort: bool) -> Bags:
+        """A bag of `indices` for each of `count` segments. If the ids are bad, a plan will reject the bags."""
+
+    def unique(self, indices: Any) -> tuple[DeviceArray, DeviceArray]:
+        """As `np.unique` with its inverse."""
