@@ -87,9 +87,15 @@ ADAGRAD_START = 1.0  # far above EPSILON, which only FBGEMM's Adagrad adds
 _RATE = {"learning_rate": LEARNING_RATE}
 PAIRINGS = {
     "SGD": Pairing(er.optimizers.SGD(**_RATE), Fbgemm, "EXACT_SGD"),
-    "Adagrad": Pairing(er.optimizers.Adagrad(**_RATE, initial_accumulator_value=ADAGRAD_START), Fbgemm, "EXACT_ADAGRAD"),
-    "row-wise Adagrad": Pairing(er.optimizers.RowWiseAdagrad(**_RATE, epsilon=EPSILON), Fbgemm, "EXACT_ROWWISE_ADAGRAD"),
+    "Adagrad": Pairing(
+        er.optimizers.Adagrad(**_RATE, initial_accumulator_value=ADAGRAD_START), Fbgemm, "EXACT_ADAGRAD"
+    ),
+    "row-wise Adagrad": Pairing(
+        er.optimizers.RowWiseAdagrad(**_RATE, epsilon=EPSILON), Fbgemm, "EXACT_ROWWISE_ADAGRAD"
+    ),
     "Adam": Pairing(
-        er.optimizers.Adam(**_RATE, epsilon=EPSILON, bias_correction=True, sum_inside_sqrt=False), TorchAdam, "SparseAdam"
+        er.optimizers.Adam(**_RATE, epsilon=EPSILON, bias_correction=True, sum_inside_sqrt=False),
+        TorchAdam,
+        "SparseAdam",
     ),
 }

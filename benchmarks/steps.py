@@ -1,7 +1,6 @@
 """Lookups and training steps beside FBGEMM and torch: `python benchmarks/steps.py [WORKLOAD ...]`."""
 
 import sys
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,19 +11,9 @@ from workloads import BATCHES, WORKLOADS, Workload
 import embedrock as er
 
 
-def stepper(engine: er.Embedding, workload: Workload) -> Callable[[int], None]:
-    batches, gradient = workload.batches, workload.gradient
-
-    def step(batch: int) -> None:
-        engine.lookup(batches[batch])
-        engine.apply_gradients(batches[batch], gradient)
-
-    return step
-
-
 def compare(workload: Workload, pairing: Pairing, with_lookup: bool) -> dict[str, dict[str, float]]:
     engine, peer = pairing.build(workload)
-    step = stepper(engine, workload)
+    step = workload.stepper(engine)
 
     def lookup(batch: int) -> np.ndarray:
         return engine.lookup(workload.batches[batch]).array
@@ -49,7 +38,9 @@ def main(names: list[str]) -> None:
         for optimizer, pairing in PAIRINGS.items():
             for what, times in compare(WORKLOADS[name], pairing, with_lookup=optimizer == "SGD").items():
                 cell = f"**{times['peer'] / times['ours']:.1f}** ({milliseconds(times['ours'])})"
-                rows.setdefault((what if what == "lookup" else f"step, {optimizer}", pairing.peer.name), []).append(cell)
+                rows.setdefault((what if what == "lookup" else f"step, {optimizer}", pairing.peer.name), []).append(
+                    cell
+                )
     print(f"Times the peer's speed (and our time), on {er.get_num_threads()} threads:")
     print_table(["", "peer", *names], [[*label, *cells] for label, cells in rows.items()])
 

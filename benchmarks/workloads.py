@@ -1,6 +1,7 @@
 """The four workloads that lookups and steps are measured on."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +44,16 @@ class Workload:
     def gradient(self) -> np.ndarray:
         shape = self.batch_size, self.dim * len(self.sizes)
         return np.random.default_rng(1).standard_normal(shape, np.float32) / 100
+
+    def stepper(self, engine: er.Embedding) -> Callable[[int], None]:
+        """A function that looks a batch up and updates its rows, given the batch's number."""
+        batches, gradient = self.batches, self.gradient
+
+        def step(batch: int) -> None:
+            engine.lookup(batches[batch])
+            engine.apply_gradients(batches[batch], gradient)
+
+        return step
 
     def _draw(self, rng: np.random.Generator, size: int, shape: tuple[int, int]) -> np.ndarray:
         if not self.skewed:

@@ -68,7 +68,7 @@ def test_a_rule_may_reduce_the_row_more_than_once(dim, device):
 @pytest.mark.parametrize(
     ("rule", "advice"),
     [
-        (lambda row, g, step: row if g > 0 else row, "er.risc.where"),
+        (lambda row, g, step: row if g > 0 else row.replace(parameters=g), "er.risc.where"),
         (lambda row, g, step: row.replace(parameters=np.sqrt(g)), "er.risc, not NumPy"),
         (lambda row, g, step: row.replace(parameters=g * math.sqrt(step.count)), "er.risc"),
         (lambda row, g, step: row.replace(parameters=row.velocity), r"no slot 'velocity'.*slots\(\)"),

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from embedrock import arguments, dtypes
-from embedrock.arguments import flag as flag
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.checks import tensor

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from embedrock.arguments import flag
 from embedrock.backends.protocol import Combiner
-from embedrock.raw_ops.checks import flag, raw_op
+from embedrock.raw_ops.checks import raw_op
 from embedrock.risc.checks import scalar
 from embedrock.risc.graph import Tensor
 from embedrock.segment.functions import reduce, spread, spread_sparsely

@@ -5,6 +5,7 @@ Gradients are read once, in the order they lie in, and added to a sum that a sma
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import Array, Expr, Field, Kernel, Record, Rows, kernel
+from embedrock.backends.cpu.sparse.prefetch import STREAM_LINES, rows_ahead
 from embedrock.backends.cpu.sparse.records import Chunk, Layout, TableRecord
 from embedrock.backends.cpu.sparse.rules import Stepper
 from embedrock.backends.cpu.sparse.terms import Source, TermWalk
@@ -16,9 +17,6 @@ SUM_BYTES = 512 << 10  # half of a usual second-level cache
 MAX_ROW_BYTES = 256  # beyond this, storing the sums costs more than sorting
 _BUCKET_BITS = 16
 WORKSPACE = (2 << _BUCKET_BITS) + 8 * (MAX_ROWS + 8) + SUM_BYTES + 2 * MAX_ROW_BYTES
-BAGS_AHEAD = 16
-ROWLEVEL = 2
-SPARSE = 2
 _GOLDEN_RATIO = -0x61C8864680B583EB  # 2⁶⁴ / φ, which spreads evenly spaced ids evenly
 
 
@@ -47,7 +45,7 @@ class Sums(Record):
     def start(k: Kernel, table: TableRecord, workspace: Expr, ids: Expr) -> "Sums":
         """No sums yet, with room for the rows of this many ids."""
         row_bits, rows = 63 - table.term_bits, workspace + (2 << _BUCKET_BITS)
-        bits = k.min(k.min(k.bit_length(ids) + SPARSE, row_bits), _BUCKET_BITS)
+        bits = k.min(k.min(k.bit_length(4 * ids), row_bits), _BUCKET_BITS)
         multiplier = (bits == row_bits).where(1 << 64 - bits, _GOLDEN_RATIO)  # a small table has a bucket for each row
         k.call_c("memset", workspace, 0, 2 << bits)
         totals = rows + 8 * (MAX_ROWS + 8)
@@ -67,10 +65,10 @@ class Sums(Record):
 
 
 @kernel
-def accumulate(k: Kernel, chunk_address: Expr, sums_address: Expr, *, source: Source, layout: Layout) -> None:
+def accumulate(k: Kernel, chunk_address: Expr, sums_address: Expr, *, source: Source) -> None:
     """Add a chunk's terms to the sums."""
     chunk, sums = Chunk(k, chunk_address), Sums(k, sums_address)
-    walk, arrays = TermWalk(k, chunk, source), layout.rows(k, TableRecord(k, chunk.table).arrays)
+    walk = TermWalk(k, chunk, source)
     buckets, rows, totals = Array(k, sums.buckets, uint16), Array(k, sums.rows), sums.vectors(source.dim, source.dtype)
     multiplier, shift, mask = sums.multiplier, 64 - sums.bits, (1 << sums.bits) - 1
     unused = k.variable(sums.count + 1)
@@ -81,10 +79,8 @@ def accumulate(k: Kernel, chunk_address: Expr, sums_address: Expr, *, source: So
 
     with walk.bags() as bag:
         for columns in k.tiles(source.dim, source.dtype):
-            walk.gradients[bag.number + BAGS_AHEAD].prefetch(columns)
+            walk.gradients[bag.number + rows_ahead(source.dim * source.dtype.itemsize, STREAM_LINES)].prefetch(columns)
         with walk.ids(bag) as (row, term):
-            if ROWLEVEL:
-                layout.prefetch(k, arrays, row, level=ROWLEVEL)
             # The unused sum is made ready for every id, because a branch on whether the row is new is a coin toss.
             rows[unused.value] = row
             for columns in k.tiles(source.dim, source.dtype):

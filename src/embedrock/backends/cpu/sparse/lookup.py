@@ -1,22 +1,18 @@
 """The lookup: gather each bag's rows and combine them in registers."""
 
-import os
 from collections.abc import Callable
 
 from embedrock import dtypes
-from embedrock.backends.cpu.llvm import CACHE_LINE, Columns, Expr, Kernel, Rows, kernel
+from embedrock.backends.cpu.llvm import Columns, Expr, Kernel, Rows, kernel
 from embedrock.backends.cpu.pool import parallel_for
 from embedrock.backends.cpu.sparse.bags import BagWalk, Divisor
 from embedrock.backends.cpu.sparse.chunks import Call, split_or_return, verdict
+from embedrock.backends.cpu.sparse.prefetch import GATHER_LINES, STREAM_LINES, rows_ahead
 from embedrock.backends.cpu.sparse.records import BROKEN, Chunk, Layout, RouteRecord, TableRecord
 from embedrock.backends.cpu.sparse.rules import RuleEmitter
 from embedrock.backends.protocol import Combiner, Format
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
-
-LINES_AHEAD = int(os.environ.get("LA", 64))
-LEVEL = int(os.environ.get("LL", 1))
-OUT_AHEAD = int(os.environ.get("OA", 16))
 
 
 @kernel
@@ -57,8 +53,7 @@ def combine(
         for columns in k.tiles(layout.dim, summed):  # a wide row would spill out of the registers
             total = k.variable(k.constant(0, summed, columns.lanes))
             valid.value = earlier
-            if OUT_AHEAD:
-                out[bag + max(2, OUT_AHEAD * 16 // layout.dim)].prefetch(columns, write=True)
+            out[bag + rows_ahead(layout.dim * dtype.itemsize, STREAM_LINES)].prefetch(columns, write=True)
             if divisor:
                 divisor.reset()
             with walk.positions(first, last) as i, walk.if_valid(i) as id:
@@ -104,13 +99,13 @@ def _gatherer(
     """Start to prefetch the chunk's rows. The result reads the row of the `id` at position `i`, and prefetches on."""
     (table,) = layout.rows(k, TableRecord(k, chunk.table).arrays)
     emitter = transform and RuleEmitter(k, transform, {})
-    distance = max(4, min(32, LINES_AHEAD * CACHE_LINE // layout.row_bytes))
+    distance = rows_ahead(layout.row_bytes, GATHER_LINES)
     with k.loop(walk.begin, k.min(walk.begin + distance, walk.end)) as i:
         for columns in k.tiles(layout.dim, layout.dtype):
-            table[walk.ids[i]].prefetch(columns, level=LEVEL)
+            table[walk.ids[i]].prefetch(columns)
 
     def gather(i: Expr, id: Expr, columns: Columns) -> Expr:
-        table[walk.ahead(i, distance)].prefetch(columns, level=LEVEL)
+        table[walk.ahead(i, distance)].prefetch(columns)
         return emitter.transform(table[id][columns], columns) if emitter else table[id][columns]
 
     return gather

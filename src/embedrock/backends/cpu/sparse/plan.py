@@ -178,7 +178,7 @@ class CpuPlan:
         source = Source(route.format, combiner, length, table.dim, self._dtype)
         kernels = {"make_keys": runs.make_keys(source=source)} if table.rule else {}
         if self._hashed_rows(table):
-            kernels["accumulate"] = hashed.accumulate(source=source, layout=layout)
+            kernels["accumulate"] = hashed.accumulate(source=source)
         return kernels
 
     def _hashed_rows(self, table: Table) -> int:

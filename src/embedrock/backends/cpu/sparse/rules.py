@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from embedrock import dtypes
-from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Columns, Expr, Kernel
+from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel
 from embedrock.backends.cpu.llvm.lowering import lower
+from embedrock.backends.cpu.sparse.prefetch import UPDATE_LINES, rows_ahead
 from embedrock.backends.cpu.sparse.records import Layout, TableRecord
 from embedrock.backends.rule import Rule
 from embedrock.risc.graph import Constant, Graph, Op, Value
@@ -14,8 +15,6 @@ from embedrock.risc.ops.structure import Broadcast, Reduce, Reshape
 
 Reader = Callable[[Columns], Expr]
 Known = dict[Value, Expr]
-LINES_AHEAD = 32
-LEVEL = 1
 _SINGLE = Columns(0, 1)
 
 
@@ -126,10 +125,14 @@ class Stepper:
     @contextmanager
     def prefetching(self, count: Expr, row_at: Callable[[Expr], Expr]) -> Iterator[Expr]:
         """A loop up to `count` that has the rows of its coming rounds on their way."""
-        k, layout = self._k, self._layout
-        distance = max(2, min(16, LINES_AHEAD * CACHE_LINE // layout.row_bytes))
+        k, distance = self._k, rows_ahead(self._layout.row_bytes, UPDATE_LINES)
         with k.loop(0, k.min(distance, count)) as i:
-            layout.prefetch(k, self._arrays, row_at(i), write=LEVEL == 1, level=LEVEL)
+            self._prefetch(row_at(i))
         with k.loop(0, count) as i:
-            layout.prefetch(k, self._arrays, row_at(k.min(i + distance, count - 1)), write=LEVEL == 1, level=LEVEL)
+            self._prefetch(row_at(k.min(i + distance, count - 1)))
             yield i
+
+    def _prefetch(self, row: Expr) -> None:
+        for array, (width, _, dtype) in zip(self._arrays, self._layout.arrays, strict=True):
+            for columns in self._k.tiles(width, dtype):
+                array[row].prefetch(columns, write=True)

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from embedrock import dtypes
-from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Columns, Expr, Field, Kernel, Record, Rows, kernel
+from embedrock.backends.cpu.llvm import Array, Columns, Expr, Field, Kernel, Record, Rows, kernel
+from embedrock.backends.cpu.sparse.prefetch import STREAM_LINES, rows_ahead
 from embedrock.backends.cpu.sparse.records import Chunk, Layout, TableRecord
 from embedrock.backends.cpu.sparse.rules import Stepper
 from embedrock.backends.cpu.sparse.terms import Source, Term, TermWalk
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, int32
-
-GRADIENT_LINES_AHEAD = 16
 
 
 class TermRecord(Record):
@@ -44,7 +43,7 @@ def make_keys(k: Kernel, address: Expr, out: Expr, terms: Expr, *, source: Sourc
             copy = Rows(k, copies, gradient_bytes, source.dtype)[bag.number]
             with k.when(copies != 0):
                 for columns in k.tiles(source.dim, source.dtype):
-                    walk.gradients[bag.number + 4].prefetch(columns)
+                    walk.gradients[bag.number + rows_ahead(gradient_bytes, STREAM_LINES)].prefetch(columns)
                     copy[columns] = bag.term.gradient[columns]
 
         def nearby(term: Term) -> Term:
@@ -96,7 +95,7 @@ def apply(k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout
     table = TableRecord(k, runs.table)
     stepper = Stepper(k, table, layout, rule, rates, counts)
     keys, terms, term_mask, last_key = Array(k, runs.keys), runs.terms, (1 << table.term_bits) - 1, runs.key_count - 1
-    distance = max(2, min(16, GRADIENT_LINES_AHEAD * CACHE_LINE // (layout.dim * dtype.itemsize)))
+    distance = rows_ahead(layout.dim * dtype.itemsize, STREAM_LINES)
 
     def term_at(i: Expr) -> Term:
         return TermRecord.at(k, terms, keys[i] & term_mask).read(dtype)
@@ -106,8 +105,7 @@ def apply(k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout
         def gradient(columns: Columns) -> Expr:
             total = k.variable(k.constant(0, dtypes.computed_in(dtype), columns.lanes))
             with k.loop(first, last) as i:
-                if GRADIENT_LINES_AHEAD:
-                    term_at(k.min(i + distance, last_key)).gradient.prefetch(columns)
+                term_at(k.min(i + distance, last_key)).gradient.prefetch(columns)
                 term = term_at(i)
                 total.value = k.multiply_add(term.gradient[columns], term.scale, total.value)
             return total.value

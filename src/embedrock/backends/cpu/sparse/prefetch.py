@@ -1,0 +1,15 @@
+"""How far ahead kernels prefetch.
+
+Distances are in cache lines, since that is what a core can have on its way at once. On the benchmark's workloads,
+halving or doubling any of them moves a step by under 5%, and leaving one out costs up to 10%.
+"""
+
+from embedrock.backends.cpu.llvm import CACHE_LINE
+
+GATHER_LINES = 64
+UPDATE_LINES = 32
+STREAM_LINES = 16  # activations and gradients, which are seldom as far away as a table's rows
+
+
+def rows_ahead(row_bytes: int, lines: int) -> int:
+    return max(2, lines * CACHE_LINE // max(row_bytes, CACHE_LINE))
