@@ -35,7 +35,7 @@ def _training_flag(text: str, default: object) -> Any:
     return _model_flag(text, default, "Training")
 
 
-Data = Annotated[list[str], typer.Argument(metavar="FILE...", help="CSV, TSV, Parquet or JSON Lines, or a folder.")]
+Data = Annotated[list[str], typer.Argument(metavar="FILE", help="CSV, TSV, Parquet or JSON Lines, or a folder.")]
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A folder that --out wrote.")]
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="Save the model and an HTML report here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")]
@@ -83,13 +83,13 @@ def train(
     cross_layers: Annotated[int | None, _model_flag("DCN-v2's cross layers.", Settings.cross_layers)] = None,
     dropout: Annotated[float | None, _model_flag("The share of hidden units dropped.", Settings.dropout)] = None,
     batch_norm: Annotated[bool | None, _model_flag("Normalise the hidden layers.", "off")] = None,
-    l2: Annotated[float | None, _model_flag("The penalty on each vector that a batch touches.", Settings.l2)] = None,
+    l2: Annotated[float | None, _model_flag("The penalty on each vector that a batch touches.", "by rows")] = None,
     optimizer: Annotated[
         str | None, _training_flag(f"For the tables: {', '.join(OPTIMIZER_RATES)}.", "Adam; FTRL for lr")
     ] = None,
     learning_rate: Annotated[float | None, _training_flag("For the dense layers.", Settings.learning_rate)] = None,
     table_rate: Annotated[float | None, _training_flag("For --optimizer.", "by optimizer")] = None,
-    linear_rate: Annotated[float | None, _training_flag("For weights beside vectors.", Settings.linear_rate)] = None,
+    linear_rate: Annotated[float | None, _training_flag("For the linear weights.", "by the column count")] = None,
     batch_size: Annotated[int | None, _training_flag("Examples in a step.", "1024; less for a small file")] = None,
     decay: Annotated[float | None, _training_flag("Scales all rates when validation stalls.", Settings.decay)] = None,
     patience: Annotated[int | None, _training_flag("Stop after this many stalled epochs.", Settings.patience)] = None,

@@ -53,7 +53,8 @@ def print_columns(to: Console, label: Mapping[str, Any], columns: Sequence[Mappi
 def print_results(results: Mapping[str, Any]) -> None:
     say(
         f"{results['model']}, {results['parameters']:,} parameters: kept epoch {results['best_epoch']} of "
-        f"{results['epochs']}, {results['examples_per_second']:,.0f} examples/s, {results['seconds']['total']:.1f} s in all"
+        f"{results['epochs']}, {results['examples_per_second']:,.0f} examples/s, "
+        f"{results['seconds']['total']:.1f} s in all"
     )
     for split in ("valid", "test"):
         if results[split]:

@@ -43,7 +43,7 @@ class Cells:
     @property
     def missing(self) -> np.ndarray:
         """Which of `values` are missing."""
-        return to_mask(self.values.is_null())
+        return to_mask(self.values.is_null()) if self.values.null_count else np.zeros(len(self.values), bool)
 
     def counts(self) -> np.ndarray:
         """How many rows hold each of `values`."""
@@ -86,7 +86,7 @@ class Chunk:
 
 def to_mask(flags: pa.BooleanArray) -> np.ndarray:
     """Arrow's booleans as NumPy's, with null as false."""
-    return np.asarray(flags.fill_null(False).to_numpy(zero_copy_only=False))
+    return np.asarray((flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False))
 
 
 def quote(text: str) -> str:

@@ -1,6 +1,6 @@
 """From training files to examples on disk. The text is parsed once; later passes read the parsed chunks back."""
 
-import hashlib
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -106,17 +106,17 @@ def _held_out(rows: np.ndarray, total: int, seed: int) -> np.ndarray:
 
 
 class _Digest:
-    """A hash of examples that does not depend on how they were cut into parts."""
+    """A checksum of examples that does not depend on how they were cut into parts."""
 
     def __init__(self) -> None:
-        self._hashes = [hashlib.sha256() for _ in range(4)]
+        self._checksums = [0, 0, 0, 0]
 
     def add(self, examples: Examples) -> None:
-        for running, array in zip(self._hashes, examples.arrays, strict=True):
-            running.update(array.ravel().data)
+        pairs = zip(examples.arrays, self._checksums, strict=True)
+        self._checksums = [zlib.crc32(array.ravel().data, running) for array, running in pairs]
 
     def hex(self) -> str:
-        return hashlib.sha256(b"".join(running.digest() for running in self._hashes)).hexdigest()[:32]
+        return "".join(f"{checksum:08x}" for checksum in self._checksums)
 
 
 class _Moments:

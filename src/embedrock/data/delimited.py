@@ -65,7 +65,7 @@ class DelimitedReader:
             )
         except pa.ArrowInvalid:
             return None
-        if table.num_rows != data.count(b"\n") or (layout.separator == " " and b"  " in data):
+        if table.num_rows != block.lines or (layout.separator == " " and b"  " in data):
             return None
         columns = [column.combine_chunks() for column in table.columns]
         ends_inside_quotes = columns[-1][-1].as_py().endswith("\n")

@@ -11,7 +11,7 @@ def _mix(x: np.ndarray) -> np.ndarray:
     """The finaliser of SplitMix64: a bijection in which every input bit reaches every output bit."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    return np.asarray(x ^ (x >> np.uint64(31)))
 
 
 def hash_rows(rows: np.ndarray, seed: int) -> np.ndarray:

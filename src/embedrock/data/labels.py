@@ -39,7 +39,7 @@ class Label:
             raise InvalidArgumentError(f"{found}, and every row needs a label. Fill it in, or remove the row.")
         if found := chunk.find(self.name, np.isnan(values)):
             raise InvalidArgumentError(f"{found}, but the label must be {expected}")
-        return values.astype(np.float32)[cells.codes]
+        return values.astype(np.float32).take(cells.codes)
 
 
 def guess_label_name(names: Sequence[str], path: str) -> str:

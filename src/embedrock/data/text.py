@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import functools
 import gzip
 import io
 import lzma
@@ -9,6 +10,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from embedrock.data.chunks import Warn
 from embedrock.errors import InvalidArgumentError
@@ -44,6 +47,10 @@ class Block:
     data: bytes
     first_line: int
 
+    @functools.cached_property
+    def lines(self) -> int:
+        return int(np.count_nonzero(np.frombuffer(self.data, np.uint8) == ord("\n")))  # far faster than bytes.count
+
 
 def decompressed(file: io.BufferedReader) -> io.BufferedReader:
     """The file's content. Compression is told by the first bytes, never by the name."""
@@ -74,8 +81,9 @@ def read_blocks(stream: io.BufferedReader, path: str, warn: Warn) -> Iterator[Bl
         end = data.rfind(b"\n") + 1
         data, rest = data[:end], data[end:]
         if data:
-            yield Block(decoder.to_utf8(data, line), line)
-            line += data.count(b"\n")
+            block = Block(decoder.to_utf8(data, line), line)
+            yield block
+            line += block.lines
 
 
 def _pieces(stream: io.BufferedReader, path: str) -> Iterator[tuple[bytes, bool]]:

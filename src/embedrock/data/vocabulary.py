@@ -6,6 +6,7 @@ MISSING, RARE, FIRST_VALUE = 0, 1, 2
 """Every table starts with a row for missing values, and one that rare and unseen values share."""
 
 BUCKETS = 32
+_FEWEST_BUCKETS, _ROWS_A_BUCKET = 4, 128  # in a small file, many buckets would each learn noise
 
 
 class Counter:
@@ -46,7 +47,8 @@ def bucket_edges(numbers: np.ndarray) -> np.ndarray:
     """
     values = np.unique(numbers)
     if len(values) > BUCKETS:
-        lasts = np.unique(np.quantile(numbers, np.arange(1, BUCKETS) / BUCKETS, method="lower"))
+        count = min(BUCKETS, max(_FEWEST_BUCKETS, len(numbers) // _ROWS_A_BUCKET))
+        lasts = np.unique(np.quantile(numbers, np.arange(1, count) / count, method="lower"))
         positions = np.searchsorted(values, lasts[lasts < values[-1]])
     else:
         positions = np.arange(len(values) - 1)

@@ -82,10 +82,22 @@ class _Functions:
     def train(
         self, variables: Variables, activations: Tensor, targets: Tensor, count: Tensor, rate: Tensor
     ) -> tuple[Variables, Tensor, Tensor]:
+        loss, statistics, gradients, gradient = self.differentiate(variables, activations, targets, count)
+        return self.update(variables, statistics, gradients, count, rate), loss, gradient
+
+    def differentiate(
+        self, variables: Variables, activations: Tensor, targets: Tensor, count: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor], Tensor]:
+        """The summed loss, the new statistics, and the gradients for the parameters and for `activations`."""
         loss_of = functools.partial(self._loss, statistics=variables["statistics"], targets=targets, key=count)
         (loss, statistics), (gradients, gradient) = value_and_grad(loss_of, (0, 1), has_aux=True)(
             variables["parameters"], activations
         )
+        return loss, statistics, gradients, gradient
+
+    def update(
+        self, variables: Variables, statistics: Tensor, gradients: Tensor, count: Tensor, rate: Tensor
+    ) -> Variables:
         step = Step(learning_rate=rate, count=risc.astype(count, np.float32))
         groups = [group for group in variables if group != "statistics"]
         rows = {
@@ -93,7 +105,7 @@ class _Functions:
             for name in gradients
         }
         updated = {group: {name: getattr(row, group) for name, row in rows.items()} for group in groups}
-        return {group: updated.get(group, statistics) for group in variables}, loss, gradient
+        return variables | updated | {"statistics": statistics}
 
     def _loss(
         self, parameters: Tensor, activations: Tensor, *, statistics: Tensor, targets: Tensor, key: Tensor

@@ -25,6 +25,10 @@ def show_metrics(metrics: Mapping[str, Any]) -> str:
     return "  ".join(f"{title} {show_metric(metrics[name])}" for name, title in METRIC_NAMES.items() if name in metrics)
 
 
+def _show_share(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
 def show_column(column: Mapping[str, Any]) -> list[str]:
     """The cells under `COLUMN_HEADINGS`."""
     used = column["kind"] != "ignored"
@@ -33,8 +37,8 @@ def show_column(column: Mapping[str, Any]) -> list[str]:
         column["kind"],
         column["reason"],
         f"{column['table_rows']:,}" if used else "",
-        f"{column['missing']:.1%}",
-        f"{column['rare']:.1%}" if used and column["kind"] != "number" else "",
+        _show_share(column["missing"]),
+        _show_share(column["rare"]) if used and column["kind"] != "number" else "",
         ", ".join(column["examples"]),
     ]
     return [printable(cell) for cell in cells]

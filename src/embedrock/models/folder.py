@@ -66,7 +66,7 @@ class RunFolder:
                 foreign.append(str(path.relative_to(self.path)))
         if foreign:
             raise InvalidArgumentError(
-                f"--out: {self.path} is not a model's folder, and already holds {foreign[0]}. Choose a new or empty one."
+                f"--out: {self.path} is not a model's folder, and holds {foreign[0]}. Choose a new or empty one."
             )
 
     def newest(self) -> Path | None:

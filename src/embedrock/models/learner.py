@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,28 +14,20 @@ from embedrock.embedding import persistence
 from embedrock.embedding.engine import Embedding
 from embedrock.models.dense import Dense
 from embedrock.models.metrics import Scored
+from embedrock.models.output import Output
 from embedrock.models.settings import Settings
 from embedrock.models.tables import Tables
 
 SECTION = "model"
 _VERSION = 1
 _PREDICTION_BATCH = 2048
-_LARGEST_LOGIT = 30  # beyond it a float64 probability would round to 1
-
-
-@dataclass(frozen=True)
-class Output:
-    """The network's output `x` stands for `offset + scale * x`: a logit, or a numeric label in any unit."""
-
-    offset: float
-    scale: float
 
 
 class Learner:
     def __init__(
         self, encoder: Encoder, settings: Settings, output: Output, device: str, engine: Embedding | None = None
     ) -> None:
-        self.encoder, self.settings, self._output = encoder, settings, output
+        self.encoder, self.settings, self.output = encoder, settings, output
         self.task = encoder.label.task
         self._tables = Tables(encoder, settings)
         self._engine = self._tables.build(device) if engine is None else engine
@@ -46,8 +37,8 @@ class Learner:
     def new(cls, encoder: Encoder, settings: Settings, mean: float, deviation: float, device: str) -> "Learner":
         """`mean` and `deviation` are those of the training labels. It starts as the best constant prediction."""
         if encoder.label.task == "regression":
-            return cls(encoder, settings, Output(mean, deviation), device)
-        learner = cls(encoder, settings, Output(0, 1), device)
+            return cls(encoder, settings, Output("regression", mean, deviation), device)
+        learner = cls(encoder, settings, Output("binary", 0, 1), device)
         learner._dense.variables["parameters"]["bias"][:] = math.log(mean / (1 - mean))
         return learner
 
@@ -57,31 +48,34 @@ class Learner:
 
     def step(self, examples: Examples, count: int, rate_scale: float) -> float:
         """Train on one batch, as step number `count` from 1. Return its summed log loss or squared error."""
-        output, batch = self._output, self._tables.batch(examples)
-        targets = ((examples.labels.astype(np.float64) - output.offset) / output.scale).astype(np.float32)
+        batch, targets = self._tables.batch(examples), self.output.targets(examples.labels)
         rate = rate_scale * self.settings.learning_rate
         loss, gradient = self._dense.step(self._engine.lookup(batch).array, targets, count, rate)
         self._engine.apply_gradients(batch, gradient, learning_rates=self._tables.rates(rate_scale))
-        return loss if self.task == "binary" else 2 * loss * output.scale**2
+        return loss if self.task == "binary" else 2 * loss * self.output.scale**2
 
-    def predict(self, parts: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The labels and the float64 predictions of each batch in turn."""
+    def predict(self, parts: Iterable[Examples]) -> Iterator[np.ndarray]:
+        """The float64 predictions of each batch in turn."""
+        return (self.output.apply(logits) for _, logits in self._logits(parts))
+
+    def score(self, parts: Iterable[Examples], *, calibrate: bool = False) -> Scored:
+        """With `calibrate`, first fit the output to these rows."""
+        labels, logits = map(np.concatenate, zip(*self._logits(parts), strict=True))
+        if calibrate:
+            self.output = self.output.calibrated(labels, logits)
+        return Scored(self.task, labels, self.output.apply(logits))
+
+    def _logits(self, parts: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for examples in in_batches(parts, _PREDICTION_BATCH):
-            activations = self._engine.lookup(self._tables.batch(examples)).array
-            values = self._output.offset + self._output.scale * self._dense.logits(activations).astype(np.float64)
-            if self.task == "binary":
-                values = 1 / (1 + np.exp(-np.clip(values, -_LARGEST_LOGIT, _LARGEST_LOGIT)))
-            yield examples.labels.copy(), values  # a view would keep its whole chunk alive
-
-    def score(self, parts: Iterable[Examples]) -> Scored:
-        return Scored(self.task, *map(np.concatenate, zip(*self.predict(parts), strict=True)))
+            logits = self._dense.logits(self._engine.lookup(self._tables.batch(examples)).array)
+            yield examples.labels.copy(), logits  # a view of the labels would keep their whole chunk alive
 
     def write(self, writer: checkpoint.Writer) -> None:
         description, lookups = self.encoder.to_stored()
         persistence.write(self._engine, writer)
         arrays = {"columns": lookups, "dense": self._dense.arrays}
         writer.add_arrays({f"{group}/{name}": array for group in arrays for name, array in arrays[group].items()})
-        parts = {"settings": dataclasses.asdict(self.settings), "output": dataclasses.asdict(self._output)}
+        parts = {"settings": dataclasses.asdict(self.settings), "output": dataclasses.asdict(self.output)}
         writer.add_section(SECTION, {"version": _VERSION, **description, **parts})
 
     @classmethod

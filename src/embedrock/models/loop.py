@@ -78,7 +78,7 @@ class Loop:
 
     def _end_epoch(self, learner: Learner, progress: Progress) -> None:
         epoch, loss = len(progress.history) + 1, progress.epoch_loss / len(self.dataset.train)
-        scored = learner.score(self.dataset.valid)
+        scored = learner.score(self.dataset.valid, calibrate=True)
         _check_finite(scored.predictions.sum(), epoch)
         valid = scored.metrics()
         train = {"logloss": loss} if learner.task == "binary" else {"rmse": math.sqrt(loss)}

@@ -53,13 +53,12 @@ def stream_predictions(model: Model, files: Paths, decimal: str | None) -> Itera
     """`Model.predict` a batch at a time, for files of any size."""
     surprises, learner, warn = Surprises(), model._learner, model._listener.warn
     examples = learner.encoder.read(model._files(files, decimal), surprises, labelled=False)
-    yield from (predictions for _, predictions in learner.predict(examples))
+    yield from learner.predict(examples)
     surprises.warn_of_strays(warn)
     if unseen := surprises.unseen:
         columns = ", ".join(f"{count:,} in {quote(name)}" for name, count in unseen.most_common(5))
-        warn(
-            f"{unseen.total():,} value(s) were unseen or rare in training: {columns}{', ...' if len(unseen) > 5 else '.'}"
-        )
+        end = ", ..." if len(unseen) > 5 else "."
+        warn(f"{unseen.total():,} value(s) were unseen or rare in training: {columns}{end}")
 
 
 def prediction_name(model: Model) -> str:

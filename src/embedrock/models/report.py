@@ -64,7 +64,9 @@ def _tag(name: str, /, *children: Element | str, **attributes: str) -> Element:
 def _summary(results: Mapping[str, Any]) -> str:
     rows = results["rows"]
     tested = f", tested on {rows['test']:,}" if rows["test"] else ""
-    return f"Trained on {rows['train']:,} rows of {printable(results['data'])}, validated on {rows['valid']:,}{tested}."
+    first, *others = map(printable, results["files"])
+    files = f"{first} and {len(others):,} more" if others else first
+    return f"Trained on {rows['train']:,} rows of {files}, validated on {rows['valid']:,}{tested}."
 
 
 def _headlines(results: Mapping[str, Any], split: str) -> list[tuple[str, str]]:

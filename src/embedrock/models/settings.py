@@ -11,10 +11,10 @@ from embedrock import arguments
 MODELS = ("lr", "fm", "deepfm", "dlrm", "dcnv2")
 
 OPTIMIZER_RATES = {
-    "Adam": 0.001,
+    "Adam": 0.002,
     "Adagrad": 0.05,
     "RowWiseAdagrad": 0.01,
-    "FTRL": 0.05,
+    "FTRL": 0.1,
     "SGD": 0.003,
     "Momentum": 0.0003,
     "AdagradMomentum": 0.01,
@@ -27,6 +27,9 @@ OPTIMIZER_RATES = {
 }
 """The optimizers that can train a table, each with a rate that suits gradients summed over a batch."""
 
+# Chosen on the validation rows of the four data sets in docs/models.md.
+_LINEAR_RATE = 0.8
+_L2_TIMES_ROWS, _LARGEST_L2 = 1000, 0.015
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 16
 _STEPS_AN_EPOCH = 12  # with fewer, early stopping would end the training of a small file before it had begun
 
@@ -49,15 +52,15 @@ class Settings:
     cross_layers: int = 3
     dropout: float = 0.0
     batch_norm: bool = False
-    l2: float = 0.003
+    l2: float | None = None  # by default less for more rows, as a prior counts for less
     optimizer: str | None = None  # by default FTRL for lr, and Adam for the rest
-    learning_rate: float = 0.001
+    learning_rate: float = 0.002
     table_rate: float | None = None  # by default the one that suits the optimizer
-    linear_rate: float = 0.05
+    linear_rate: float | None = None  # by default less where more columns add up
     batch_size: int | None = None  # by default 1024, or less for a small file
     decay: float = 0.3
     patience: int = 3
-    epochs: int = 30
+    epochs: int = 15
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -66,14 +69,18 @@ class Settings:
             if value is not None or field.default is not None:
                 object.__setattr__(self, field.name, _checked(field.name, value))
 
-    def completed(self, rows: int) -> "Settings":
-        """These settings with every default filled in, for a training set of `rows` rows."""
+    def completed(self, rows: int, features: int) -> "Settings":
+        """These settings with every default filled in, for a training set of that size."""
+        linear_rate = self.linear_rate or round(_LINEAR_RATE / math.sqrt(features), 4)
         optimizer = self.optimizer or ("FTRL" if self.model == "lr" else "Adam")
+        is_linear_ftrl = (self.model, optimizer) == ("lr", "FTRL")
         fitting = 2 ** int(math.log2(max(1, rows // _STEPS_AN_EPOCH)))
         return dataclasses.replace(
             self,
+            l2=min(_LARGEST_L2, float(f"{_L2_TIMES_ROWS / rows:.2g}")) if self.l2 is None else self.l2,
             optimizer=optimizer,
-            table_rate=self.table_rate or OPTIMIZER_RATES[optimizer],
+            table_rate=self.table_rate or (linear_rate if is_linear_ftrl else OPTIMIZER_RATES[optimizer]),
+            linear_rate=linear_rate,
             batch_size=self.batch_size or min(_LARGEST_BATCH, max(_SMALLEST_BATCH, fitting)),
         )
 

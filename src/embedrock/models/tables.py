@@ -19,7 +19,7 @@ _VECTOR_DEVIATION = 0.01
 _OPTIONS: dict[str, dict[str, Any]] = {
     "Adam": {"bias_correction": True},
     # In FTRL's usual form, lowering the rate would shrink every weight.
-    "FTRL": {"multiply_linear_by_learning_rate": True, "beta": 1.0},
+    "FTRL": {"multiply_linear_by_learning_rate": True, "beta": 5.0},
 }
 
 
@@ -58,18 +58,19 @@ class Tables:
     def _optimizer(self, group: str, tag: int) -> Optimizer:
         """The chosen optimizer trains the first group. Weights that sit beside vectors always have FTRL."""
         settings = self._settings
-        assert settings.optimizer and settings.batch_size
+        assert settings.optimizer
+        assert settings.batch_size
         name = settings.optimizer if tag == 0 else "FTRL"
         # `l2` is relative to the mean loss, as it is in the literature, but the tables see the summed one.
-        penalty = settings.l2 * settings.batch_size if group == "vectors" else None
+        penalty = settings.l2 * settings.batch_size if group == "vectors" and settings.l2 else None
         optimizer: Optimizer = getattr(optimizers, name)(
             learning_rate=DynamicLearningRate(tag=tag), l2_factor=penalty, **_OPTIONS.get(name, {})
         )
         return optimizer
 
     def rates(self, scale: float) -> list[float]:
-        assert self._settings.table_rate
-        return [scale * self._settings.table_rate, scale * self._settings.linear_rate][: len(self._groups)]
+        rates = (self._settings.table_rate, self._settings.linear_rate)
+        return [scale * rate for rate in rates[: len(self._groups)] if rate is not None]
 
     def batch(self, examples: Examples) -> Batch:
         copies = len(self._groups)

@@ -88,7 +88,7 @@ class _Run:
         advance = functools.partial(listener.progress, "encoding")
         self._dataset = prepare(files, valid, self._choices, seed=settings.seed, warn=self._warn, advance=advance)
         self._test = None if test is None else spool_labelled(test, self._dataset.encoder, self._warn)
-        self._settings = settings.completed(len(self._dataset.train))
+        self._settings = settings.completed(len(self._dataset.train), len(self._dataset.encoder.features))
         self._reading_seconds = time.perf_counter() - self._started
         listener.columns(dataclasses.asdict(self._dataset.encoder.label), _describe_columns(self._dataset))
 
@@ -163,7 +163,7 @@ class _Run:
         rows = {"valid": dataset.valid, "test": self._test or ()}
         return {
             "model": self._settings.model,
-            "data": str(self._files),
+            "files": [Path(path).name for path in self._files.paths],
             "label": dataclasses.asdict(dataset.encoder.label),
             "rows": {"train": len(dataset.train), **{split: sum(map(len, parts)) for split, parts in rows.items()}},
             "valid": progress.history[progress.best_epoch - 1]["valid"],

@@ -1,0 +1,143 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import sklearn.metrics
+from click_logs import make_rows, write
+
+import embedrock as er
+from embedrock.cli import main
+
+COMMAND = [sys.executable, "-m", "embedrock"]
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Run the command in this process, check its status, and return its standard output and error."""
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["embedrock", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        captured = capsys.readouterr()
+        assert exit.value.code == status, captured.err
+        return captured
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    write(folder / "test.csv", make_rows(200, seed=1))
+    er.train(write(folder / "train.csv", make_rows()), out=folder / "model", model="lr", epochs=2)
+    write(folder / "broken.csv", (folder / "test.csv").read_text(encoding="utf-8") + "1,2\n")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _in_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+
+def test_train_evaluate_and_predict_agree(run, tmp_path):
+    trained = run("train", "train.csv", "--test", "test.csv", "--out", tmp_path, "--epochs", 2, "--json")
+    results = json.loads(trained.out)
+    assert results["examples_per_second"] > 0
+    assert "integer id" in trained.err
+    assert "epoch  2" in trained.err
+    assert json.loads(run("evaluate", tmp_path, "test.csv", "--json").out)["auc"] == results["test"]["auc"]
+    assert f"AUC {results['test']['auc']:.4f}" in run("evaluate", tmp_path, "test.csv").out
+
+    header, *lines = run("predict", tmp_path, "test.csv").out.splitlines()
+    labels = [int(row["label"]) for row in make_rows(200, seed=1)]
+    assert header == "probability"
+    assert sklearn.metrics.roc_auc_score(labels, list(map(float, lines))) == pytest.approx(results["test"]["auc"])
+
+
+def test_every_flag_reaches_the_run(run):
+    flags = (
+        "--label user_id --categorical price,label --ignore city --multi tags=| --min-count 1 --model dcnv2 --dim 3 "
+        "--layers 5,4 --cross-layers 1 --dropout 0.1 --batch-norm --l2 0.5 --optimizer row-wise-adagrad "
+        "--learning-rate 0.01 --table-rate 0.02 --linear-rate 0.03 "
+        "--batch-size 600 --decay 0.4 --patience 7 --epochs 1 --seed 9"
+    )
+    results = json.loads(run("train", "train.csv", "train.csv", "--valid", "test.csv", *flags.split(), "--json").out)
+    assert list(results["settings"].values()) == [
+        *("dcnv2", 3, [5, 4], 1, 0.1, True, 0.5, "RowWiseAdagrad", 0.01, 0.02, 0.03, 600, 0.4, 7, 1, 9)
+    ]
+    assert [column["kind"] for column in results["columns"]] == ["integer id", "category", "ignored", "list"]
+    assert results["rows"] == {"train": 1200, "valid": 200, "test": 0}
+    assert list(results["valid"]) == ["rmse"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train absent.csv", "absent.csv does not exist"),
+        ("train train.csv --test broken.csv", "broken.csv, line 202"),
+        ("train train.csv --test test.csv broken.csv", "broken.csv would be trained on"),
+        ("train train.csv --layers wide", "--layers"),
+        ("train train.csv --epochs many", "--epochs"),
+        ("train train.csv --device cuda", "device"),
+        ("train train.csv --out test.csv", "is a file"),
+        ("train train.csv --out .", "not a model's folder"),
+        ("predict model broken.csv", "line 202"),
+        ("predict train.csv model", "it is a file"),
+        ("evaluate absent test.csv", "no such folder"),
+        ("inspect .", "manifest.json is missing"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_message(run, arguments, message):
+    out, err = run(*arguments.split(), status=2)
+    assert out == ""
+    assert message in err
+
+
+def test_text_from_a_file_stays_text_in_the_terminal(run, tmp_path):
+    name = "[red]:smile:\x1b[2J"
+    path = write(tmp_path / "data.csv", [row | {name: "x"} for row in make_rows()])
+    shown = [run("train", path, "--model", "lr", "--epochs", 1, "--out", tmp_path / "model").err]
+    shown += [run("inspect", tmp_path / "model").out, run("train", path, "--label", "y", status=2).err]
+    for text in shown:
+        assert "[red]:smile:\\x1b[2J" in text
+        assert "\x1b" not in text
+
+
+def test_inspect_shows_a_model_and_an_engine_and_finds_damage(run, tmp_path):
+    assert json.loads(run("inspect", "model", "--json").out)["model"]["settings"]["model"] == "lr"
+    table = er.TableConfig("items", vocabulary_size=1000, dim=8, optimizer=er.optimizers.Adagrad())
+    er.Embedding({"item": er.FeatureConfig(table)}).save(tmp_path)
+    assert run("inspect", tmp_path).out.splitlines()[2].split()[:3] == ["items", "1,000", "8"]
+
+    file = max(tmp_path.glob("*.safetensors"), key=lambda file: file.stat().st_size)
+    file.write_bytes(file.read_bytes()[:-1] + b"\xff")
+    assert "checksum" in run("inspect", tmp_path, status=2).err
+
+
+def test_the_demo_says_it_is_generated_and_shows_the_best_possible(run):
+    out, err = run("demo", "--rows", 5000, "--json")
+    results = json.loads(out)
+    assert "made up" in err
+    assert 0.6 < results["test"]["auc"] < results["best_possible_auc"] < 1
+
+
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
+def test_a_run_that_is_stopped_resumes(run, tmp_path, how, status):
+    arguments = ["train", "train.csv", "--model", "lr", "--patience", "1000000", "--out", str(tmp_path)]
+    with subprocess.Popen([*COMMAND, *arguments, "--epochs", "1000000"], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("epoch  3"))
+        process.send_signal(how)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == status
+    out, err = run(*arguments, "--resume", "--epochs", 3, "--json")
+    assert json.loads(out)["epochs"] >= 3
+    assert "epoch  1" not in err
+
+
+def test_predict_reads_a_pipe(folder):
+    arguments = [*COMMAND, "predict", "model", "/dev/stdin"]
+    result = subprocess.run(arguments, input=(folder / "test.csv").read_bytes(), capture_output=True, check=True)
+    assert list(map(float, result.stdout.split()[1:])) == er.Model.load("model").predict("test.csv").tolist()

@@ -1,0 +1,105 @@
+import os
+
+import pytest
+
+import embedrock as er
+from embedrock.models import training
+from embedrock.models.listener import Listener
+
+OPTIONS = {"dim": 4, "layers": [8], "dropout": 0.2, "batch_norm": True, "batch_size": 500, "epochs": 4}
+
+
+class Interrupting(Listener):
+    def __init__(self, stage, share):
+        self.moment = stage, share
+
+    def progress(self, stage, share):
+        if stage == self.moment[0] and share >= self.moment[1]:
+            raise KeyboardInterrupt
+
+
+def interrupt(log, out, stage, share, checkpoint_every=0, **options):
+    job = training.Job(log["train"], out=out, checkpoint_every=checkpoint_every, options=OPTIONS | options)
+    with pytest.raises(KeyboardInterrupt):
+        training.run(job, Interrupting(stage, share))
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(log):
+    return er.train(log["train"], **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("stage", "share", "checkpoint_every"), [("epoch 1", 0.5, 0), ("epoch 2", 1, 0), ("epoch 3", 0.5, 300)]
+)
+def test_a_resumed_run_has_the_bits_of_an_uninterrupted_one(
+    log, tmp_path, uninterrupted, stage, share, checkpoint_every
+):
+    interrupt(log, tmp_path, stage, share, checkpoint_every)
+    resumed = er.train(log["train"], out=tmp_path, resume=True)
+    assert resumed.results["history"] == uninterrupted.results["history"]
+    assert resumed.predict(log["test"]).tolist() == uninterrupted.predict(log["test"]).tolist()
+    assert not (tmp_path / "unfinished").exists()
+
+
+def test_a_finished_run_resumes_for_more_epochs(log, tmp_path, uninterrupted):
+    er.train(log["train"], out=tmp_path, **OPTIONS | {"epochs": 1})
+    assert (
+        er.train(log["train"], out=tmp_path, resume=True, epochs=4).results["history"]
+        == uninterrupted.results["history"]
+    )
+
+
+def test_resuming_with_other_rows_or_settings_is_refused_and_loses_nothing(log, tmp_path):
+    interrupt(log, tmp_path, "epoch 2", 0.5)
+    with pytest.raises(er.InvalidArgumentError, match="not the training rows"):
+        er.train(log["valid"], out=tmp_path, resume=True)
+    with pytest.raises(er.InvalidArgumentError, match="has --dim 4, not 8"):
+        er.train(log["train"], out=tmp_path, resume=True, dim=8)
+    with pytest.warns(UserWarning, match="has not finished"):
+        assert len(er.Model.load(tmp_path).predict(log["test"])) == 400
+
+
+def test_resuming_nothing_starts_afresh_and_says_so(log, tmp_path):
+    with pytest.warns(UserWarning, match="no run to resume"):
+        er.train(log["train"], out=tmp_path / "new", resume=True, model="lr", epochs=1)
+
+
+def test_a_failed_run_leaves_the_earlier_model_whole(log, tmp_path):
+    before = er.train(log["train"], out=tmp_path, model="lr", epochs=1).predict(log["test"])
+    interrupt(log, tmp_path, "epoch 3", 0.5)
+    assert er.Model.load(tmp_path).predict(log["test"]).tolist() == before.tolist()
+
+
+def test_a_run_that_fails_at_once_leaves_no_folder(log, tmp_path):
+    with pytest.raises(er.InvalidArgumentError):
+        er.train(log["train"], out=tmp_path / "new", label="sold")
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["thesis.txt", "report.html", "manifest.json", "unfinished/notes.txt", "unfinished/best/x"]
+)
+def test_out_never_overwrites_a_folder_that_is_not_a_model(log, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(er.InvalidArgumentError, match="not a model's folder"):
+        er.train(log["train"], out=tmp_path)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / name]
+
+
+def test_a_saved_engine_is_not_a_model(log, tmp_path):
+    er.Embedding({"item": er.FeatureConfig(er.TableConfig("items", vocabulary_size=3, dim=2))}).save(tmp_path)
+    with pytest.raises(er.InvalidArgumentError, match="not a model's folder"):
+        er.train(log["train"], out=tmp_path)
+    with pytest.raises(er.InvalidArgumentError, match="tables alone"):
+        er.Model.load(tmp_path)
+
+
+def test_two_runs_cannot_share_a_folder(log, tmp_path):
+    class Rival(Listener):
+        def epoch(self, record):
+            er.train(log["train"], out=tmp_path)
+
+    with pytest.raises(er.InvalidArgumentError, match="Another run"):
+        training.run(training.Job(log["train"], out=tmp_path, options={"model": "lr"}), Rival())
