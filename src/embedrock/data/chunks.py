@@ -50,7 +50,7 @@ class Cells:
         return np.bincount(self.codes, minlength=len(self.values))
 
     def take(self, rows: np.ndarray) -> "Cells":
-        return Cells(self.values, self.codes[rows])
+        return Cells(self.values, self.codes.take(rows))
 
     def texts(self) -> pa.StringArray:
         return self.values.take(self.codes)

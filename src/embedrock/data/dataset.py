@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from embedrock.data.fitting import ColumnChoices, ColumnSummary, fit_encoder
 from embedrock.data.hashing import hash_rows
 from embedrock.data.storage import ShuffledStore, Spool
 from embedrock.errors import InvalidArgumentError
+
+Part = TypeVar("Part", Chunk, Examples)
 
 _HELD_OUT = 10  # without validation files, one row of every ten in a run serves
 
@@ -48,22 +51,30 @@ def prepare(
         raise InvalidArgumentError(f"{train} has {rows} row(s) of data{needed}.")
     visited = 0
 
-    def split() -> Iterator[tuple[Chunk, np.ndarray]]:
+    def revisit() -> Iterator[Chunk]:
         nonlocal visited
-        start = 0
         for chunk in parsed:
-            yield chunk, _held_out(start + np.arange(len(chunk)), rows, seed) & (valid is None)
-            start, visited = start + len(chunk), visited + 1
+            visited += 1
             advance(visited / (3 * len(parsed)))
+            yield chunk
+
+    def split(parts: Iterable[Part]) -> Iterator[tuple[Part, np.ndarray]]:
+        """Each part, and which of its rows are for validation."""
+        start = 0
+        for part in parts:
+            yield part, _held_out(start + np.arange(len(part)), rows, seed) & (valid is None)
+            start += len(part)
+
+    def training_chunks() -> Iterator[Chunk]:
+        return (chunk.take(np.flatnonzero(~held)) for chunk, held in split(revisit()))
 
     train_rows = rows - (rows // _HELD_OUT if valid is None else 0)
-    encoder, summaries = fit_encoder(lambda: (chunk.take(~held) for chunk, held in split()), train_rows, choices, warn)
+    encoder, summaries = fit_encoder(training_chunks, train_rows, choices, warn)
 
     row_bytes = 4 * sum(16 if column.kind == "list" else 1 for column in encoder.features) + 4  # a guess for lists
     store, held_out = ShuffledStore(train_rows * row_bytes, seed + 1), Spool[Examples]()
     surprises, digest, moments = Surprises(), _Digest(), _Moments()
-    for chunk, held in split():
-        examples = encoder.encode(chunk, surprises)
+    for examples, held in split(encoder.encode(revisit(), surprises)):
         if held.any():
             held_out.append(examples.take(np.flatnonzero(held)))
             examples = examples.take(np.flatnonzero(~held))

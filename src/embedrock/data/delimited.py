@@ -124,4 +124,4 @@ class DelimitedReader:
             if not repeats.any():
                 return chunk
         self._warn(f"{self._path}, line {chunk.places[repeats.argmax()]}: skipped a repeat of the header.")
-        return chunk.take(~repeats)
+        return chunk.take(np.flatnonzero(~repeats))

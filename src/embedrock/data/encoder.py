@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from embedrock.data.files import Files
 from embedrock.data.hashing import hash_text
 from embedrock.data.labels import Label
 from embedrock.data.numbers import read_numbers
+from embedrock.data.parallel import map_ahead
 from embedrock.data.vocabulary import FIRST_VALUE, MISSING, RARE, find_buckets, find_keys
 
 
@@ -25,6 +26,11 @@ class Surprises:
     unseen: collections.Counter[str] = field(default_factory=collections.Counter)
     strays: collections.Counter[str] = field(default_factory=collections.Counter)
     first_stray: dict[str, str] = field(default_factory=dict)
+
+    def merge(self, later: "Surprises") -> None:
+        self.unseen += later.unseen
+        self.strays += later.strays
+        self.first_stray = later.first_stray | self.first_stray
 
     def warn_of_strays(self, warn: Warn) -> None:
         for name, count in self.strays.items():
@@ -49,9 +55,15 @@ class Encoder:
     def read(self, files: Files, surprises: Surprises, *, labelled: bool) -> Iterator[Examples]:
         """Encode files as they are read. Without `labelled`, the labels are not needed and come back as zeros."""
         names = [column.name for column in self.features] + [self.label.name] * labelled
-        return (self.encode(chunk, surprises) for chunk in files.read(names, self.label.name))
+        return self.encode(files.read(names, self.label.name), surprises)
 
-    def encode(self, chunk: Chunk, surprises: Surprises) -> Examples:
+    def encode(self, chunks: Iterable[Chunk], surprises: Surprises) -> Iterator[Examples]:
+        for examples, met in map_ahead(self._encode_chunk, chunks):
+            surprises.merge(met)
+            yield examples
+
+    def _encode_chunk(self, chunk: Chunk) -> tuple[Examples, Surprises]:
+        surprises = Surprises()
         labels = self.label.read(chunk) if self.label.name in chunk.columns else np.zeros(len(chunk), np.float32)
         singles = [column for column in self.features if column.kind != "list"]
         lists = [column for column in self.features if column.kind == "list"]
@@ -65,9 +77,8 @@ class Encoder:
             row[:], listed = self._encode_lists(chunk, column, surprises)
             items.append(listed)
         by_example = np.arange(lengths.size).reshape(lengths.shape).T.ravel()
-        return Examples(
-            labels, ids.T.copy(), lengths.T.copy(), take_runs(np.concatenate(items), lengths.ravel(), by_example)
-        )
+        listed = take_runs(np.concatenate(items), lengths.ravel(), by_example)
+        return Examples(labels, ids.T.copy(), lengths.T.copy(), listed), surprises
 
     def _encode_numbers(self, chunk: Chunk, column: Column, surprises: Surprises) -> np.ndarray:
         cells, numbers = chunk.columns[column.name], read_numbers(chunk, column.name)

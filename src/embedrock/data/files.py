@@ -93,7 +93,7 @@ class Files:
             else:
                 first = first or f"{chunk.path}, {chunk.unit} {chunk.places[blank.argmax()]}"
                 skipped += int(blank.sum())
-                chunk = chunk.take(~blank)
+                chunk = chunk.take(np.flatnonzero(~blank))
             yield chunk
         if skipped:
             self._warn(f"{first}: skipped a row with no values ({skipped:,} in all).")

@@ -15,6 +15,7 @@ from embedrock.data.hashing import hash_rows
 from embedrock.data.inference import infer_column, is_row_number
 from embedrock.data.labels import Label, guess_label_name, infer_label
 from embedrock.data.numbers import guess_numbers, read_numbers
+from embedrock.data.parallel import map_ahead
 from embedrock.data.vocabulary import Counter, bucket_edges
 from embedrock.errors import InvalidArgumentError
 
@@ -72,10 +73,14 @@ def fit_encoder(
     samples = _draw_samples(chunks(), share)
     label = _choose_label(label_name, samples.pop(label_name), flagged, choices.positive)
     tallies = [_Tally(_choose(name, sample, flagged.get(name), rows, warn)) for name, sample in samples.items()]
-    for chunk, sampled in _with_sampled_rows(chunks(), share):
-        label.read(chunk)  # fail on a bad label before any more work is done
-        for tally in tallies:
-            tally.add(chunk, sampled)
+
+    def count(part: tuple[Chunk, np.ndarray]) -> list[_Counted]:
+        label.read(part[0])  # fail on a bad label before any more work is done
+        return [_count(tally.column, *part) for tally in tallies]
+
+    for counted in map_ahead(count, _with_sampled_rows(chunks(), share)):
+        for tally, addition in zip(tallies, counted, strict=True):
+            tally.add(addition)
 
     columns, lookups, summaries = [], {}, {}
     for tally in tallies:
@@ -147,6 +152,30 @@ def _draw_samples(chunks: Iterable[Chunk], share: float) -> dict[str, Cells]:
     return {name: Cells.of(pa.concat_arrays(texts)) for name, texts in parts.items()}
 
 
+@dataclass(frozen=True)
+class _Counted:
+    """One column of one chunk."""
+
+    missing: int
+    numbers: np.ndarray | None = None  # of the sampled rows
+    keys: tuple[np.ndarray, np.ndarray] | None = None  # and the count of each
+
+
+def _count(column: Column, chunk: Chunk, sampled: np.ndarray) -> _Counted:
+    cells = chunk.columns[column.name]
+    counts = cells.counts()
+    missing = int(counts[cells.missing].sum())
+    if column.kind == "ignored":
+        return _Counted(missing)
+    if column.kind == "number":
+        return _Counted(missing, numbers=read_numbers(chunk, column.name)[cells.codes[sampled]])
+    if column.separator:
+        cells, lengths = split_lists(cells.values, column.separator)
+        counts = np.bincount(cells.codes, np.repeat(counts, lengths), len(cells.values)).astype(np.int64)
+    present = (counts > 0) & ~cells.missing
+    return _Counted(missing, keys=(keys_of(cells, column.kind)[present], counts[present]))
+
+
 class _Tally:
     """Gathers what one column's lookup and summary are made from."""
 
@@ -156,18 +185,12 @@ class _Tally:
         self._counter = Counter()
         self._numbers: list[np.ndarray] = []
 
-    def add(self, chunk: Chunk, sampled: np.ndarray) -> None:
-        column, cells = self.column, chunk.columns[self.column.name]
-        counts = cells.counts()
-        self._missing += int(counts[cells.missing].sum())
-        if column.kind == "number":
-            self._numbers.append(read_numbers(chunk, column.name)[cells.codes[sampled]])
-        elif column.kind != "ignored":
-            if column.separator:
-                cells, lengths = split_lists(cells.values, column.separator)
-                counts = np.bincount(cells.codes, np.repeat(counts, lengths), len(cells.values)).astype(np.int64)
-            present = (counts > 0) & ~cells.missing
-            self._counter.add(keys_of(cells, column.kind)[present], counts[present])
+    def add(self, counted: _Counted) -> None:
+        self._missing += counted.missing
+        if counted.numbers is not None:
+            self._numbers.append(counted.numbers)
+        if counted.keys is not None:
+            self._counter.add(*counted.keys)
 
     def finish(self, rows: int, sample: Cells, min_count: int) -> tuple[Column, np.ndarray, ColumnSummary]:
         column = self.column

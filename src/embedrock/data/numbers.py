@@ -12,6 +12,7 @@ from embedrock.errors import InvalidArgumentError
 MOSTLY = 0.95
 """A column is numeric if this share of its filled cells are numbers; the rest are stray words."""
 
+_LETTER = "[a-df-zA-DF-Z]"
 _DECORATION = r"^[$€£¥]\s*|\s*[%$€£¥]$"
 _ACCOUNTING_MINUS = r"^\((.*)\)$|^(.*)-$"
 _GROUPING = r"(\d)[ '\x{2019}](\d{3})"
@@ -24,6 +25,7 @@ def _pattern(mark: str, group: str) -> str:
 
 def _readings(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
     """Each value read with a decimal point, and with a decimal comma; NaN where it cannot be read that way."""
+    values = pc.if_else(pc.match_substring_regex(values, _LETTER), None, values)  # spares words the slower patterns
     values = pc.replace_substring(pc.replace_substring_regex(values, _DECORATION, ""), "\u2212", "-")
     values = pc.replace_substring_regex(values, _ACCOUNTING_MINUS, r"-\1\2")
     for _ in range(2):  # matches cannot overlap, so one pass takes every other gap
@@ -50,6 +52,7 @@ def _marks_shown(point: np.ndarray, comma: np.ndarray) -> set[str]:
 def guess_numbers(values: pa.StringArray) -> np.ndarray:
     """Each value as a float64, or NaN. `1,234` gets either of its readings: this is for telling a column's type."""
     try:
+        _cast(values[:100])  # Arrow tries every value before it fails, and a failure is slow
         return _cast(values)
     except pa.ArrowInvalid:
         point, comma = _readings(values)

@@ -1,0 +1,26 @@
+"""Work on several chunks at once. Arrow and NumPy release the interpreter's lock for most of it."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from embedrock.backends.threads import get_num_threads
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_THREADS = 4  # each holds a chunk in memory
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `map`, with results and errors in order. Unlike an executor's own, it reads only a few items ahead."""
+    threads = min(get_num_threads(), _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        pending: collections.deque[Future[R]] = collections.deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
