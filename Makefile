@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/embedrock demo
 
 test: .venv/installed-test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 -m slow

@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,9 +13,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=["cpu", "reference"])
-def device(request):
-    return request.param
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before torch can import Triton
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", action="append", help="Run the tests that take a device on this one.")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", metafunc.config.getoption("device") or ["cpu", "reference"])
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ from embedrock.embedding import initializers
 from embedrock.embedding.batch import Activations, Batch, Ragged
 from embedrock.embedding.config import FeatureConfig, QuantizationConfig, TableConfig
 from embedrock.embedding.engine import Embedding
+from embedrock.embedding.keys import DynamicKeys
 from embedrock.errors import Error, InvalidArgumentError
 from embedrock.optimizers.base import DynamicLearningRate
 from embedrock.risc.autodiff import grad, value_and_grad
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Activations",
     "Batch",
+    "DynamicKeys",
     "DynamicLearningRate",
     "Embedding",
     "Error",

@@ -43,7 +43,7 @@ def use_every_kind_of_kernel():
 def kernels_in_use():
     found, load = set(), jit._load
 
-    def record(source, **statics):
+    def record(source, /, **statics):
         found.add((source, tuple(statics.items())))
         return load(source, **statics)
 
