@@ -41,8 +41,8 @@ def chain() -> list[Row]:
 def products() -> list[Row]:
     def one(a: np.ndarray, b: np.ndarray) -> list[Row]:
         program, tensors = er.compile(risc.matmul, a, b), (torch.from_numpy(a), torch.from_numpy(b))
-        np.testing.assert_allclose(program(a, b), a @ b, atol=1e-3)
-        sides = {"ours": lambda _: program(a, b), "torch": lambda _: torch.matmul(*tensors), "NumPy": lambda _: a @ b}
+        np.testing.assert_allclose(program(a, b), torch.matmul(*tensors), atol=1e-3)
+        sides = {"ours": lambda _: program(a, b), "torch": lambda _: torch.matmul(*tensors)}
         return compared(f"`{list(a.shape)} @ {list(b.shape)}`", medians(sides, calls=10, rounds=3))
 
     shapes = [((4096, 416), (416, 256)), ((4096, 27, 16), (4096, 16, 27)), ((1536, 1536), (1536, 1536))]
@@ -120,7 +120,7 @@ def compiling() -> list[Row]:
     def timed(what: str, function, *args) -> Row:
         start = time.perf_counter()
         er.compile(function, *args)
-        return [what, milliseconds(time.perf_counter() - start), "", ""]
+        return [what, f"{time.perf_counter() - start:.2f} s", "", ""]
 
     x = normal(1000)
     er.compile(risc.negative, x)  # loads LLVM

@@ -55,6 +55,7 @@ CASES = {
     "sort": (lambda x: risc.sort(x, 0), (4, 3)),
     "sort descending": (lambda x: risc.sort(x, descending=True), (2, 5)),
     "matmul": (risc.matmul, (2, 1, 3, 4), (3, 4, 2)),
+    "matmul of transposes": (lambda x, y: x.T @ y.T, (3, 2), (4, 3)),
     "matmul of vectors": (lambda x, y, z: x @ y @ z, (3,), (2, 3, 4), (4,)),
     "cholesky": (lambda a: risc.cholesky(well_conditioned(a)), (2, 4, 4)),
     **{

@@ -8,7 +8,7 @@ from embedrock import dtypes
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Op, Tensor, TensorType, Value
 from embedrock.risc.ops.elementwise import Select
-from embedrock.risc.ops.layout import Bitcast, Concat, filled
+from embedrock.risc.ops.layout import Bitcast, Concat, Transpose, filled
 from embedrock.risc.ops.structure import Reshape
 
 _BLAS_DTYPES = dtypes.FLOATS - dtypes.HALVES
@@ -40,7 +40,11 @@ class Matmul(Op):
         return np.empty(shape, a.dtype) if 0 in shape else a @ b  # NumPy would visit each empty matrix
 
     def vjp(self, cotangent: Value, result: Value, a: Value, b: Value) -> tuple[Value, Value]:
-        return self(cotangent, b.mT), self(a.mT, cotangent)
+        return self._laid_out_like(a, cotangent, b.mT), self._laid_out_like(b, a.mT, cotangent)
+
+    def _laid_out_like(self, operand: Value, x: Value, y: Value) -> Tensor:
+        """`x @ y`. For a transposed operand it is a transpose too, so that the two cancel and no element moves."""
+        return self(y.mT, x.mT).mT if isinstance(operand.op, Transpose) else self(x, y)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def loop(
     order = sorted(range(len(shape)), key=lambda axis: -(abs(guide.strides[axis]) or math.inf))
     axes = merge_axes([(shape[axis], tuple(view.strides[axis] for view in views)) for axis in order])
     axes = axes or [(1, tuple(view.dtype.itemsize for view in views))]
-    gathers = any(isinstance(view, Addresses) for view in reads)
+    gathers = any(isinstance(view, Addresses) for view in reads)  # which LLVM does only for vectors
     return _steps(axes, views[: len(reads)], instructions, outputs, is_scalar=math.prod(shape) == 1 and not gathers)
 
 
@@ -61,10 +61,8 @@ def total(partials: View, target: View, reduction: str) -> list[Native]:
 
 def prepare_total(target: View, reduction: str) -> None:
     """Compile `total` now, so that a larger batch, which needs it, does not wait for LLVM."""
-    body = Body(
-        2, (Load(target.dtype, Walk.CONTIGUOUS),), (), (Store(0, target.dtype, Walk.CONTIGUOUS, reduction, (0,)),)
-    )
-    fused_loop(body=body)
+    load, store = Load(target.dtype, Walk.CONTIGUOUS), Store(0, target.dtype, Walk.CONTIGUOUS, reduction, (0,))
+    fused_loop(body=Body(rank=2, loads=(load,), instructions=(), stores=(store,)))
 
 
 def _steps(

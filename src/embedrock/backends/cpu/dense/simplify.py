@@ -75,9 +75,7 @@ class _Builder:
                 return make(Cast(x.dtype), make(op, make(Cast(dtypes.float32), x)))
             case Matmul(), [a, b] if 1 in (a.shape[-1], b.shape[-1]):
                 return self._thin_product(a, b)
-            case Pad(shape, region), [x, fill] if all(
-                positions.step == 1 or len(positions) < 2 for positions in region
-            ):
+            case Pad(shape, region), [x, fill] if all(r.step == 1 or len(r) < 2 for r in region):
                 return self._bordered(x, fill, shape, region)
             case Gather(axis, 0), [x, Value(op=Constant(indices))] if _can_pick(x.shape, axis, indices):
                 return make(Pick(), x, make(Constant(indices.astype(np.int64))))
@@ -94,9 +92,8 @@ class _Builder:
         if np.count_nonzero(sources >= 0) < len(indices):
             return None
         picked = self.make(Pick(), x, self.make(Constant(sources.clip(0))))
-        return self.make(
-            Select(), self.make(Constant(sources >= 0)), picked, self.make(Constant(np.zeros((), x.dtype)))
-        )
+        zero = self.make(Constant(np.zeros((), x.dtype)))
+        return self.make(Select(), self.make(Constant(sources >= 0)), picked, zero)
 
     def _filled(self, type: TensorType, fill: np.ndarray) -> Value:
         return self.make(Broadcast(type.shape), self.make(Constant(np.array(fill))))
