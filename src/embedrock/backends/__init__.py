@@ -2,18 +2,38 @@
 
 import functools
 import importlib
+import os
+import sys
+from typing import Any, cast
 
 from embedrock import arguments
+from embedrock.backends.devices import Device, DeviceArray
 from embedrock.backends.protocol import Backend
+from embedrock.errors import InvalidArgumentError
 
-DEVICES = ("cpu", "reference")
+DEVICES = ("cpu", "cuda", "reference")
 
 
 def get_backend(device: str) -> Backend:
     return _load(arguments.choice("device", device, DEVICES))
 
 
+def device_of(x: Any) -> Device | None:
+    """The back end whose memory holds `x`, if that is a device's. For Triton's interpreter, any tensor is."""
+    is_tensor = isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+    if type(x) is DeviceArray or (is_tensor and (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1")):
+        return cast(Device, _load("cuda"))
+    return None
+
+
 @functools.cache
 def _load(device: str) -> Backend:
-    backend: Backend = importlib.import_module(f"{__name__}.{device}.backend").create()
+    try:
+        backend: Backend = importlib.import_module(f"{__name__}.{device}.backend").create()
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "triton"):
+            raise
+        raise InvalidArgumentError(
+            f"device={device!r} needs {error.name}, which is not installed. Install Embedrock with its `cuda` extra."
+        ) from None
     return backend

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 
 from embedrock import dtypes
-from embedrock.backends.protocol import Backend, Bags
+from embedrock.backends.protocol import Backend, Bags, Buffer
 from embedrock.dtypes import DType
 
 
@@ -68,15 +68,26 @@ def _dtype(torch_dtype: Any) -> DType:
     return dtypes.as_dtype(str(torch_dtype).removeprefix("torch."))
 
 
-@runtime_checkable
+def contiguous(array: Buffer) -> Buffer:
+    return DeviceArray(array.tensor.contiguous()) if type(array) is DeviceArray else np.ascontiguousarray(array)
+
+
+def stand_in(array: DeviceArray) -> np.ndarray:
+    """An array of the same dtype and shape that takes no memory, for checks that look at nothing else."""
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+
+
 class Device(Backend, Protocol):
     """A back end that is not `on_host`. Wherever it takes a buffer it also takes a NumPy array, which it copies."""
 
     def adopt(self, x: Any) -> Any:
         """A tensor of this device as a `DeviceArray` of the same memory, and anything else as it is."""
 
-    def bags_of(self, indices: Any, segment_ids: Any, count: int, *, sort: bool) -> Bags:
+    def place(self, array: Buffer) -> DeviceArray:
+        """A buffer as it is, or a copy on the device of a NumPy array."""
+
+    def bags_of(self, indices: Buffer, segment_ids: Buffer, count: int, *, sort: bool) -> Bags:
         """A bag of `indices` for each of `count` segments. If the ids are bad, a plan will reject the bags."""
 
-    def unique(self, indices: Any) -> tuple[DeviceArray, DeviceArray]:
+    def unique(self, indices: Buffer) -> tuple[DeviceArray, DeviceArray]:
         """As `np.unique` with its inverse."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedrock import arguments, dtypes
-from embedrock.backends.devices import DeviceArray
+from embedrock.backends.devices import DeviceArray, contiguous
 from embedrock.backends.protocol import Backend, Bags, Buffer, Format
 from embedrock.dtypes import DType, float32, int64
 from embedrock.embedding.batch import AnyBatch, Batch, Ragged
@@ -114,11 +114,7 @@ def _vector(what: str, x: Any, allowed: frozenset[DType]) -> Buffer:
     if array.ndim != 1:
         advice = " Bags of several ids go in an er.Ragged." if what == "ids" and array.ndim > 1 else ""
         raise InvalidArgumentError(f"{what} must be a vector, but have shape {list(array.shape)}.{advice}")
-    return _contiguous(array)
-
-
-def _contiguous(array: Buffer) -> Buffer:
-    return DeviceArray(array.tensor.contiguous()) if type(array) is DeviceArray else np.ascontiguousarray(array)
+    return contiguous(array)
 
 
 def as_array(what: str, x: Any, allowed: frozenset[DType] = _FLOAT32) -> np.ndarray:
@@ -151,7 +147,7 @@ def read_gradient(what: str, x: Any, shape: tuple[int, ...]) -> Buffer:
     array = read_floats(what, x, shape)
     if array.ndim > 2:
         array = array.reshape(shape[0], shape[1] * shape[2])
-    return array if array.strides[1] == float32.itemsize else _contiguous(array)
+    return array if array.strides[1] == float32.itemsize else contiguous(array)
 
 
 def read_out(out: Any, shape: tuple[int, int], inputs: Inputs) -> Buffer:

@@ -1,10 +1,13 @@
 """The segment functions: their argument checks, in the order that makes the first fault the one reported."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from embedrock import dtypes
+from embedrock.backends import device_of
+from embedrock.backends.devices import DeviceArray, stand_in
 from embedrock.backends.protocol import Combiner
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
@@ -60,7 +63,7 @@ def reduce(combiner: Combiner, data: Any, indices: Any, segment_ids: Any, num_se
             "segment_ids decide the result's shape, so pass them as a constant, or pass num_segments."
         )
     else:
-        rows = max(int(segment_ids[-1]) + 1, 0) if len(segment_ids) else 0
+        rows = max(int(np.asarray(segment_ids[-1])) + 1, 0) if len(segment_ids) else 0
         cause = f"segment_ids[{len(segment_ids) - 1}] = {rows - 1}"
     return _call(SegmentReduce(combiner, rows, must_ascend=True), cause, data, indices, segment_ids)
 
@@ -76,10 +79,17 @@ def spread_sparsely(combiner: Combiner, grad: Any, indices: Any, segment_ids: An
     bound = _size("dense_output_dim0", bound)
     if isinstance(indices, Value):
         raise InvalidArgumentError("indices decide the result's shape, so they must be a constant.")
-    Ids(indices, bound, np.zeros(0, int), 0, must_ascend=False).check()
-    unique, places = _unique(indices)
+    unique: Tensor
+    places: Tensor
+    if device := device_of(grad):
+        unique, places = device.unique(indices)
+        if len(unique) and not 0 <= (ends := np.asarray(unique[[0, -1]]).tolist())[0] <= ends[1] < bound:
+            Ids(indices, bound, np.zeros(0, int), 0, must_ascend=False).check()
+    else:
+        Ids(indices, bound, np.zeros(0, int), 0, must_ascend=False).check()
+        unique, places = _unique(indices)
     op = SegmentSpread(combiner, len(unique), must_ascend=False)
-    return _call(op, "indices", grad, places, segment_ids), unique
+    return _call(op, "indices", grad, places, segment_ids), unique.tensor if device else unique
 
 
 def _unique(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -97,16 +107,29 @@ def _unique(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _operands(name: str, x: Any, allowed: frozenset[DType], indices: Any, segment_ids: Any) -> tuple[Tensor, ...]:
-    x, indices, segment_ids = (
-        tensor(name, x, allowed),
-        index_tensor("indices", indices, 1),
-        index_tensor("segment_ids", segment_ids, 1),
-    )
+    """If any is a device's tensor, all become buffers of that device."""
+    x = _checked(tensor, name, x, allowed)
+    indices = _checked(index_tensor, "indices", indices, 1)
+    segment_ids = _checked(index_tensor, "segment_ids", segment_ids, 1)
     if x.ndim == 0:
         raise InvalidArgumentError(f"{name} is {TensorType.of(x)}, but must have rank 1 or more.")
     if indices.shape != segment_ids.shape:
         raise InvalidArgumentError(f"There are {indices.size} indices but {segment_ids.size} segment_ids.")
-    return x, indices, segment_ids
+    operands = x, indices, segment_ids
+    if DeviceArray not in (kinds := set(map(type, operands))):
+        return operands
+    if any(issubclass(kind, Value) for kind in kinds):
+        raise InvalidArgumentError("A traced function cannot hold a device's tensor. Pass it as an argument.")
+    return tuple(map(next(filter(None, map(device_of, operands))).place, operands))
+
+
+def _checked(check: Callable[..., Tensor], name: str, x: Any, expected: Any) -> Tensor:
+    if type(x) is np.ndarray or (device := device_of(x)) is None or type(x := device.adopt(x)) is not DeviceArray:
+        return check(name, x, expected)
+    if x.tensor.requires_grad:
+        raise InvalidArgumentError(f"{name} requires a gradient, but torch cannot differentiate this op. Detach it.")
+    check(name, stand_in(x), expected)
+    return x
 
 
 def _size(name: str, x: Any) -> int:
@@ -122,4 +145,6 @@ def _call(op: SegmentOp, cause: str, x: Tensor, indices: Tensor, segment_ids: Te
         if not isinstance(indices, Value) and not isinstance(segment_ids, Value):
             op.ids(x.shape[0], indices, segment_ids).check()  # a bad id is the likelier cause
         raise
+    if type(x) is DeviceArray and (device := device_of(x)):
+        return op.run(device, x, indices, segment_ids).tensor
     return op(x, indices, segment_ids)

@@ -1,24 +1,26 @@
 """The two id vectors of a segment op, and what they must satisfy."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
-from embedrock.backends.protocol import Backend, Bags, RejectedBags
+from embedrock.backends.devices import Device
+from embedrock.backends.protocol import Backend, Bags, Buffer, RejectedBags
 from embedrock.errors import InvalidArgumentError
 
 
 @dataclass(frozen=True)
 class Ids:
-    indices: np.ndarray
+    indices: Buffer
     rows: int
-    segment_ids: np.ndarray
+    segment_ids: Buffer
     segments: int
     must_ascend: bool
 
     def check(self) -> None:
         """Name the first fault, if there is one. Kernels find faults sooner, so this is off the usual path."""
-        ids = self.segment_ids
+        ids = np.asarray(self.segment_ids)
         _check_range("segment_ids", ids, 2**63)
         if self.must_ascend:
             for i in np.flatnonzero(ids[1:] < ids[:-1])[:1] + 1:
@@ -26,10 +28,13 @@ class Ids:
                     f"segment_ids[{i}] = {ids[i]} is below segment_ids[{i - 1}] = {ids[i - 1]}: they must be sorted."
                 )
         _check_range("segment_ids", ids, self.segments)
-        _check_range("indices", self.indices, self.rows)
+        _check_range("indices", np.asarray(self.indices), self.rows)
 
     def bags(self, backend: Backend) -> tuple[Bags, np.ndarray | None]:
         """A bag for each segment. If most are empty, only the others get one, and are named beside the bags."""
+        if not backend.on_host:  # to choose between the ways below would be to wait for the device
+            device = cast(Device, backend)
+            return device.bags_of(self.indices, self.segment_ids, self.segments, sort=not self.must_ascend), None
         indices, ids = np.ascontiguousarray(self.indices), np.ascontiguousarray(self.segment_ids)
         if self.segments <= 8 * len(ids):
             try:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from embedrock.backends import get_backend
-from embedrock.backends.protocol import Backend, Bags, Combiner, RejectedBags, Route, Table
+from embedrock.backends.devices import contiguous
+from embedrock.backends.protocol import Backend, Bags, Buffer, Combiner, RejectedBags, Route, Table
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
@@ -32,14 +33,16 @@ class SegmentOp(Op):
     def evaluate(self, x: np.ndarray, indices: np.ndarray, segment_ids: np.ndarray) -> np.ndarray:
         return self.run(get_backend("cpu"), x, indices, segment_ids)
 
-    def run(self, backend: Backend, x: np.ndarray, indices: np.ndarray, segment_ids: np.ndarray) -> np.ndarray:
+    def run(self, backend: Backend, x: Buffer, indices: Buffer, segment_ids: Buffer) -> Buffer:
         ids, shape = self.ids(len(x), indices, segment_ids), (self.rows, *x.shape[1:])
         if x.size == 0 or indices.size == 0 or self.rows == 0:
             ids.check()
-            return np.zeros(shape, x.dtype)
+            if backend.on_host:
+                return np.zeros(shape, x.dtype)
+            return backend.zeros(1, math.prod(shape), x.dtype).reshape(shape)
         matrix = x.reshape(len(x), math.prod(x.shape[1:]))
-        if matrix.strides[1] != matrix.itemsize:
-            matrix = np.ascontiguousarray(matrix)
+        if matrix.strides[1] != x.dtype.itemsize:
+            matrix = contiguous(matrix)
         try:
             return self._compute(backend, matrix, *ids.bags(backend)).reshape(shape)
         except RejectedBags:

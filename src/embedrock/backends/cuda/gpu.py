@@ -1,0 +1,114 @@
+"""The one module that knows whether kernels run on a GPU or in Triton's interpreter."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from embedrock import dtypes, machine
+from embedrock.backends.devices import DeviceArray
+from embedrock.dtypes import DType
+from embedrock.errors import InvalidArgumentError
+from embedrock.locks import Lock
+
+# As Triton's own functions were built when it was imported, whatever the environment has said since.
+INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+OPTIONS = {"enable_fp_fusion": False}  # so that a table's first values have the same bits on every device
+
+
+def torch_type(dtype: DType) -> torch.dtype:
+    result: torch.dtype = getattr(torch, dtype.name)
+    return result
+
+
+def triton_type(dtype: DType) -> Any:
+    return tl.int1 if dtype == dtypes.bool_ else getattr(tl, dtype.name)
+
+
+class Gpu:
+    """torch's current CUDA device. Work goes on the calling thread's current stream there."""
+
+    def __init__(self) -> None:
+        if triton.knobs.runtime.interpret != INTERPRETED:
+            raise InvalidArgumentError("TRITON_INTERPRET was changed after Triton was imported. Set it beforehand.")
+        if not INTERPRETED and not torch.cuda.is_available():
+            why = "finds no NVIDIA GPU" if torch.version.cuda else "was built without CUDA"
+            raise InvalidArgumentError(
+                f"device='cuda' needs a GPU, but torch {torch.__version__} {why}. Use device='cpu'. To test without "
+                "a GPU, set TRITON_INTERPRET=1, which runs the same kernels slowly on the CPU."
+            )
+        self.device = torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device())
+        self._interpreter = Lock()  # it keeps its state in globals
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Surrounds any launches: Triton uses the thread's current device, whichever holds the tensors."""
+        if INTERPRETED:
+            with self._interpreter, np.errstate(all="ignore"), torch.no_grad():
+                yield
+        else:
+            with torch.cuda.device(self.device), torch.no_grad():
+                yield
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if all(grid):
+            kernel[grid](*arguments, **constants, **OPTIONS)
+
+    def available_memory(self) -> int:
+        if INTERPRETED:
+            return machine.available_memory()
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
+    def empty(self, *shape: int, dtype: DType) -> torch.Tensor:
+        try:
+            return torch.empty(shape, dtype=torch_type(dtype), device=self.device)
+        except torch.OutOfMemoryError:
+            raise InvalidArgumentError(
+                f"An array of {dtype.name}{list(shape)} does not fit in the {self.available_memory():,} bytes that "
+                f"are free on {self.device}."
+            ) from None
+
+    def adopt(self, x: Any) -> Any:
+        if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.device.type != self.device.type:
+            return x
+        if x.device != self.device:
+            raise InvalidArgumentError(f"A tensor is on {x.device}, but this process computes on {self.device}.")
+        return DeviceArray(x.resolve_conj().resolve_neg())
+
+    def tensor(self, x: np.ndarray | DeviceArray) -> torch.Tensor:
+        """The tensor of a buffer, or a copy on the device of an array."""
+        if isinstance(x, DeviceArray):
+            return x.tensor  # type: ignore[no-any-return]
+        array = np.require(x, requirements="CAW")
+        if min(array.strides, default=0) < 0 or array.size <= 1:  # NumPy ignores the stride of an axis of size 1
+            array = array.copy()
+        host = torch.from_numpy(array.view(np.int16) if x.dtype == dtypes.bfloat16 else array)
+        return host.view(torch_type(x.dtype)).to(self.device, copy=True)
+
+    def send(self, *records: np.ndarray) -> Sequence[torch.Tensor]:
+        """Copy some small int64 arrays to the device in one transfer, without waiting for it."""
+        sizes = [record.size + record.size % 2 for record in records]  # Triton compiles anew for each alignment
+        words = torch.empty(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=not INTERPRETED)
+        host = words.numpy()
+        for record, start in zip(records, itertools.accumulate(sizes, initial=0), strict=False):
+            host[start : start + record.size] = record.ravel()
+        return words.to(self.device, non_blocking=True).split_with_sizes(sizes)
+
+    def fetch(self, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
+        """Start a copy to the host. The function returned waits for that copy, but not for any later work."""
+        host = tensor.to("cpu", non_blocking=True, copy=True)
+        if INTERPRETED:
+            return host.numpy
+        copied = torch.cuda.current_stream(self.device).record_event()
+
+        def wait() -> np.ndarray:
+            copied.synchronize()
+            return host.numpy()
+
+        return wait

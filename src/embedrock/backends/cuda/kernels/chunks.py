@@ -1,0 +1,31 @@
+"""How a long sum is shared among lanes.
+
+A lookup sums the terms of each bag, and an update those of each row. Either way the terms lie in one list, which is
+cut at the multiples of `CHUNK`. A first pass gives a lane to each chunk that lies wholly within one sum. The lane that
+owns the sum then adds the loose terms at its two ends, and one subtotal for each chunk between. The order of addition
+depends on the batch alone, so results repeat bit for bit.
+"""
+
+import triton
+import triton.language as tl
+
+CHUNK = tl.constexpr(128)
+
+
+@triton.jit
+def whole_chunks(begin, end):
+    """The first chunk within each range, and how many there are."""
+    first = (begin + CHUNK - 1) // CHUNK
+    return first, tl.maximum(end // CHUNK - first, 0)
+
+
+@triton.jit
+def add_subtotals(total, subtotals, first, count, columns, WIDTH: tl.constexpr):
+    """`subtotals` has a row of `WIDTH` for each chunk."""
+    longest, step = tl.max(count), tl.full((), 0, tl.int64)
+    while step < longest:
+        for i in tl.static_range(8):  # so that several loads are in flight
+            rows = subtotals + (first + step + i) * WIDTH
+            total += tl.load(rows[:, None] + columns, mask=(step + i < count)[:, None], other=0)
+        step += 8
+    return total

@@ -1,0 +1,109 @@
+"""Arithmetic that Triton lacks, or by default only approximates.
+
+Transcendental functions go through float64. Those of libdevice would be faster, but the interpreter cannot run them.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def narrow(x, TYPE: tl.constexpr):
+    """To the nearest value of `TYPE`, with ties to even."""
+    if tl.bfloat16 == TYPE:  # by hand, because the interpreter's conversion truncates
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+        rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(TYPE)
+    return result
+
+
+@triton.jit
+def saturate(x, TYPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr):
+    """A float as an integer from `LOW` to `HIGH`, and NaN as 0."""
+    wide = x.to(tl.float64)
+    below, above = wide <= tl.full((), LOW * 1.0, tl.float64), wide >= tl.full((), HIGH + 1.0, tl.float64)
+    inside = tl.where(below | above | (x != x), 0, x).to(TYPE)
+    return tl.where(below, tl.full((), LOW, TYPE), tl.where(above, tl.full((), HIGH, TYPE), inside))
+
+
+@triton.jit
+def divide(x, y):
+    if x.dtype == tl.float32:
+        x, y = tl.broadcast(x, y)
+        result = tl.div_rn(x, y)
+    else:
+        result = x / y
+    return result
+
+
+@triton.jit
+def sqrt(x):
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def expm1(x):
+    """Kahan's: the rounding error of `u` cancels in the quotient."""
+    u = tl.exp(x)
+    return tl.where(u == 1, x, tl.where(tl.abs(x) > 1, u - 1, (u - 1) * x / tl.log(u)))
+
+
+@triton.jit
+def log1p(x):
+    u = 1 + x
+    return tl.where(u == 1, x, tl.where(x > 1, tl.log(u), tl.log(u) * x / (u - 1)))
+
+
+@triton.jit
+def tanh(x):
+    t = expm1(-2 * tl.abs(x))
+    return tl.where(x < 0, t, -t) / (t + 2)
+
+
+@triton.jit
+def softplus(x):
+    return tl.where(x > 0, x, 0) + log1p(tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def power(x, y):
+    size = tl.where((y == 0) | (tl.abs(x) == 1), 1, tl.exp(y * tl.log(tl.abs(x))))
+    whole = tl.floor(y) == y
+    odd = whole & (tl.floor(y / 2) != y / 2)
+    undefined = (x < 0) & (x > -float("inf")) & ~whole
+    return tl.where(undefined, float("nan"), tl.where((x < 0) & odd, -size, size))
+
+
+@triton.jit
+def floor_divmod(x, y):
+    """Python's `divmod`. As in NumPy, dividing integers by zero gives zeros."""
+    if x.dtype.is_floating():
+        rest = x % y
+        quotient = tl.where(y == 0, x / y, tl.floor((x - rest) / y + 0.5))
+    else:
+        divisor = tl.where(y == 0, 1, y)
+        quotient, rest = tl.where(y == 0, 0, x // divisor), x % divisor
+    too_high = (rest != 0) & ((rest < 0) != (y < 0))
+    return tl.where(too_high, quotient - 1, quotient), tl.where(too_high, rest + y, rest)
+
+
+@triton.jit
+def right_shift(x, count):
+    LAST: tl.constexpr = x.dtype.primitive_bitwidth - 1
+    within = (count >= 0) & (count <= LAST)
+    return tl.where(within, x >> tl.where(within, count, 0), x >> LAST >> 1)
+
+
+@triton.jit
+def row_max(x, inside):
+    """Along each row, over the columns `inside` it. A NaN wins, which in `tl.max` it does not."""
+    filled = tl.where(inside, x, tl.min(x, 1, keep_dims=True))
+    return (tl.max(filled, 1, keep_dims=True) + tl.sum(tl.where(filled != filled, x, 0), 1, keep_dims=True)).to(x.dtype)
+
+
+@triton.jit
+def row_min(x, inside):
+    filled = tl.where(inside, x, tl.max(x, 1, keep_dims=True))
+    return (tl.min(filled, 1, keep_dims=True) + tl.sum(tl.where(filled != filled, x, 0), 1, keep_dims=True)).to(x.dtype)

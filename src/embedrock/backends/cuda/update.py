@@ -1,0 +1,150 @@
+"""Updates: list a term for each id, sort all terms by row, then one launch for all tables that share a rule."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from embedrock import dtypes
+from embedrock.backends.cuda import tiling
+from embedrock.backends.cuda.gpu import Gpu, triton_type
+from embedrock.backends.cuda.kernels import records as field
+from embedrock.backends.cuda.kernels.chunks import CHUNK
+from embedrock.backends.cuda.kernels.update import list_terms, rewrite_rows, step_rows
+from embedrock.backends.cuda.plan import Call, CudaPlan, Routes
+from embedrock.backends.cuda.printing import print_rule
+from embedrock.backends.cuda.tiling import Tiling, vector_of
+from embedrock.backends.protocol import Bags, Buffer, Route, Table
+from embedrock.backends.rule import Rule
+from embedrock.dtypes import DType, int32, int64
+from embedrock.errors import InvalidArgumentError
+
+MAX_WHOLE_ROW = 16_384  # columns that one program can hold
+
+
+class Terms(NamedTuple):
+    """The arguments of `step_rows` that describe the sorted terms."""
+
+    keys: torch.Tensor
+    order: torch.Tensor
+    sources: torch.Tensor
+    scales: torch.Tensor
+    bounds: torch.Tensor
+    run_of: torch.Tensor
+    run_starts: torch.Tensor
+
+
+class Group:
+    """Tables that one kernel serves: they have the same rule, and so the same dim, and store the same dtypes."""
+
+    def __init__(self, gpu: Gpu, rule: Rule, tables: Sequence[Table], first_keys: Sequence[int]) -> None:
+        self.rule, self.printed = rule, print_rule(rule, _stored(tables[0]))
+        if self.printed.whole_rows and rule.dim > MAX_WHOLE_ROW:
+            raise InvalidArgumentError(
+                f"On a GPU, an optimizer that sums over a row or keeps one value for it allows a dim of at most "
+                f"{MAX_WHOLE_ROW}, but a table has {rule.dim}."
+            )
+        self._constants = gpu.tensor(self.printed.constants) if self.printed.constants.size else None
+        constants = 0 if self._constants is None else self._constants.data_ptr()
+        self._numbers, self.rows = [table.number for table in tables], max(table.rows for table in tables)
+        self._records = np.array(
+            [
+                [table.rows, table.dim, first_key, 0, 0, table.key, constants]
+                + [word for array in table.arrays for word in (array.tensor.data_ptr(), array.tensor.stride(0))]
+                for table, first_key in zip(tables, first_keys, strict=True)
+            ],
+            np.int64,
+        )
+        self.vector = vector_of(array for table in tables for array in table.arrays if array.shape[1] == rule.dim)
+
+    def records(self, rates: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        records = self._records.copy()
+        records[:, field.RATE.value] = rates[self._numbers].view(np.int32)
+        records[:, field.STEP_COUNT.value] = counts[self._numbers]
+        return records
+
+    def tiling(self, count: int) -> Tiling:
+        return Tiling.of(count, self.rule.dim, whole_rows=self.printed.whole_rows)
+
+
+def _stored(table: Table) -> tuple[DType, ...]:
+    return tuple(array.dtype for array in table.arrays)
+
+
+def rewrite(gpu: Gpu, table: Table, rule: Rule, rows: range, learning_rate: float, count: int) -> None:
+    group, numbers = Group(gpu, rule, [table], [0]), table.number + 1
+    record = group.records(np.full(numbers, learning_rate, np.float32), np.full(numbers, count))
+    cut, total = group.tiling(len(rows)), triton_type(dtypes.computed_in(rule.inputs.gradient.dtype))
+    constants = {"RULE": group.printed.function, "TOTAL": total, "VECTOR": group.vector, **cut.constants}
+    with gpu.current():
+        arguments = gpu.send(record, np.array([rows.start, rows.step, len(rows)]))
+        gpu.launch(rewrite_rows, cut.grid(len(rows), 1), *arguments, **constants)
+
+
+class UpdatePlan(CudaPlan):
+    def __init__(self, gpu: Gpu, routes: Sequence[Route], dtype: DType) -> None:
+        alike: dict[tuple[Rule, tuple[DType, ...]], list[Table]] = defaultdict(list)
+        for table in dict.fromkeys(route.table for route in routes):
+            if table.rule is not None:
+                alike[table.rule, _stored(table)].append(table)
+        tables = [table for members in alike.values() for table in members]
+        self._edges = np.cumsum([0, *(table.rows for table in tables)])
+        first_keys = dict(zip(tables, self._edges.tolist(), strict=False))
+        self._groups = [Group(gpu, rule, own, [first_keys[t] for t in own]) for (rule, _), own in alike.items()]
+        self._key = int32 if self._edges[-1] < 2**31 else int64  # a radix sort takes time by the bit
+        self._vector = vector_of((), (route.column for route in routes))
+        self._divides = any(
+            route.combiner != "sum" and (route.format.offsets is not None or route.format.weighted) for route in routes
+        )
+        super().__init__(gpu, Routes(routes, dtype, [first_keys.get(route.table, -1) for route in routes]))
+
+    def update(self, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray) -> None:
+        records = [group.records(rates, counts) for group in self._groups]
+        with self._gpu.current():
+            call = Call(self._gpu, self._routes, parts, gradients, self._edges, *records)
+            edges, *sent = call.others
+            terms = self._sorted_terms(call, edges[: len(self._edges)])
+            vector = min(self._vector, vector_of(call.matrices))
+            for group, on_host, tables in zip(self._groups, records, sent, strict=True):
+                self._step(call, group, tables, on_host.shape, terms, min(vector, group.vector))
+                terms = terms._replace(bounds=terms.bounds[len(on_host) :])
+            call.finish()
+
+    def _sorted_terms(self, call: Call, edges: torch.Tensor) -> Terms:
+        gpu, routes, count = self._gpu, self._routes, len(self._routes.records)
+        gradient, divisors = triton_type(routes.dtype), None
+        if self._divides:
+            divisors = gpu.empty(count * call.size + 1, dtype=routes.total)
+            call.combine(range(count), 1, divisors, ROW=gradient, TRANSFORM=None, VECTOR=1)
+
+        # An id that does not count keeps a key past all rows. So does one extra term, which ends the last run.
+        size = call.id_count + 1
+        keys = gpu.empty(size, dtype=self._key).fill_(int(self._edges[-1]))
+        sources, scales = gpu.empty(size, dtype=int64), gpu.empty(size, dtype=routes.total)
+        cut = Tiling.of(call.largest_part)
+        arguments = call.records, call.status, divisors, keys, sources, scales
+        grid = cut.looping_grid(call.largest_part, count)
+        gpu.launch(list_terms, grid, *arguments, **routes.types, GRADIENT=gradient, LANES=cut.lanes)
+
+        keys, order = torch.sort(keys, stable=True)
+        run_of = torch.cumsum(keys != keys.roll(1), 0)
+        run_starts = torch.searchsorted(run_of, torch.arange(size + 1, device=gpu.device))
+        return Terms(keys, order, sources, scales, torch.searchsorted(keys, edges.to(keys.dtype)), run_of, run_starts)
+
+    def _step(
+        self, call: Call, group: Group, tables: torch.Tensor, shape: tuple[int, ...], terms: Terms, vector: int
+    ) -> None:
+        gpu, chunks, every_row = self._gpu, call.id_count // CHUNK.value, group.rule.every_row
+        subtotals = gpu.empty(chunks + 1, group.tiling(1).width, dtype=self._routes.total)
+        shared = {"TABLE_WORDS": shape[1], "GRADIENT": triton_type(self._routes.dtype), "VECTOR": vector}
+        shared["UNROLL"] = tiling.UNROLL
+        rows = group.rows if every_row else min(group.rows, call.id_count)
+        for count, constants in (
+            (chunks, {"CHUNKS": True, "RULE": None, "EVERY_ROW": False}),
+            (rows, {"CHUNKS": False, "RULE": group.printed.function, "EVERY_ROW": every_row}),
+        ):
+            cut = group.tiling(count)
+            grid = cut.looping_grid(count, shape[0])
+            gpu.launch(step_rows, grid, tables, call.status, *terms, subtotals, **constants, **shared, **cut.constants)
