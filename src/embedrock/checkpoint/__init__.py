@@ -11,10 +11,10 @@ This layer knows nothing of tables. docs/checkpoint-format.md describes what is 
 """
 
 from embedrock.checkpoint.folder import StorageError, exists
-from embedrock.checkpoint.manifest import MANIFEST, VERSION, StoredArray
+from embedrock.checkpoint.manifest import MANIFEST, VERSION, StoredArray, StoredFile
 from embedrock.checkpoint.reader import Reader, reading
 from embedrock.checkpoint.tensor_file import Stream, chunks
-from embedrock.checkpoint.writer import Writer, writing
+from embedrock.checkpoint.writer import Writer, write_file, writing
 
 __all__ = [
     "MANIFEST",
@@ -22,10 +22,12 @@ __all__ = [
     "Reader",
     "StorageError",
     "StoredArray",
+    "StoredFile",
     "Stream",
     "Writer",
     "chunks",
     "exists",
     "reading",
+    "write_file",
     "writing",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from embedrock import machine
 from embedrock.checkpoint import folder, manifest
 from embedrock.checkpoint.manifest import MANIFEST, Manifest, StoredArray, Unreadable
 from embedrock.checkpoint.tensor_file import TensorFile, bytes_of
@@ -20,6 +21,8 @@ class Reader:
         self.path = path
         self.sections: Mapping[str, Any] = contents.sections
         self.arrays: Mapping[str, StoredArray] = contents.arrays
+        self.identity = min(files, default="")
+        """The same for two readers only if they have opened the same save, whose random name its files carry."""
         self._files = files
         self._latest_file: TensorFile | None = None
 
@@ -52,6 +55,17 @@ class Reader:
                 out = bytes_of(rows)[(first - start) * array.row_bytes : (last - start) * array.row_bytes]
                 self._use(file).read_into(out, offset)
         return rows
+
+    def mapped(self, name: str) -> np.ndarray:
+        """The array where it lies in its file. One in several pieces lies nowhere whole, and is read instead."""
+        array = self.array(name)
+        if len(array.pieces) != 1:
+            machine.check_fits(array.shape, array.dtype.itemsize, f"Joining the pieces of {name!r}")
+            return self.read(name)
+        with _refusals(self.path):
+            file = self._use(array.pieces[0].file)
+            data = file.map(file.locate(name, array, len(array.rows)), array.nbytes)
+        return data.view(array.dtype).reshape(array.shape)
 
     def verify(self) -> None:
         """Check every byte of every file, without keeping any."""

@@ -1,6 +1,7 @@
 """Saving. New files go beside the old ones, and renaming the manifest switches from one set to the other."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from embedrock.checkpoint import folder, manifest, tensor_file
-from embedrock.checkpoint.manifest import MANIFEST, SAFETENSORS_DTYPES, Manifest, Piece, Unreadable
+from embedrock.checkpoint.manifest import MANIFEST, SAFETENSORS_DTYPES, Manifest, Piece, StoredFile, Unreadable
 from embedrock.checkpoint.tensor_file import Stream
 from embedrock.errors import InvalidArgumentError
 
@@ -21,6 +22,7 @@ class Writer:
         self.path = path
         self._prefix = folder.new_prefix()
         self._manifest = Manifest()
+        self._numbers = itertools.count()
 
     def add_section(self, name: str, content: Any) -> None:
         """Put JSON data in the manifest. NaN and infinity are not JSON."""
@@ -33,9 +35,18 @@ class Writer:
         streams = {name: self._as_stream(name, array) for name, array in arrays.items()}
         if not streams:
             return
-        file = f"{self._prefix}{len(self._manifest.files):05d}.safetensors"
+        file = self.reserve_file()
+        self.adopt_file(file, write_file(self.path, file, streams), streams)
+
+    def reserve_file(self) -> str:
+        """The name for a file of this save. Another process may `write_file` it, as long as the save is open."""
+        return f"{self._prefix}{next(self._numbers):05d}.safetensors"
+
+    def adopt_file(self, file: str, stored: StoredFile, streams: Mapping[str, Stream]) -> None:
+        """Make a written file part of the checkpoint. `streams` say which rows it holds, and are not read."""
         with _saving(self.path):
-            self._manifest.files[file] = tensor_file.write(self.path / file, streams)
+            os.close(os.open(self.path / file, os.O_RDONLY))  # its writer may have meant another machine's folder
+        self._manifest.files[file] = stored
         for name, stream in streams.items():
             array = self._manifest.arrays.setdefault(name, stream.array)
             array.pieces.append(Piece(file, stream.held.start, stream.held.stop))
@@ -108,6 +119,13 @@ def writing(path: folder.AnyPath) -> Iterator[Writer]:
         stack.callback(writer._sweep)
         yield writer
         writer._commit()
+
+
+def write_file(path: folder.AnyPath, file: str, streams: Mapping[str, Stream]) -> StoredFile:
+    """Write a file whose name was reserved in the save that is open in the folder `path`."""
+    path = folder.as_folder(path)
+    with _saving(path):
+        return tensor_file.write(path / file, streams)
 
 
 def _saving(path: Path) -> contextlib.AbstractContextManager[None]:

@@ -1,30 +1,24 @@
 """An engine in a checkpoint: its configuration and counts as a section, its tables and slots as arrays."""
 
-import dataclasses
-import math
+import contextlib
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from embedrock import arguments, checkpoint, dtypes, tpu_config
-from embedrock import optimizers as built_in_optimizers
-from embedrock.embedding import initializers
-from embedrock.embedding.config import FeatureConfig, QuantizationConfig, TableConfig
+from embedrock import arguments, checkpoint, tpu_config
+from embedrock.embedding import stored
+from embedrock.embedding.config import FeatureConfig, TableConfig, dtype_name
 from embedrock.embedding.engine import Embedding
-from embedrock.embedding.tables import Table
+from embedrock.embedding.storage import Mapped, Storage, storage_in
+from embedrock.embedding.stored import Form
+from embedrock.embedding.stored_values import custom_classes, decode_fields, encode_fields, is_built_in
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
-from embedrock.optimizers.base import DynamicLearningRate
 
 SECTION = "embedding"
-
-# The only classes that a checkpoint can name, besides those passed to `restore`.
-_BUILT_IN: dict[str, type] = {
-    **{name: getattr(module, name) for module in (built_in_optimizers, initializers) for name in module.__all__},
-    **{known.__name__: known for known in (DynamicLearningRate, QuantizationConfig)},
-}
+ChooseRows: TypeAlias = Callable[[Mapping[str, FeatureConfig]], Mapping[str, range] | None]
 
 
 def save(engine: Embedding, path: str | os.PathLike[str]) -> None:
@@ -32,83 +26,128 @@ def save(engine: Embedding, path: str | os.PathLike[str]) -> None:
         write(engine, writer)
 
 
+def export(engine: Embedding, path: str | os.PathLike[str], dtype: str | None) -> None:
+    forms = exported_forms(engine, dtype)
+    with checkpoint.writing(path) as writer:
+        check_replaceable_by_export(path)
+        write(engine, writer, forms)
+
+
+def exported_forms(engine: Embedding, dtype: str | None) -> dict[str, Form]:
+    name = None if dtype is None else dtype_name(dtype, stored.EXPORT_DTYPES)
+    return {table: Form.exported(found.config, name) for table, found in engine._tables.items()}
+
+
+def check_replaceable_by_export(path: str | os.PathLike[str]) -> None:
+    if checkpoint.exists(path):
+        with checkpoint.reading(path) as reader:
+            if any(entry["config"].get("optimizer") for entry in reader.sections.get(SECTION, {}).get("tables", ())):
+                raise InvalidArgumentError(
+                    f"{reader.path} holds a checkpoint that training can continue from, which an export would "
+                    "replace. Choose another folder."
+                )
+
+
 def restore(
-    path: str | os.PathLike[str], *, optimizers: Sequence[type[Optimizer]] = (), device: str = "cpu"
+    path: str | os.PathLike[str],
+    *,
+    optimizers: Sequence[type[Optimizer]],
+    device: str,
+    read_only: bool,
+    directory: str | os.PathLike[str] | None,
 ) -> Embedding:
+    if arguments.flag("read_only", read_only) and directory is not None:
+        raise InvalidArgumentError("With read_only=True the rows stay in the checkpoint's files, so give no directory.")
+    storage = storage_in(directory)
     with checkpoint.reading(path) as reader:
-        return read(reader, optimizers=optimizers, device=device)
+        if read_only:
+            return read_mapped(reader, device)
+        return read(reader, optimizers=optimizers, device=device, storage=storage)
 
 
-def write(engine: Embedding, writer: checkpoint.Writer) -> None:
+def write(engine: Embedding, writer: checkpoint.Writer, forms: Mapping[str, Form] | None = None) -> None:
     """Add the engine to a save in progress. Other threads wait meanwhile, so that it is the state of one step."""
     with engine._tables.lock:
-        writer.add_section(SECTION, _describe(engine))
-        writer.add_arrays(
-            {
-                _array_name(table, slot): _stream(table, slot)
-                for table in engine._tables.values()
-                for slot in table.widths
-            }
-        )
+        writer.add_section(SECTION, describe(engine, engine.dropped_ids, forms))
+        writer.add_arrays(streams(engine, forms))
 
 
-def read(reader: checkpoint.Reader, *, optimizers: Sequence[type[Optimizer]] = (), device: str = "cpu") -> Embedding:
-    """The engine in an open checkpoint."""
-    custom, section = _custom_classes(optimizers), reader.section(SECTION)
+def streams(engine: Embedding, forms: Mapping[str, Form] | None = None) -> dict[str, checkpoint.Stream]:
+    """This process's rows of each table and of its slots, under their names in a checkpoint."""
+    if engine._keyed:
+        engine._tables.storage.check_keys_readable()
+    return {
+        array: stream
+        for name, form in (forms or _own_forms(engine)).items()
+        for array, stream in stored.streams(engine._tables[name], form).items()
+    }
+
+
+def read(
+    reader: checkpoint.Reader,
+    *,
+    optimizers: Sequence[type[Optimizer]] = (),
+    device: str = "cpu",
+    choose_rows: ChooseRows = lambda features: None,
+    storage: Storage | None = None,
+) -> Embedding:
+    """The engine in an open checkpoint. Only the rows that `choose_rows` names are read, by default all."""
+    custom, section = custom_classes(optimizers), reader.section(SECTION)
+    with _refusing_malformed(reader):
+        forms, features = _decode_configs(custom, **section)
+        engine = _rebuild(features, device, choose_rows(features), storage, section)
+    for name, table in engine._tables.items():
+        stored.check_arrays(reader, table, forms[name])
+    for name, table in engine._tables.items():
+        stored.fill_keys(reader, table, forms[name])
+        stored.fill_rows(reader, table, forms[name])
+    return engine
+
+
+def read_mapped(reader: checkpoint.Reader, device: str) -> Embedding:
+    """As `read`, but the tables are frozen, and their parameters stay in the checkpoint's files."""
+    section = reader.section(SECTION)
+    with _refusing_malformed(reader):
+        frozen = [entry | {"config": entry["config"] | {"optimizer": None}} for entry in section["tables"]]
+        section = section | {"tables": frozen, "tpu_config_text": None}
+        forms, features = _decode_configs({}, **section)
+    storage = Mapped({name: stored.mapped(reader, form) for name, form in forms.items()})
+    held = {name: range(max(form.rows_in(reader), 1)) for name, form in forms.items()}
+    with _refusing_malformed(reader):
+        engine = _rebuild(features, device, held, storage, section)
+    for name, table in engine._tables.items():
+        stored.fill_keys(reader, table, forms[name])
+    return engine
+
+
+@contextlib.contextmanager
+def _refusing_malformed(reader: checkpoint.Reader) -> Iterator[None]:
     try:
-        engine = _rebuild(custom, device, **section)
+        yield
     except InvalidArgumentError as error:
         raise reader.error(str(error).rstrip(".")) from None
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise reader.error(f"its section {SECTION!r} is malformed, or from a newer release ({error!r})") from error
-    for table in engine._tables.values():
-        _check_arrays(reader, table)
-    for table in engine._tables.values():
-        for slot in table.widths:
-            name = _array_name(table, slot)
-            for start, stop in checkpoint.chunks(reader.arrays[name].rows, reader.arrays[name].row_bytes):
-                table.write(slot, range(start, stop), reader.read(name, start, stop))
-    return engine
 
 
-def _array_name(table: Table, slot: str) -> str:
-    return "/".join(("tables", table.config.name, slot))  # a format string would spell a string enum by its class
+def _own_forms(engine: Embedding) -> dict[str, Form]:
+    return {name: Form(table.config) for name, table in engine._tables.items()}
 
 
-def _shape(table: Table, slot: str) -> tuple[int, int]:
-    return table.config.vocabulary_size, table.widths[slot]
-
-
-def _stream(table: Table, slot: str) -> checkpoint.Stream:
-    return checkpoint.Stream(dtypes.float32, _shape(table, slot), lambda *rows: table.read(slot, range(*rows)))
-
-
-def _check_arrays(reader: checkpoint.Reader, table: Table) -> None:
-    """A slot that is missing or left over means that the optimizer is not the one that was saved."""
-    name, prefix = table.config.name, _array_name(table, "")
-    stored = [array.removeprefix(prefix) for array in reader.arrays if array.rpartition("/")[0] + "/" == prefix]
-    if set(stored) != set(table.widths):
-        raise reader.error(f"table {name!r} needs the arrays {list(table.widths)}, but was saved with {stored}")
-    for slot in table.widths:
-        array = reader.arrays[prefix + slot]
-        if (array.dtype, array.shape) != (dtypes.float32, _shape(table, slot)):
-            raise reader.error(
-                f"{slot!r} of table {name!r} must be float32{list(_shape(table, slot))}, "
-                f"but was saved as {array.dtype}{list(array.shape)}"
-            )
-
-
-def _describe(engine: Embedding) -> dict[str, Any]:
-    tables, dropped = engine._tables, engine.dropped_ids
-    used = (type(table.config.optimizer) for table in tables.values() if table.config.optimizer)
-    _custom_classes([optimizer for optimizer in used if not _is_built_in(optimizer)])
+def describe(engine: Embedding, dropped: Mapping[str, int], forms: Mapping[str, Form] | None = None) -> dict[str, Any]:
+    """The section: all but the rows. `forms` are those of an export."""
+    tables, tpu = engine._tables, None if forms else engine._tpu_config
+    forms = forms or _own_forms(engine)
+    used = (type(form.config.optimizer) for form in forms.values() if form.config.optimizer)
+    custom_classes([optimizer for optimizer in used if not is_built_in(optimizer)])
     return {
         "seed": engine._seed,
         "tables": [
             {
-                "config": _encode_fields(table.config, f"Table {name!r}: "),
+                "config": encode_fields(forms[name].config, f"Table {name!r}: "),
                 "step_count": int(tables.counts[table.number]),
                 "latest_learning_rate": float(tables.latest_rates[table.number]),
+                **({"quantization_bits": forms[name].bits} if forms[name].bits else {}),
             }
             for name, table in tables.items()
         ],
@@ -116,124 +155,49 @@ def _describe(engine: Embedding) -> dict[str, Any]:
             {
                 "name": name,
                 "table": feature.table.name,
-                "config": _encode_fields(feature, f"Feature {name!r}: ", without="table"),
+                "config": encode_fields(feature, f"Feature {name!r}: ", without="table"),
                 "dropped_ids": dropped.get(name, 0),
             }
             for name, feature in engine.features.items()
         ],
-        "tpu_config_text": engine._tpu_config and engine._tpu_config.text,
+        "tpu_config_text": tpu and tpu.text,
     }
 
 
-def _rebuild(
-    custom: dict[str, type], device: str, /, *, seed: int, tables: Any, features: Any, tpu_config_text: str | None
-) -> Embedding:
-    """The inverse of `_describe`, with rows of zeros. Entries become keywords, so an unknown one is an error."""
+def _decode_configs(
+    custom: dict[str, type], /, *, seed: int, tables: Any, features: Any, tpu_config_text: str | None
+) -> tuple[dict[str, Form], dict[str, FeatureConfig]]:
+    """Entries become keywords, so an unknown one is an error."""
 
-    def table_config(config: Any, step_count: int, latest_learning_rate: float) -> TableConfig:
-        return TableConfig(**_decode_fields(config, custom))
+    def form(config: Any, step_count: int, latest_learning_rate: float, quantization_bits: int | None = None) -> Form:
+        table = TableConfig(**decode_fields(config, custom))
+        if quantization_bits is not None and (table.optimizer or quantization_bits not in stored.BITS.values()):
+            raise ValueError(f"quantization_bits {quantization_bits}")
+        return Form(table, quantization_bits)
 
     def feature_config(name: str, table: str, config: Any, dropped_ids: int) -> FeatureConfig:
-        return FeatureConfig(configs[table], **_decode_fields(config, custom))
+        return FeatureConfig(forms[table].config, **decode_fields(config, custom))
 
-    configs = {entry["config"]["name"]: table_config(**entry) for entry in tables}
-    engine = object.__new__(Embedding)
-    engine._build({entry["name"]: feature_config(**entry) for entry in features}, seed, device)
-    engine._tpu_config = None if tpu_config_text is None else tpu_config.read(str.encode(tpu_config_text))
-    engine._dropped.update({entry["name"]: entry["dropped_ids"] for entry in features if entry["dropped_ids"]})
-    by_name = {entry["config"]["name"]: entry for entry in tables}
+    forms = {entry["config"]["name"]: form(**entry) for entry in tables}
+    return forms, {entry["name"]: feature_config(**entry) for entry in features}
+
+
+def _rebuild(
+    features: Mapping[str, FeatureConfig],
+    device: str,
+    held: Mapping[str, range] | None,
+    storage: Storage | None,
+    section: Any,
+) -> Embedding:
+    """The inverse of `describe`, with the rows still to be filled."""
+    engine, text = object.__new__(Embedding), section["tpu_config_text"]
+    engine._build(features, section["seed"], device, held, storage)
+    engine._tpu_config = None if text is None else tpu_config.read(str.encode(text))
+    engine._dropped.update(
+        {entry["name"]: entry["dropped_ids"] for entry in section["features"] if entry["dropped_ids"]}
+    )
+    by_name = {entry["config"]["name"]: entry for entry in section["tables"]}
     engine._tables.counts[:] = [by_name[name]["step_count"] for name in engine._tables]
     rates = [by_name[name]["latest_learning_rate"] for name in engine._tables]
     engine._tables.latest_rates = np.array(rates, np.float32)
     return engine
-
-
-def _custom_classes(optimizers: Sequence[type[Optimizer]]) -> dict[str, type]:
-    classes: dict[str, type] = {}
-    arguments.instance("optimizers", optimizers, list | tuple | set, "a list of classes, such as [SignMomentum]")
-    for optimizer in optimizers:
-        if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
-            raise InvalidArgumentError(f"optimizers must list subclasses of Optimizer, but has {optimizer!r}.")
-        if classes.setdefault(optimizer.__name__, optimizer) is not optimizer:
-            raise InvalidArgumentError(
-                f"Two optimizer classes are named {optimizer.__name__}, and a checkpoint knows them by name alone."
-            )
-    return classes
-
-
-def _is_built_in(kind: type) -> bool:
-    return _BUILT_IN.get(kind.__name__) is kind
-
-
-def _encode_fields(value: Any, where: str, without: str = "") -> dict[str, Any]:
-    if any("__init__" in vars(base) and "__dataclass_fields__" not in vars(base) for base in type(value).__mro__[:-1]):
-        raise InvalidArgumentError(
-            f"{where}__init__ may keep state that a checkpoint cannot see. "
-            f"Make {type(value).__name__} a frozen dataclass with a field for each setting."
-        )
-    encoded = {}
-    for name in (field.name for field in dataclasses.fields(value) if field.init and field.name != without):
-        item = getattr(value, name)
-        any_string_will_do = isinstance(item, str) and not isinstance(
-            value, Optimizer
-        )  # such as a string enum for a name
-        encoded[name] = item if any_string_will_do else _encode(item, f"{where}{name}")
-    return encoded
-
-
-def _encode(value: Any, where: str) -> Any:
-    """As JSON. Types are matched exactly: an enum or a named tuple would come back as something else."""
-    value = value.item() if isinstance(value, np.generic) else value
-    kind = type(value)
-    if kind is float and not math.isfinite(value):
-        return {"float": repr(value)}
-    if value is None or kind in (bool, int, float, str):
-        return value
-    if kind is tuple:
-        return [_encode(item, where) for item in value]
-    if kind is list:
-        return {"list": _encode(tuple(value), where)}
-    if kind is dict:
-        return {"dict": _encode(tuple(value.items()), where)}
-    if kind is np.ndarray and value.dtype in dtypes.BOOL | dtypes.REAL:
-        return {"array": _encode(tuple(value.flat), where), "dtype": value.dtype.name, "shape": value.shape}
-    if _is_built_in(kind) or isinstance(value, Optimizer):  # a user's own "Adam" must never be restored as ours
-        key = "class" if _is_built_in(kind) else "custom_class"
-        return {key: kind.__name__, "fields": _encode_fields(value, f"{where}.")}
-    raise InvalidArgumentError(
-        f"{where} is of type {kind.__name__}, which a checkpoint cannot hold. "
-        "Use numbers, strings, NumPy arrays, and tuples, lists or dicts of those."
-    )
-
-
-def _decode_fields(fields: Any, custom: dict[str, type]) -> dict[str, Any]:
-    return {name: _decode(value, custom) for name, value in dict(fields).items()}
-
-
-def _decode(value: Any, custom: dict[str, type]) -> Any:
-    match value:
-        case list():
-            return tuple(_decode(item, custom) for item in value)
-        case {"float": text}:
-            return float(text)
-        case {"list": items}:
-            return list(_decode(items, custom))
-        case {"dict": items}:
-            return dict(_decode(items, custom))
-        case {"array": items, "dtype": dtype, "shape": shape}:
-            return np.array(_decode(items, custom), dtypes.as_dtype(dtype)).reshape(shape)
-        case {"class": name, "fields": fields}:
-            return _BUILT_IN[name](**_decode_fields(fields, custom))
-        case {"custom_class": name} if name not in custom:
-            raise InvalidArgumentError(
-                f"it uses your optimizer {name}, and a checkpoint never imports code. "
-                f"Pass the class: restore(path, optimizers=[{name}])"
-            )
-        case {"custom_class": name, "fields": fields}:
-            try:
-                return custom[name](**_decode_fields(fields, custom))
-            except TypeError as error:
-                raise InvalidArgumentError(f"{name} does not take the fields it was saved with ({error})") from error
-        case dict():
-            raise ValueError(f"unknown kind of value {value}")
-    return value

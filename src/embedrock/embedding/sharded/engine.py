@@ -1,0 +1,231 @@
+"""`ShardedEmbedding`, one rank's part of an engine whose tables are spread over several."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from embedrock.backends.protocol import RejectedBags
+from embedrock.dtypes import float32
+from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
+from embedrock.embedding.config import FeatureConfig
+from embedrock.embedding.diagnosis import explain
+from embedrock.embedding.engine import Embedding
+from embedrock.embedding.inputs import Inputs, as_array, read_batch, read_floats
+from embedrock.embedding.routing import read_gradients
+from embedrock.embedding.sharded.exchange import Call, Exchange, InProcess, deliver, gather, together
+from embedrock.embedding.sharded.messages import Message, decode, encode
+from embedrock.embedding.sharded.placement import Place, Placement
+from embedrock.embedding.sharded.requests import Directory, Request
+from embedrock.embedding.sharded.serving import Server
+from embedrock.embedding.tables import Table
+from embedrock.errors import InvalidArgumentError
+
+
+class ShardedEmbedding:
+    """Gives what one engine would on all ranks' batches together.
+
+    Every method but `retrieve` is collective: all ranks call it, in the same order, each with a batch of its own.
+    An error on one rank is raised on all of them, with no table changed.
+    """
+
+    def __init__(
+        self,
+        features: Mapping[str, FeatureConfig],
+        exchange: Exchange,
+        *,
+        placement: Mapping[str, Place] | None = None,
+        seed: int = 0,
+        device: str = "cpu",
+    ) -> None:
+        with together(exchange):
+            plan, local = Placement(features, exchange.size, placement), object.__new__(Embedding)
+            local._build(features, seed, device, plan.held_by(exchange.rank))
+            for table in local._tables.values():
+                table.initialize()
+        self._attach(local, exchange, plan)
+
+    def _attach(self, local: Embedding, exchange: Exchange, placement: Placement) -> None:
+        self.local, self.exchange, self.placement = local, exchange, placement
+        """`local` has every table's configuration and step count, but only this rank's rows."""
+        self._directory = Directory(local.features, placement)
+        self._server = Server(local._tables, self._directory)
+        self._check_agreement()
+
+    @classmethod
+    def around(
+        cls, local: Embedding, exchange: Exchange | None = None, placement: Mapping[str, Place] | None = None
+    ) -> Self:
+        """On an engine that holds this rank's rows already. With no `exchange`, that is any ordinary engine."""
+        self, exchange = object.__new__(cls), exchange or InProcess.group(1)[0]
+        self._attach(local, exchange, Placement(local.features, exchange.size, placement))
+        return self
+
+    def lookup(self, batch: AnyBatch) -> Activations:
+        with self.announcing_errors(Call.LOOKUP):
+            request = self.prepare(read_batch(batch))
+        return self.fetch(request)
+
+    def apply_gradients(
+        self,
+        batch: AnyBatch,
+        gradients: Mapping[str, ArrayLike] | ArrayLike,
+        *,
+        learning_rates: Sequence[float] | None = None,
+    ) -> None:
+        """One step with the sum of all ranks' gradients."""
+        with self.announcing_errors(Call.UPDATE):
+            rates, request = self.local._tables.rates.resolve(learning_rates), self.prepare(read_batch(batch))
+        self.update([(request, gradients)], rates)
+
+    def prepare(self, inputs: Inputs) -> Request:
+        """Check a batch and cut it by rank, once for its lookup and its update. This is not collective."""
+        try:
+            return Request(self._directory, inputs, self.local._router.arrange(inputs))
+        except RejectedBags:
+            raise explain([inputs], self.local.features, self.local._tables.backend) from None
+
+    @contextlib.contextmanager
+    def announcing_errors(self, call: Call) -> Iterator[None]:
+        """Put this around the work before a collective `call`: if it raises, the other ranks' `call` raises too."""
+        try:
+            yield
+        except Exception as error:
+            deliver(self.exchange, call, [np.empty(0)] * self.exchange.size, error)
+
+    def fetch(self, request: Request) -> Activations:
+        answers = self._answers(list(request.messages(request.tables)), request.floats)
+        for name, count in request.dropped.items():
+            self.local._dropped[name] += count
+        return Activations(request.combine(answers), request.arrangement.spans)
+
+    def serve_lookup(self) -> None:
+        """Take part in the others' lookup, with no batch at all."""
+        self._answers([None] * self.exchange.size, np.zeros(self.exchange.size, int))
+
+    def update(
+        self,
+        pairs: Sequence[tuple[Request, Any]],
+        rates: np.ndarray,
+        *,
+        factor: float = 1.0,
+        paused: frozenset[str] = frozenset(),
+    ) -> None:
+        """One step from any number of batches and their gradients, which are multiplied by `factor`."""
+        tables = self.local._tables
+        with tables.lock:
+            messages, gradients = self._send_gradients(Call.UPDATE, pairs, rates, factor, paused)
+            if messages and (trained := self._server.used(messages)):
+                steps = [n in trained or (table.counts_every_call and n not in paused) for n, table in tables.items()]
+                self._server.update(messages, gradients, np.array(steps, np.int64))
+
+    def gradient_norm(
+        self, pairs: Sequence[tuple[Request, Any]], order: float, *, factor: float, paused: frozenset[str]
+    ) -> float:
+        """The norm, over all tables and ranks, of the gradients that `update` would hand to the optimizers."""
+        rates = self.local._tables.rates.constants
+        messages, gradients = self._send_gradients(Call.GRADIENT_NORM, pairs, rates, factor, paused, stepping=False)
+        everyone = gather(self.exchange, self._server.gradient_norms(messages, gradients, order))
+        return float(np.linalg.norm([0.0, *(norm for norms in everyone for norm in norms)], order))
+
+    def retrieve(self, table: str) -> dict[str, np.ndarray]:
+        """A copy of this rank's rows of a table, with their slots."""
+        found = self.local._tables.named(table)
+        return self.local._tables.retrieve(found, found.held)
+
+    def load(self, table: str, state: Mapping[str, ArrayLike]) -> None:
+        """Copy in this rank's rows. Each array is those rows, or the whole table, which may be memory-mapped."""
+        tables = self.local._tables
+        with together(self.exchange):
+            found = tables.named(table)
+            rows = checked_state(found, found.held, state)
+        with tables.lock:
+            if len(rows) < len(found.widths):
+                tables.counts[found.number] = 0
+            tables.load(found, found.held, rows)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one atomic checkpoint to a folder that all ranks can reach. Each writes its own rows."""
+        from embedrock.embedding.sharded import persistence
+
+        with persistence.writing(self, path):
+            pass
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidArgumentError("Sharded tables belong to their processes, and cannot be copied. Use save().")
+
+    def _answers(self, messages: Sequence[Message | None], expected: np.ndarray) -> np.ndarray:
+        with self.local._tables.lock:
+            arrived = self._deliver(Call.LOOKUP, ([] if message is None else [message] for message in messages))
+            answers = self._server.lookup([message for messages in arrived for message in messages])
+            return self.exchange.all_to_all(answers, list(map(self._server.floats, arrived)), expected.tolist())
+
+    def _send_gradients(
+        self,
+        call: Call,
+        pairs: Sequence[tuple[Request, Any]],
+        rates: np.ndarray,
+        factor: float,
+        paused: frozenset[str],
+        stepping: bool = True,
+    ) -> tuple[list[Message], np.ndarray]:
+        """The shares that concern this rank, from all ranks, and their gradients."""
+        size, tables = self.exchange.size, self.local._tables
+        messages, spreads = [], []
+        pieces: list[list[np.ndarray]] = []
+        with self.announcing_errors(call):
+            for request, given in pairs:
+                gradients = read_gradients(given, request.arrangement, request.size)
+                _, steps = self.local._router.update_plan(((request.arrangement, gradients.features),), paused)
+                if stepping:
+                    tables.rates.check(rates, steps)
+                trained = {name for name in request.tables if steps[tables[name].number]}
+                messages.append(list(request.messages(trained, rates)))
+                spreads += (spread := request.spread(gradients, factor))
+                pieces += request.by_rank(spread)
+        arrived = self._deliver(call, ([to_all[rank] for to_all in messages] for rank in range(size)))
+        by_rank = [to_all[rank] for rank in range(size) for to_all in pieces]
+        floats = spreads[0] if len(spreads) == 1 else np.concatenate([np.empty(0, float32), *by_rank])
+        sent = sum((request.floats for request, _ in pairs), np.zeros(size, int)).tolist()
+        received = self.exchange.all_to_all(floats, sent, list(map(self._server.floats, arrived)))
+        return [message for messages in arrived for message in messages], received
+
+    def _deliver(self, call: Call, by_rank: Iterable[Sequence[Message]]) -> list[list[Message]]:
+        word = self._directory.word
+        outgoing = [
+            np.concatenate([np.empty(0, word), *(piece for message in messages for piece in encode(message, word))])
+            for messages in by_rank
+        ]
+        return [list(decode(words)) for words in deliver(self.exchange, call, outgoing)]
+
+    def _check_agreement(self) -> None:
+        tables = {
+            f"table {name!r}": [table.config.vocabulary_size, table.widths, self.placement[name], table.number]
+            for name, table in self.local._tables.items()
+        }
+        first, *others = gather(self.exchange, {"the seed": self.local._seed, **tables})
+        for rank, other in enumerate(others, 1):
+            for what in sorted(first.keys() | other.keys()):
+                if first.get(what) != other.get(what):
+                    raise InvalidArgumentError(
+                        f"Ranks 0 and {rank} disagree about {what}. All ranks need the same features, in the same "
+                        "order, and the same seed and placement."
+                    )
+
+
+def checked_state(table: Table, rows: range, state: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    """The arrays to load into `rows`, each given as those rows or as the whole table. Nothing is written yet."""
+    name, size = table.config.name, table.config.vocabulary_size
+    if not isinstance(state, Mapping) or set(state) not in ({"parameters"}, set(table.widths)):
+        given = list(state) if isinstance(state, Mapping) else type(state).__name__
+        raise InvalidArgumentError(f"Table {name!r} takes {list(table.widths)}, or 'parameters' alone, not {given}.")
+    arrays = {}
+    for key, values in state.items():
+        array = as_array(what := f"{key!r} of table {name!r}", values)
+        own = array[rows.start : rows.stop] if array.shape[:1] == (size,) else array
+        arrays[key] = read_floats(what, own, (len(rows), table.widths[key]))
+    return arrays

@@ -1,0 +1,99 @@
+"""Which rank holds which rows."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal, TypeAlias
+
+from embedrock import arguments
+from embedrock.dtypes import float32
+from embedrock.embedding.config import FeatureConfig, TableConfig, tables_of
+from embedrock.errors import InvalidArgumentError
+from embedrock.optimizers.rules import Rules
+
+Place: TypeAlias = int | Literal["rows"]
+
+# Both are in units of a rank's even share of the memory. Together they keep every rank within 1.25 shares.
+LARGEST_WHOLE = 0.25
+MEMORY_SLACK = 1.05
+
+
+class Placement(Mapping[str, Place]):
+    """For each table, the rank that holds it whole, or "rows" if it is split into a run of rows for each rank.
+
+    Tables not named in `chosen` are split if they are large. The others go, largest first, to the rank with the least
+    traffic among those that have room.
+    """
+
+    def __init__(self, features: Mapping[str, FeatureConfig], ranks: int, chosen: Mapping[str, Place] | None) -> None:
+        self.ranks, self._tables = ranks, tables_of(features)
+        self._row_bytes = {name: _row_bytes(table) for name, table in self._tables.items()}
+        self._places = self._checked({} if chosen is None else chosen)
+        sizes = {name: table.vocabulary_size * self._row_bytes[name] for name, table in self._tables.items()}
+        share = sum(sizes.values()) / ranks
+        for name, size in sizes.items():
+            if size > LARGEST_WHOLE * share:
+                self._places.setdefault(name, "rows")
+
+        columns = dict.fromkeys(self._tables, 0)
+        for feature in features.values():
+            columns[feature.table.name] += feature.table.dim * max(feature.max_sequence_length, 1)
+        memory = [self.bytes_on(rank) for rank in range(ranks)]
+        traffic = [sum(columns[name] for name, place in self._places.items() if place == r) for r in range(ranks)]
+        for name in sorted(sizes.keys() - self._places.keys(), key=lambda name: (-sizes[name], name)):
+            room = max(MEMORY_SLACK * share - sizes[name], min(memory))
+            *_, rank = min((traffic[rank], memory[rank], rank) for rank in range(ranks) if memory[rank] <= room)
+            self._places[name] = rank
+            memory[rank] += sizes[name]
+            traffic[rank] += columns[name]
+
+    def rows(self, table: str, rank: int) -> range:
+        """The rows of `table` that `rank` holds. There may be none."""
+        first_rank, run = self._runs(table)
+        start = (rank - first_rank) * run
+        size = self._tables[table].vocabulary_size
+        return range(start, min(start + run, size)) if 0 <= start < size else range(0)
+
+    def held_by(self, rank: int) -> dict[str, range]:
+        return {name: self.rows(name, rank) for name in self}
+
+    def bytes_on(self, rank: int) -> int:
+        """Of rows and slots."""
+        return sum(len(self.rows(name, rank)) * self._row_bytes[name] for name in self._places)
+
+    def _runs(self, table: str) -> tuple[int, int]:
+        """Row `i` is on rank `first_rank + i // run`."""
+        place, size = self._places[table], self._tables[table].vocabulary_size
+        return (0, -(-size // self.ranks)) if place == "rows" else (place, size)
+
+    def __getitem__(self, table: str) -> Place:
+        return self._places[table]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def __repr__(self) -> str:
+        width = max(map(len, [*self, "table"]))
+        lines = [f"{'table':{width}} {'rows':>14} {'MB':>12}  place"]
+        for name, table in self._tables.items():
+            place = f"split, {self._runs(name)[1]:,} rows a rank" if self[name] == "rows" else f"rank {self[name]}"
+            megabytes = table.vocabulary_size * self._row_bytes[name] / 1e6
+            lines.append(f"{name:{width}} {table.vocabulary_size:14,} {megabytes:12,.1f}  {place}")
+        totals = ", ".join(f"{self.bytes_on(rank) / 1e6:,.1f}" for rank in range(self.ranks))
+        return "\n".join([*lines, f"MB on each rank: {totals}"])
+
+    def _checked(self, chosen: Mapping[str, Place]) -> dict[str, Place]:
+        arguments.instance("placement", chosen, Mapping, 'a dict of table names to a rank or "rows"')
+        places: dict[str, Place] = {}
+        for name, place in chosen.items():
+            arguments.choice("A table in placement", name, self._tables)
+            if isinstance(place, str) and place != "rows":
+                raise InvalidArgumentError(f'The place of table {name!r} must be a rank or "rows", but is {place!r}.')
+            what = f"The rank of table {name!r}"
+            places[name] = place if place == "rows" else arguments.integer(what, place, at_least=0, below=self.ranks)
+        return places
+
+
+def _row_bytes(table: TableConfig) -> int:
+    return sum(Rules(table.optimizer, table.dim).widths.values()) * float32.itemsize

@@ -1,0 +1,208 @@
+"""The asking side: cut a batch into shares by rank, add up the answers, and give each share its gradient."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from embedrock.backends.protocol import Bags, RejectedBags
+from embedrock.dtypes import float32, int32, int64
+from embedrock.embedding.config import FeatureConfig, tables_of
+from embedrock.embedding.inputs import Inputs
+from embedrock.embedding.routing import Arrangement, Gradients
+from embedrock.embedding.sharded.exchange import split
+from embedrock.embedding.sharded.messages import Message
+from embedrock.embedding.sharded.placement import Placement
+
+_NONE = np.empty(0, float32)
+
+
+class Directory:
+    """What all ranks agree on: where rows live, and the order of tables in a message, which is by dim."""
+
+    def __init__(self, features: Mapping[str, FeatureConfig], placement: Placement) -> None:
+        tables = sorted(tables_of(features).values(), key=lambda table: table.dim)
+        self.features, self.ranks = features, placement.ranks
+        self.positions = {table.name: position for position, table in enumerate(tables)}
+        self.dims = np.array([table.dim for table in tables])
+        self.runs = {name: placement._runs(name) for name in self.positions}
+        self.word = int32 if max(run for _, run in self.runs.values()) < 2**31 else int64
+        self.destination_type = np.min_scalar_type(self.ranks * len(tables))  # NumPy radix-sorts up to 16 bits
+
+
+class _Occurrences(NamedTuple):
+    """Ids that count. A *cell* is `dim` columns of one example's activations: a bag, or a place in a sequence."""
+
+    destinations: np.ndarray
+    """The rank that holds the row, times the number of tables, plus the table's position."""
+    rows: np.ndarray
+    cells: np.ndarray
+    weights: np.ndarray | None
+
+
+class _Band:
+    """The features of one dim. Side by side, their activations are a matrix with a row for each cell."""
+
+    def __init__(self, dim: int, size: int, arrangement: Arrangement) -> None:
+        self.dim, self.size = dim, size
+        self.spans = {name: span for name, span in arrangement.spans.items() if span.shape[-1] == dim}
+        self.first_cells, self.cells_per_example = {}, 0
+        for name, span in self.spans.items():
+            self.first_cells[name] = self.cells_per_example
+            self.cells_per_example += (span.columns.stop - span.columns.start) // dim
+        self.scales = np.ones(size * self.cells_per_example, float32)
+        """For each cell, one over the combiner's divisor, or 0 where that is 0."""
+
+    @functools.cached_property
+    def columns(self) -> np.ndarray:
+        return np.concatenate([np.arange(span.columns.start, span.columns.stop) for span in self.spans.values()])
+
+
+class Request:
+    """One batch, ready to send. It holds copies of the ids and weights. Raises `RejectedBags` for a bad batch."""
+
+    def __init__(self, directory: Directory, inputs: Inputs, arrangement: Arrangement) -> None:
+        self._directory, self.arrangement, self.size = directory, arrangement, inputs.size
+        self.dropped: dict[str, int] = {}
+        self.tables = {directory.features[name].table.name for name in arrangement.spans}
+        dims = {span.shape[-1] for span in arrangement.spans.values()}
+        self._bands = {dim: _Band(dim, self.size, arrangement) for dim in sorted(dims)}
+        self._cut(
+            [
+                self._occurrences(name, inputs.parts[part], position)
+                for name, (part, position) in arrangement.sources.items()
+            ]
+        )
+
+    def messages(self, tables: set[str], rates: np.ndarray = _NONE) -> Iterator[Message]:
+        """One for each rank."""
+        used = np.array([name in tables for name in self._directory.positions])
+        ids, shares = self._id_counts.sum(1).tolist(), self._share_counts.sum(1).tolist()
+        pieces = split(self._rows, ids), split(self._lengths, shares), split(self._weights, ids)
+        for fields in zip(self._share_counts, self._id_counts, *pieces, strict=True):
+            yield Message(used, rates, *fields)
+
+    @property
+    def floats(self) -> np.ndarray:
+        """For each rank, the length of its answer, and of the gradients that go to it."""
+        return np.asarray(self._share_counts @ self._directory.dims)
+
+    def combine(self, answers: np.ndarray) -> np.ndarray:
+        """The activations, from each rank's sum for each of its shares."""
+        shape, bands = (self.size, self.arrangement.width), self._bands.values()
+        if len(bands) == 1:
+            (band,) = bands
+            return np.asarray(self._adder(band) @ answers.reshape(-1, band.dim)).reshape(shape)
+        lengths = np.stack([self._shares_of(band) * band.dim for band in bands], axis=1)
+        pieces, result = split(answers, lengths.ravel().tolist()), np.empty(shape, float32)
+        for number, band in enumerate(bands):
+            sums = np.concatenate(pieces[number :: len(bands)]).reshape(-1, band.dim)
+            result[:, band.columns] = (self._adder(band) @ sums).reshape(self.size, len(band.columns))
+        return result
+
+    def spread(self, gradients: Gradients, factor: float) -> list[np.ndarray]:
+        """The transpose of `combine`, times `factor`: for each dim, the gradients of its shares, rank after rank."""
+        return [
+            (self._adder(band, factor).T @ self._cell_gradients(band, gradients)).ravel()
+            for band in self._bands.values()
+        ]
+
+    def by_rank(self, spread: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+        """Cut what `spread` returned into a piece for each rank."""
+        for band, vector in zip(self._bands.values(), spread, strict=True):
+            yield split(vector, (self._shares_of(band) * band.dim).tolist())
+
+    def _occurrences(self, name: str, bags: Bags, position: int) -> _Occurrences:
+        directory, feature = self._directory, self._directory.features[name]
+        table, band = feature.table, self._bands[feature.table.dim]
+        ids, examples, weights = _unpack(bags, position)
+        if len(ids) and not (ids.min() >= 0 and ids.max() < table.vocabulary_size):
+            if feature.invalid_ids != "drop":
+                raise RejectedBags
+            valid = (ids >= 0) & (ids < table.vocabulary_size)
+            self.dropped[name] = len(ids) - int(valid.sum())
+            ids, examples, weights = ids[valid], examples[valid], None if weights is None else weights[valid]
+
+        cells = examples * band.cells_per_example + band.first_cells[name]
+        if feature.max_sequence_length:
+            places = np.arange(len(ids)) - np.searchsorted(examples, examples)
+            fits = places < feature.max_sequence_length
+            ids, cells = ids[fits], (cells + places)[fits]
+        elif table.combiner != "sum" and (bags.offsets is not None or weights is not None):
+            own_cells = slice(band.first_cells[name], None, band.cells_per_example)
+            band.scales[own_cells] = _scales(table.combiner, examples, weights, self.size)
+
+        (first_rank, run), tables = directory.runs[table.name], len(directory.positions)
+        destination = first_rank * tables + directory.positions[table.name]
+        if run >= table.vocabulary_size:
+            return _Occurrences(np.full(len(ids), destination, directory.destination_type), ids, cells, weights)
+        ranks = ids // int64.type(run)
+        destinations = ranks.astype(directory.destination_type) * tables + destination
+        return _Occurrences(destinations, ids - ranks * run, cells, weights)
+
+    def _cut(self, features: Sequence[_Occurrences]) -> None:
+        """Order the ids by destination. The sort is stable, so the ids of a share end up next to each other."""
+        directory = self._directory
+        destinations = np.concatenate([found.destinations for found in features])
+        order = np.argsort(destinations, kind="stable")
+        destinations, self._weights = destinations.take(order), _NONE
+        self._rows = np.concatenate([found.rows for found in features], dtype=directory.word).take(order)
+        cells = np.concatenate([found.cells for found in features]).take(order)
+        if any(found.weights is not None for found in features):
+            weights = [np.ones(len(f.rows), float32) if f.weights is None else f.weights for f in features]
+            self._weights = np.concatenate(weights).take(order)
+
+        begins = np.ones(len(order) + 1, bool)
+        begins[1:-1] = (cells[1:] != cells[:-1]) | (destinations[1:] != destinations[:-1])
+        starts = np.flatnonzero(begins)
+        self._lengths = np.diff(starts).astype(directory.word) if len(starts) <= len(order) else _NONE
+        self._cells = cells.take(starts[:-1]) if len(self._lengths) else cells
+
+        shape = directory.ranks, len(directory.positions)
+        bounds = np.searchsorted(destinations, np.arange(shape[0] * shape[1] + 1, dtype=destinations.dtype))
+        self._id_counts = np.diff(bounds).reshape(shape)
+        self._share_counts = np.diff(np.searchsorted(starts, bounds)).reshape(shape)
+
+    def _shares_of(self, band: _Band) -> np.ndarray:
+        """For each rank."""
+        return np.asarray(self._share_counts @ (self._directory.dims == band.dim))
+
+    def _adder(self, band: _Band, factor: float = 1.0) -> scipy.sparse.csc_array:
+        """The `[cells, shares]` matrix that adds each share to its cell, divided as the combiner says."""
+        cells = self._cells
+        if len(self._bands) > 1:
+            in_band = np.tile(self._directory.dims == band.dim, self._directory.ranks)
+            cells = cells[np.repeat(in_band, self._share_counts.ravel())]
+        entries = band.scales.take(cells) * float32.type(factor), cells, np.arange(len(cells) + 1)
+        return scipy.sparse.csc_array(entries, shape=(len(band.scales), len(cells)))
+
+    def _cell_gradients(self, band: _Band, gradients: Gradients) -> np.ndarray:
+        if gradients.features is None:
+            (matrix,) = gradients.matrices
+            return np.asarray(matrix if len(self._bands) == 1 else matrix.take(band.columns, 1)).reshape(-1, band.dim)
+        matrix = np.zeros((self.size, band.cells_per_example * band.dim), float32)  # frozen tables need none
+        for name, gradient in zip(gradients.features, gradients.matrices, strict=True):
+            if name in band.spans:
+                first = band.first_cells[name] * band.dim
+                matrix[:, first : first + gradient.shape[1]] = gradient
+        return matrix.reshape(-1, band.dim)
+
+
+def _unpack(bags: Bags, position: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """One feature's ids, the example of each, and their weights."""
+    begin, end, examples = position * bags.size, (position + 1) * bags.size, np.arange(bags.size)
+    if bags.offsets is not None:
+        offsets = bags.offsets[begin : end + 1]
+        begin, end = offsets[0], offsets[-1]
+        if begin < 0 or end > len(bags.ids) or (offsets[1:] < offsets[:-1]).any():
+            raise RejectedBags
+        examples = np.repeat(examples, offsets[1:] - offsets[:-1])
+    return bags.ids[begin:end], examples, None if bags.weights is None else bags.weights[begin:end]
+
+
+@np.errstate(all="ignore")
+def _scales(combiner: str, examples: np.ndarray, weights: np.ndarray | None, size: int) -> np.ndarray:
+    totals = np.bincount(examples, weights if weights is None or combiner == "mean" else weights * weights, size)
+    return np.where(totals == 0, 0, 1 / (totals if combiner == "mean" else np.sqrt(totals))).astype(float32)

@@ -1,0 +1,206 @@
+"""Any number of ranks gives what one engine does."""
+
+import numpy as np
+import pytest
+from engines import BUILT_IN, UNIT_SGD, counting_rows, dim_for, ones, ragged, state_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ranks import (
+    MIXED_PLACEMENT,
+    assert_close,
+    examples,
+    joined,
+    mixed_batch,
+    mixed_features,
+    mixed_gradient,
+    on_ranks,
+    outcomes,
+    rows_of,
+    share_of,
+)
+
+import embedrock as er
+from embedrock.embedding.sharded.engine import ShardedEmbedding
+from embedrock.embedding.sharded.exchange import ExchangeError
+
+ADAGRAD = er.optimizers.Adagrad(learning_rate=0.1)
+
+
+def one_table(rows=8, dim=4, combiner="sum", optimizer=UNIT_SGD, **options):
+    table = er.TableConfig("t", vocabulary_size=rows, dim=dim, combiner=combiner, optimizer=optimizer, **options)
+    return {"x": er.FeatureConfig(table)}
+
+
+def check_against_one_engine(features, ranks, steps, device="cpu", placement=None, **update):
+    """`steps` are pairs of a batch for all ranks together and its gradient."""
+    engine, expected = er.Embedding(features, seed=3, device=device), []
+    first = state_of(engine)
+    for batch, gradient in steps:
+        expected.append(engine.lookup(batch).array)
+        engine.apply_gradients(batch, gradient, **update)
+
+    def work(exchange):
+        sharded, found = ShardedEmbedding(features, exchange, seed=3, device=device, placement=placement), []
+        start = rows_of(sharded)
+        for batch, gradient in steps:
+            run = share_of(len(gradient), exchange.rank, ranks)
+            found.append(sharded.lookup(examples(batch, run)).array)
+            sharded.apply_gradients(examples(batch, run), gradient[run], **update)
+        return start, found, rows_of(sharded), sharded.local.dropped_ids
+
+    starts, found, ends, dropped = zip(*on_ranks(ranks, work), strict=True)
+    np.testing.assert_equal(joined(starts), first)
+    for parts, whole in zip(zip(*found, strict=True), expected, strict=True):
+        np.testing.assert_allclose(np.concatenate(parts), whole, rtol=1e-5, atol=1e-5)
+    assert_close(joined(ends), state_of(engine))
+    assert {name: sum(counts[name] for counts in dropped) for name in dropped[0]} == engine.dropped_ids
+
+
+@pytest.mark.parametrize(
+    ("ranks", "backend"), [(1, "cpu"), (2, "cpu"), (3, "cpu"), (7, "reference"), (64, "reference")]
+)
+def test_mixed_features_match(ranks, backend):
+    steps = [(mixed_batch(seed, 150), mixed_gradient(seed, 150)) for seed in range(1 if ranks > 9 else 3)]
+    check_against_one_engine(mixed_features(ADAGRAD), ranks, steps, backend, MIXED_PLACEMENT)
+
+
+@settings(max_examples=15)
+@given(
+    places=st.fixed_dictionaries(
+        {}, optional=dict.fromkeys(["items", "tags", "flag"], st.sampled_from(["rows", 0, 3]))
+    ),
+    names=st.permutations(list(mixed_features(None))).map(lambda names: names[:3]),
+    size=st.integers(0, 12),
+)
+def test_any_placement_and_subset_of_features_match(places, names, size):
+    features = mixed_features(ADAGRAD)
+    width = sum(np.prod(features[name]._shape) for name in names)
+    batch = {name: mixed_batch(size, size)[name] for name in names}
+    check_against_one_engine(features, 4, [(batch, mixed_gradient(0, size)[:, :width])] * 2, "reference", places)
+
+
+@pytest.mark.parametrize("kind", BUILT_IN)
+def test_every_optimizer_matches(kind):
+    dim = dim_for(kind, 3)
+    steps = [({"x": np.array(ids)}, mixed_gradient(0, len(ids))[:, :dim]) for ids in ([0, 7, 7], [1], [7, 4, 0])]
+    check_against_one_engine(one_table(dim=dim, optimizer=kind()), 3, steps, "reference")
+
+
+def test_ranks_that_get_no_id_still_count_the_step_and_sweep_their_rows():
+    rate = er.DynamicLearningRate(tag=0)
+    features = one_table(optimizer=er.optimizers.Adam(learning_rate=rate, lazy_adam=False, bias_correction=True))
+    steps = [({"x": np.array([id])}, ones(1, 4)) for id in (7, 0, 0, 7)]
+    check_against_one_engine(features, 2, steps, learning_rates=[0.1])
+
+
+def test_a_packed_batch_of_one_dim_matches_with_quantization():
+    quantization = er.QuantizationConfig(num_buckets=5, lower=-1, upper=1)
+    features = dict.fromkeys("ab", one_table(combiner="mean", quantization_config=quantization)["x"])
+    bags = ragged([0, 7], [], [3, 4, 3], [5])
+    batch, engine = er.Batch(["b", "a"], bags.values, bags.offsets), er.Embedding(features)
+    for found in on_ranks(2, lambda exchange: ShardedEmbedding(features, exchange).lookup(batch)):
+        np.testing.assert_allclose(found.array, engine.lookup(batch).array, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("combiner", "weights", "divisor"),
+    [("mean", [1, 1, 1], 3), ("sqrtn", [1, 1, 1], 3**0.5), ("mean", [1, 2, 4], 7), ("mean", [1, 1, -2], np.inf)],
+)
+def test_a_bag_over_two_shards_is_divided_once(combiner, weights, divisor):
+    def work(exchange):
+        engine = ShardedEmbedding(one_table(combiner=combiner), exchange)
+        engine.load("t", {"parameters": counting_rows()})
+        batch = {"x": ragged() if exchange.rank else ragged([0, 1, 7], weights=weights)}
+        found = engine.lookup(batch)["x"]
+        engine.apply_gradients(batch, {"x": np.ones_like(found)})
+        return found, rows_of(engine)
+
+    (found, _), states = zip(*on_ranks(2, work), strict=True)
+    np.testing.assert_allclose(found, np.dot(weights, [1, 2, 8]) / divisor, rtol=1e-6)
+    moved = counting_rows() - joined(states)["t"]["parameters"]
+    np.testing.assert_allclose(moved[[0, 1, 7], 0], np.divide(weights, divisor), atol=1e-6)
+
+
+class Counting:
+    def __init__(self, exchange):
+        self.rank, self.size, self.calls, self._exchange = exchange.rank, exchange.size, 0, exchange
+
+    def all_to_all(self, *arguments):
+        self.calls += 1
+        return self._exchange.all_to_all(*arguments)
+
+
+@pytest.mark.parametrize("tables", [1, 20])
+def test_a_step_takes_six_collectives_however_many_tables(tables):
+    configs = [er.TableConfig(f"t{i}", vocabulary_size=9, dim=1 + i % 3, optimizer=UNIT_SGD) for i in range(tables)]
+    features = {config.name: er.FeatureConfig(config) for config in configs}
+    batch = dict.fromkeys(features, np.arange(9))
+
+    def work(exchange):
+        engine = ShardedEmbedding(features, counting := Counting(exchange), device="reference")
+        counting.calls = 0
+        engine.apply_gradients(batch, engine.lookup(batch).array)
+        return counting.calls
+
+    assert on_ranks(2, work) == [6, 6]
+
+
+@pytest.mark.parametrize(
+    ("bad", "gradient", "message"),
+    [
+        ({"x": np.array([2**32 + 1])}, ones(1, 4), "'x' has id 4294967297"),
+        ({"x": np.array([-1])}, ones(1, 4), "'x' has id -1"),
+        ({"x": er.Ragged([1, 2, 3], [0, 3, 1, 3])}, ones(3, 4), "never decrease"),
+        ({"y": np.array([1])}, ones(1, 4), "'y'"),
+        ({"x": np.array([1])}, ones(2, 4), "shape"),
+    ],
+)
+def test_bad_input_on_one_rank_raises_on_all_with_nothing_changed(bad, gradient, message):
+    good = {"x": np.array([0, 7])}
+
+    def work(exchange):
+        engine = ShardedEmbedding(one_table(), exchange)
+        batch, given = (bad, gradient) if exchange.rank == 1 else (good, ones(2, 4))
+        with pytest.raises(er.InvalidArgumentError, match=message if exchange.rank == 1 else f"On rank 1: .*{message}"):
+            engine.lookup(batch), engine.apply_gradients(batch, given)
+        with pytest.raises(er.InvalidArgumentError, match=message):
+            engine.apply_gradients(batch, given)
+        engine.lookup(good)  # the ranks are still in step
+        return rows_of(engine)
+
+    np.testing.assert_equal(joined(on_ranks(3, work)), state_of(er.Embedding(one_table())))
+
+
+def test_a_bad_load_on_one_rank_changes_no_rank():
+    def work(exchange):
+        engine = ShardedEmbedding(one_table(), exchange)
+        with pytest.raises(er.InvalidArgumentError, match=r"shape \[4, 4\]"):
+            engine.load("t", {"parameters": ones(4 + exchange.rank, 4)})
+        return rows_of(engine)
+
+    np.testing.assert_equal(joined(on_ranks(2, work)), state_of(er.Embedding(one_table())))
+
+
+def test_ranks_that_make_different_calls_are_told_so():
+    def work(exchange):
+        engine, batch = ShardedEmbedding(one_table(), exchange), {"x": np.array([1])}
+        return engine.lookup(batch) if exchange.rank else engine.apply_gradients(batch, ones(1, 4))
+
+    for error in outcomes(2, work):
+        assert isinstance(error, ExchangeError)
+        assert "at lookup" in str(error)
+        assert "at update" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("differing", "message"),
+    [
+        (lambda rank: {"features": one_table(rows=8 + rank)}, "table 't'"),
+        (lambda rank: {"features": one_table(), "placement": {"t": rank}}, "table 't'"),
+        (lambda rank: {"features": one_table(), "seed": rank}, "the seed"),
+    ],
+)
+def test_ranks_must_agree_on_the_tables(differing, message):
+    for error in outcomes(2, lambda exchange: ShardedEmbedding(exchange=exchange, **differing(exchange.rank))):
+        assert isinstance(error, er.InvalidArgumentError)
+        assert f"disagree about {message}" in str(error)
