@@ -1,0 +1,62 @@
+"""Training steps through the torch module, beside FBGEMM: `python benchmarks/torch_module.py [WORKLOAD ...]`."""
+
+import sys
+
+import torch
+from peers import PAIRINGS, Pairing
+from timing import medians, milliseconds, print_table
+from workloads import BATCHES, WORKLOADS, Workload
+
+import embedrock as er
+import embedrock.torch
+
+_NUDGE = torch.zeros(1 << 17)  # just large enough for torch to share among its threads
+
+
+def wake_torch() -> None:
+    """As a dense model would. Torch's threads spin for a while afterwards, on the cores that ours want."""
+    _NUDGE.add_(1)
+
+
+def compare(workload: Workload, pairing: Pairing) -> dict[str, float]:
+    tables = embedrock.torch.Embedding(workload.features(pairing.optimizer))
+    rows = [tables.retrieve(key)["parameters"].numpy() for key in workload.keys]
+    peer, sparse = pairing.peer(workload, rows, pairing.peer_optimizer), tables.optimizer()
+    batches = [er.Batch(b.keys, torch.from_numpy(b.values), torch.from_numpy(b.offsets)) for b in workload.batches]
+    gradient = torch.from_numpy(workload.gradient)
+
+    def ours(batch: int) -> None:
+        activations = tables(batches[batch]).array
+        wake_torch()
+        activations.backward(gradient)
+        sparse.step()
+        sparse.zero_grad()
+        wake_torch()
+
+    def theirs(batch: int) -> None:
+        activations = peer.forward(batch)
+        wake_torch()
+        activations.backward(gradient)
+        wake_torch()
+
+    before = tables(batches[0]).array.detach()
+    for batch in range(2):
+        ours(batch)
+        theirs(batch)
+    moved = tables(batches[0]).array.detach() - before
+    torch.testing.assert_close(peer.forward(0).detach() - before, moved, rtol=0.01, atol=0.01 * moved.abs().mean())
+    return medians({"ours": ours, "peer": theirs}, BATCHES, rounds=3)
+
+
+def main(names: list[str]) -> None:
+    torch.set_num_threads(er.get_num_threads())
+    rows = []
+    for optimizer in ("SGD", "Adagrad", "row-wise Adagrad"):
+        results = [compare(WORKLOADS[name], PAIRINGS[optimizer]) for name in names]
+        rows.append([optimizer, *(f"**{t['peer'] / t['ours']:.1f}** ({milliseconds(t['ours'])})" for t in results)])
+    print(f"Times FBGEMM's speed (and our time) through the torch module, on {er.get_num_threads()} threads:")
+    print_table(["", *names], rows)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(WORKLOADS))

@@ -1,0 +1,49 @@
+"""The configuration that does what torch's own embedding modules do."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from embedrock import arguments
+from embedrock.embedding.config import FeatureConfig, TableConfig
+from embedrock.embedding.initializers import Constant
+from embedrock.errors import InvalidArgumentError
+from embedrock.optimizers import Optimizer
+
+_UNSUPPORTED = {
+    "padding_idx": 'Pad with -1 and use FeatureConfig(..., invalid_ids="drop"), then load() the weights.',
+    "max_norm": "An optimizer's clip_weight_min and clip_weight_max come closest.",
+    "scale_grad_by_freq": "Adagrad has a similar effect.",
+}
+
+
+def features_of(
+    modules: Mapping[str, nn.Embedding | nn.EmbeddingBag], optimizer: Optimizer | None
+) -> dict[str, FeatureConfig]:
+    """Modules that share their weight share a table, which takes the name of the first."""
+    arguments.instance("modules", modules, Mapping | nn.ModuleDict, "a dict of feature names to torch's modules")
+    tables: dict[Tensor, TableConfig] = {}
+    for name, module in modules.items():
+        _check(name, module)
+    for name, module in modules.items():
+        bags = [other for other in modules.values() if isinstance(other, nn.EmbeddingBag)]
+        if len(modes := {bag.mode for bag in bags if bag.weight is module.weight}) > 1:
+            raise InvalidArgumentError(f"Module {name!r} shares its weight with one of another mode: a table has one.")
+        if module.weight not in tables:
+            tables[module.weight] = TableConfig(
+                name,
+                vocabulary_size=module.num_embeddings,
+                dim=module.embedding_dim,
+                combiner="mean" if "mean" in modes else "sum",
+                optimizer=optimizer if module.weight.requires_grad else None,
+                initializer=Constant(),
+            )
+    return {name: FeatureConfig(tables[module.weight]) for name, module in modules.items()}
+
+
+def _check(name: str, module: nn.Embedding | nn.EmbeddingBag) -> None:
+    arguments.instance(f"Module {name!r}", module, nn.Embedding | nn.EmbeddingBag, "an nn.Embedding or nn.EmbeddingBag")
+    arguments.choice(f"The mode of module {name!r}", getattr(module, "mode", "sum"), ("sum", "mean"))
+    for option, advice in _UNSUPPORTED.items():
+        if (value := getattr(module, option)) is not None and value is not False:
+            raise InvalidArgumentError(f"Module {name!r} has {option}={value}, which tables here lack. {advice}")

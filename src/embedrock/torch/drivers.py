@@ -1,0 +1,133 @@
+"""What the module asks of its tables, whether they are in this process or spread over many."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from embedrock.embedding.batch import Activations, AnyBatch, Batch
+from embedrock.embedding.engine import Embedding
+from embedrock.embedding.inputs import read_batch
+from embedrock.embedding.sharded.engine import ShardedEmbedding
+from embedrock.embedding.sharded.exchange import Call, gather
+from embedrock.errors import InvalidArgumentError
+from embedrock.torch import batches
+
+
+class Lookup(NamedTuple):
+    """The ids of one forward."""
+
+    batch: AnyBatch
+    prepared: Any
+    """The batch as the engine has read it."""
+
+
+class Record(NamedTuple):
+    """What one backward leaves for `step`. It holds autograd's own tensors, not copies."""
+
+    lookup: Lookup
+    gradients: Mapping[str | None, torch.Tensor]
+    """By feature, or under None for the whole array. A feature that the loss does not depend on has none."""
+    versions: Sequence[int]
+    factor: float = 1.0
+
+
+class Driver:
+    engine: Embedding | ShardedEmbedding
+
+    def __init__(self, engine: Embedding) -> None:
+        self.local, self.engine = engine, engine
+        self.frozen: frozenset[str] = frozenset()
+        """Tables that the user has frozen for now."""
+        configs = {name: table.config for name, table in engine._tables.items()}
+        self.trainable = frozenset(name for name, config in configs.items() if config.optimizer is not None)
+        self.counting = frozenset(name for name, table in engine._tables.items() if table.counts_every_call)
+        """Tables that count their ids and ignore gradients."""
+        self.tables = {name: feature.table.name for name, feature in engine.features.items()}
+
+    def lookup(self, batch: Any, *, keep: bool) -> tuple[Activations, Lookup, AnyBatch]:
+        """The activations, what an update needs if `keep`, and the caller's own tensors as a Batch or dict."""
+        given = batches.recognize(batch, self.tables)
+        plain = batches.to_numpy(given, copy=keep)
+        inputs = read_batch(plain)
+        return self.local._lookup(inputs), Lookup(plain, inputs), given
+
+    def update(self, records: Sequence[Record], rates: np.ndarray) -> None:
+        if pairs := self._pairs(records, self.frozen, 1.0):
+            self.local._update(pairs, rates, paused=self.frozen)
+
+    def gradient_norm(self, records: Sequence[Record], order: float) -> float:
+        engine, left_out = ShardedEmbedding.around(self.local), self.frozen | self.counting
+        pairs = [(engine.prepare(inputs), gradients) for inputs, gradients in self._pairs(records, left_out, 1.0)]
+        return engine.gradient_norm(pairs, order, factor=1.0, paused=left_out)
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return flag
+
+    def _prepare(self, batch: AnyBatch) -> Any:
+        return read_batch(batch)
+
+    def _pairs(self, records: Sequence[Record], paused: frozenset[str], applied: float) -> list[tuple[Any, Any]]:
+        """The engine's batches and gradients. It will multiply them by `applied`, so only the rest is done here."""
+        pairs: list[tuple[Any, Any]] = []
+        tables, training = self.tables, self.trainable - paused if paused else self.trainable
+        for (batch, prepared), tensors, versions, factor in records:
+            if versions != [tensor._version for tensor in tensors.values()]:
+                raise InvalidArgumentError(
+                    "A gradient of the tables' activations was changed in place between backward() and step(). "
+                    "It is not copied, so give each backward() a tensor of its own."
+                )
+            arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+            if factor != applied:
+                arrays = {name: array * np.float32(factor / applied) for name, array in arrays.items()}
+            features = batch.keys if isinstance(batch, Batch) else batch
+            if None in arrays:
+                if any(tables[name] in training for name in features):
+                    pairs.append((prepared, arrays[None]))
+            elif trained := [name for name in features if name in arrays and tables[name] in training]:
+                # A row of a feature without a gradient must not count as touched: momentum would move it.
+                if any(name not in arrays and tables[name] in training for name in features):
+                    prepared, arrays = self._prepare(batches.select(batch, trained)), {n: arrays[n] for n in trained}
+                pairs.append((prepared, arrays))
+        return pairs
+
+
+class ShardedDriver(Driver):
+    """Gradients are averaged over the ranks, as DistributedDataParallel's are."""
+
+    engine: ShardedEmbedding
+
+    def __init__(self, engine: ShardedEmbedding) -> None:
+        super().__init__(engine.local)
+        self.engine = engine
+
+    def lookup(self, batch: Any, *, keep: bool) -> tuple[Activations, Lookup, AnyBatch]:
+        with self.engine.announcing_errors(Call.LOOKUP):
+            given = batches.recognize(batch, self.tables)
+            plain = batches.to_numpy(given, copy=keep)
+            request = self._prepare(plain)
+        return self.engine.fetch(request), Lookup(plain, request), given
+
+    def update(self, records: Sequence[Record], rates: np.ndarray) -> None:
+        pairs, factor = self._averaged(Call.UPDATE, records, self.frozen)
+        self.engine.update(pairs, rates, factor=factor, paused=self.frozen)
+
+    def gradient_norm(self, records: Sequence[Record], order: float) -> float:
+        left_out = self.frozen | self.counting
+        pairs, factor = self._averaged(Call.GRADIENT_NORM, records, left_out)
+        return self.engine.gradient_norm(pairs, order, factor=factor, paused=left_out)
+
+    def on_any_rank(self, flag: bool) -> bool:
+        return any(gather(self.engine.exchange, flag))
+
+    def _prepare(self, batch: AnyBatch) -> Any:
+        return self.engine.prepare(read_batch(batch))
+
+    def _averaged(
+        self, call: Call, records: Sequence[Record], paused: frozenset[str]
+    ) -> tuple[list[tuple[Any, Any]], float]:
+        applied = (records and records[0].factor) or 1.0
+        with self.engine.announcing_errors(call):
+            pairs = self._pairs(records, paused, applied)
+        return pairs, applied / self.engine.exchange.size

@@ -1,0 +1,137 @@
+"""The tables' gradient, as the rest of torch sees it.
+
+The module has one parameter, its *handle*, whose value nothing reads. After a backward, `handle.grad` is a
+`TableGradient`: a tensor of one zero that carries the recorded ids and gradients, and answers for them when torch asks
+for a norm, rescales or clears it. That is why `zero_grad`, `clip_grad_norm_` and `GradScaler` work unchanged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from embedrock.errors import InvalidArgumentError
+from embedrock.torch.drivers import Driver, Record
+
+
+class TableGradient(torch.Tensor):
+    driver: Driver
+    records: list[Record]
+    unscaled: bool
+
+    @staticmethod
+    def of(handle: torch.Tensor) -> TableGradient | None:
+        gradient = handle.grad
+        if gradient is None or isinstance(gradient, TableGradient):
+            return gradient
+        raise InvalidArgumentError(
+            "The .grad of the tables' parameter was replaced, and with it the recorded gradients. Scale it in place, "
+            "as with mul_(), and keep the tables beside DistributedDataParallel rather than inside it."
+        )
+
+    @staticmethod
+    def start(handle: torch.Tensor, driver: Driver) -> TableGradient:
+        gradient = torch.zeros_like(handle).as_subclass(TableGradient)
+        gradient.driver, gradient.records, gradient.unscaled = driver, [], False
+        handle.grad = gradient
+        return gradient
+
+    def rescale(self, factor: float | torch.Tensor) -> None:
+        self.records = [record._replace(factor=record.factor * float(factor)) for record in self.records]
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            name = "data" if func == torch.Tensor.data.__get__ else getattr(func, "__name__", "")  # type: ignore[attr-defined]
+            if name in _METHODS and args and isinstance(args[0], TableGradient):
+                return _METHODS[name](*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            if name.startswith("_fused_"):  # the module tells by the handle's version that a dense optimizer has run
+                torch.autograd.graph.increment_version(args[0])
+            elif name in _LIST_FUNCTIONS:
+                for position, tensor in enumerate(args[0]):
+                    if isinstance(tensor, TableGradient):
+                        _LIST_FUNCTIONS[name](tensor, position, result, *args[1:], **(kwargs or {}))
+            return result
+
+
+def _norm(gradient: TableGradient, ord: Any = None, *_: Any, p: Any = None, **__: Any) -> torch.Tensor:
+    order = next(order for order in (ord, p, 2) if order not in (None, "fro"))
+    if not order > 0:
+        raise InvalidArgumentError(f"The norm of the tables' gradient needs a positive order, but got {order}.")
+    return gradient.new_tensor(gradient.driver.gradient_norm(gradient.records, float(order)))
+
+
+def _multiply(gradient: TableGradient, other: float | torch.Tensor) -> TableGradient:
+    gradient.rescale(other)
+    return gradient
+
+
+def _divide(gradient: TableGradient, other: float | torch.Tensor) -> TableGradient:
+    return _multiply(gradient, 1 / torch.as_tensor(other, dtype=torch.float64))
+
+
+def _clear(gradient: TableGradient) -> TableGradient:
+    gradient.records, gradient.unscaled = [], False
+    return gradient
+
+
+def _refuse_clamp(*_: Any, **__: Any) -> None:
+    raise InvalidArgumentError(
+        "The tables' gradients are clipped by value in their update, once each row's terms are summed: give their "
+        "optimizer clipvalue=..., and pass clip_grad_value_ the dense parameters alone."
+    )
+
+
+def _overflowed(gradient: TableGradient) -> bool:
+    """A sum is finite only if all its terms are, and takes one pass."""
+    sums = (tensor.sum() for record in gradient.records for tensor in record.gradients.values())
+    return gradient.driver.on_any_rank(not all(map(torch.isfinite, sums)))
+
+
+def _unscale(gradient: TableGradient, _: int, __: None, found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
+    """Only once: the handle is also in the dense optimizer if that was given `model.parameters()`."""
+    if _overflowed(gradient):
+        found_inf.fill_(1)
+    if not gradient.unscaled and inverse_scale != 1:
+        gradient.rescale(inverse_scale)
+        gradient.unscaled = True
+
+
+def _each(method: Callable[[TableGradient, Any], object]) -> Callable[..., object]:
+    return lambda gradient, i, _, other: method(gradient, other[i] if isinstance(other, list | tuple) else other)
+
+
+def _under(names: str, method: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    return dict.fromkeys(names.split(), method)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    **_under("norm linalg_norm linalg_vector_norm", _norm),
+    **_under("mul_ multiply_ __imul__", _multiply),
+    **_under("div_ divide_ true_divide_ __itruediv__ __idiv__", _divide),
+    **_under("clamp_ clip_ clamp_min_ clamp_max_", _refuse_clamp),
+    "data": lambda gradient: gradient,
+    "detach": lambda gradient: gradient,
+    "zero_": _clear,
+    "isfinite": lambda gradient: gradient.new_tensor([not _overflowed(gradient)], dtype=torch.bool),
+}
+
+# These run after the function has dealt with the ordinary tensors. They get the position in its list, and its result.
+_LIST_FUNCTIONS: dict[str, Callable[..., object]] = {
+    "_foreach_norm": lambda gradient, i, norms, *args, **kwargs: norms[i].copy_(_norm(gradient, *args, **kwargs)),
+    "_foreach_mul_": _each(_multiply),
+    "_foreach_div_": _each(_divide),
+    "_foreach_zero_": lambda gradient, *_: _clear(gradient),
+    "_foreach_clamp_min_": _refuse_clamp,
+    "_foreach_clamp_max_": _refuse_clamp,
+    "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+}
