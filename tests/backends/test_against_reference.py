@@ -102,7 +102,7 @@ def test_a_job_larger_than_its_threads_workspace_is_still_exact():
         optimizer=er.optimizers.SGD(learning_rate=-1),
         initializer=er.initializers.Constant(),
     )
-    ids = np.random.default_rng(0).integers(0, 100_000 // 512, 300_000) * 512  # all in one job when dealt by low bits
+    ids = np.random.default_rng(0).integers(0, 100_000 // 512, 600_000) * 512  # all in one job when dealt by low bits
     for threads in (1, 2):
         er.set_num_threads(threads)
         engine = er.Embedding({"x": er.FeatureConfig(table)})

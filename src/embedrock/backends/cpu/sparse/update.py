@@ -1,16 +1,19 @@
 """The driver of an update.
 
-First every chunk is checked, so that a bad id changes nothing. Then *jobs* update rows. A table of which few rows
-are touched is one job (`hashed`). Any other is shared out by some bits of the row, and each of its jobs sorts its
-keys (`runs`). No two jobs meet in a row, so there are no atomics.
+First every chunk is checked, so that a bad id changes nothing. Then *jobs* update rows, in one of three ways:
 
-Either way a row's terms are added in the order of the batch, so the result does not depend on how work is cut.
+- HASHED: few of the table's rows are touched, and one job sums their gradients in the cache (`hashed`).
+- WHOLE: one job makes the table's keys and sorts them (`runs`), all in its thread's workspace, which stays cached.
+- SHARED_OUT: the table is too much for one thread. Its keys are dealt to jobs by some bits of the row, then sorted.
+
+No two jobs meet in a row, so there are no atomics. In each way a row's terms are added in the order of the batch,
+so the result does not depend on how work is cut.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from embedrock.backends.cpu.llvm import Array, Expr, Field, Kernel, Record, kernel
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Columns, Expr, Field, Kernel, Record, kernel
 from embedrock.backends.cpu.pool import parallel_for
 from embedrock.backends.cpu.sparse import hashed
 from embedrock.backends.cpu.sparse.chunks import Call, split_or_return, verdict
@@ -19,9 +22,11 @@ from embedrock.backends.cpu.sparse.runs import Runs, TermRecord
 from embedrock.backends.cpu.sparse.sort import distribute, sort
 from embedrock.dtypes import int32
 
+HASHED, WHOLE, SHARED_OUT = range(3)
+WORKSPACE = max(4 << 20, hashed.WORKSPACE)  # for each thread; only the part that is used takes memory
 MAX_JOB_BITS = 8  # each job reads a piece of every chunk, so their number is bounded
 LONG_BAG = 4  # ids a bag from which its gradient is worth copying
-_OWN_KEYS = hashed.WORKSPACE // 16  # how many keys, and their spare room, fit in a thread's workspace
+_BYTES_AN_ID = 16 + TermRecord.size()  # its key, spare room for the sort, and at most one term
 
 
 class Group(Record):
@@ -31,40 +36,69 @@ class Group(Record):
     first_chunk = Field()
     last_chunk = Field()
     ids = Field()
+    copy_bytes = Field()
+    way = Field()
     first_job = Field()
     job_bits = Field()
     job_shift = Field()
-    terms = Field()  # 0 if the table is hashed
-    shared_out = Field()  # each chunk's keys, in the order of their jobs
-    keys = Field()
-    spare = Field()
+    memory = Field()  # see `place`
+    dealt = Field()  # each chunk's keys, in the order of their jobs
 
     @contextmanager
     def chunks(self) -> Iterator[Chunk]:
         with self.k.loop(self.first_chunk, self.last_chunk, Chunk.size()) as address:
             yield Chunk(self.k, address)
 
+    def sorting_bytes(self) -> Expr:
+        return self.copy_bytes + self.ids * _BYTES_AN_ID
+
+    def place(self, memory: Expr) -> None:
+        """Lay `sorting_bytes` of memory out as the copies of gradients, then `keys`, `spare` and `terms`."""
+        self.memory, copies = memory, self.k.variable(memory)
+        with self.chunks() as chunk:
+            size = _copy_bytes(self.k, chunk)
+            chunk.copies = (size > 0).where(copies.value, 0)
+            copies.value += size
+
+    def keys(self) -> Expr:
+        return self.memory + self.copy_bytes
+
+    def spare(self) -> Expr:
+        return self.keys() + 8 * self.ids
+
+    def terms(self) -> Expr:
+        return self.keys() + 16 * self.ids
+
+
+def _copy_bytes(k: Kernel, chunk: Chunk) -> Expr:
+    """One feature's columns of a wide matrix fall into few of the cache's sets, and would miss at every id."""
+    row_bytes = TableRecord(k, chunk.table).gradient_bytes
+    worth_it = (chunk.end - chunk.begin >= LONG_BAG * chunk.bags) & (chunk.stride > row_bytes)
+    return worth_it.where(chunk.bags * row_bytes + CACHE_LINE - 1 & -CACHE_LINE, 0)
+
 
 @kernel
 def drive(k: Kernel, address: Expr, prepare: Expr, job: Expr) -> Expr:
     call = Call(k, address)
     split_or_return(k, call)
-    call.workspaces = call.allocate(call.threads * hashed.WORKSPACE)
+    call.workspaces = call.allocate(call.threads * WORKSPACE)
     groups = call.allocate(PlanRecord(k, call.plan).table_count * Group.size())
     last_chunk = Chunk.at(k, call.chunks, call.chunk_count).address
     next_chunk, next_group, job_count = k.variable(call.chunks), k.variable(groups), k.variable(0)
     with call.tables() as table:
-        group = Group(k, next_group.value).set(table=table.address, first_chunk=next_chunk.value, ids=0)
+        group = Group(k, next_group.value).set(table=table.address, first_chunk=next_chunk.value, ids=0, copy_bytes=0)
         with k.loop(group.first_chunk, last_chunk, Chunk.size()) as chunk_address:
             chunk = Chunk(k, chunk_address)
             with k.when(chunk.table != table.address):
                 k.break_()
             chunk.first_key = group.ids
             group.ids += chunk.end - chunk.begin
+            group.copy_bytes += _copy_bytes(k, chunk)
             next_chunk.value += Chunk.size()
         with k.when(table.apply_runs != 0):
-            group.set(last_chunk=next_chunk.value, first_job=job_count.value, job_bits=0, terms=0)
-            with k.when(~_is_hashed(k, call, group)):
+            group.set(last_chunk=next_chunk.value, first_job=job_count.value, job_bits=0, job_shift=0)
+            group.way = _choose_way(k, call, group)
+            with k.when(group.way == SHARED_OUT):
                 _share_out(k, call, group)
             job_count.value += 1 << group.job_bits
             next_group.value += Group.size()
@@ -75,16 +109,19 @@ def drive(k: Kernel, address: Expr, prepare: Expr, job: Expr) -> Expr:
         with k.loop(0, 1 << group.job_bits) as number:
             Array(k, call.jobs)[group.first_job + number] = group_address
 
-    parallel_for(k, call.pool, prepare, call.chunks, call.chunk_count)
+    parallel_for(k, call.pool, prepare, call.address, call.chunk_count)
     status = verdict(k, call)
     parallel_for(k, call.pool, job, call.address, job_count.value)
     return status
 
 
-def _is_hashed(k: Kernel, call: Call, group: Group) -> Expr:
-    table = TableRecord(k, group.table)
-    fits = (table.apply_sums != 0) & (k.min(group.ids, table.rows) <= table.hashed_rows)
-    return fits & ((group.ids <= table.job_ids) | (2 * call.threads * group.ids <= call.id_count) | (call.threads == 1))
+def _choose_way(k: Kernel, call: Call, group: Group) -> Expr:
+    table, ids = TableRecord(k, group.table), group.ids
+    leaves_no_thread_idle = (ids <= table.job_ids) | (2 * (call.threads - 1) * ids <= call.id_count - ids)
+    is_one_job = leaves_no_thread_idle & (table.every_row == 0)
+    can_hash = (table.apply_sums != 0) & (k.min(ids, table.rows) <= table.hashed_rows)
+    can_sort = group.sorting_bytes() <= WORKSPACE
+    return (is_one_job & can_hash).where(HASHED, (is_one_job & can_sort).where(WHOLE, k.word(SHARED_OUT)))
 
 
 def _share_out(k: Kernel, call: Call, group: Group) -> None:
@@ -96,36 +133,37 @@ def _share_out(k: Kernel, call: Call, group: Group) -> None:
     # range, so a table that is more than one thread's share of the work is dealt out by its low bits.
     in_ranges = (table.every_row != 0) | (call.threads * ids <= call.id_count)
     group.job_shift = in_ranges.where(row_bits - group.job_bits, 0)
-    group.terms = call.allocate(ids * TermRecord.size())
-    group.shared_out, group.keys, group.spare = (call.allocate(8 * ids) for _ in range(3))
+    group.place(call.allocate(group.sorting_bytes()))
+    group.dealt = call.allocate(8 * ids)
     with group.chunks() as chunk:
-        chunk.set(group=group.address, ends=call.allocate(4 + (4 << group.job_bits)), copies=0)
-        # One feature's columns of a wide matrix fall into few of the cache's sets, and would miss at every id.
-        with k.when((chunk.end - chunk.begin >= LONG_BAG * chunk.bags) & (chunk.stride > table.gradient_bytes)):
-            chunk.copies = call.allocate(chunk.bags * table.gradient_bytes)
+        chunk.set(group=group.address, ends=call.allocate(4 + (4 << group.job_bits)))
 
 
 @kernel
-def prepare(k: Kernel, chunks: Expr, number: Expr, thread: Expr) -> None:
-    """Check a chunk. If its table is shared out, also make its keys and order them by job."""
-    chunk = Chunk.at(k, chunks, number)
+def prepare(k: Kernel, address: Expr, number: Expr, thread: Expr) -> None:
+    """Check a chunk. If its table is shared out, also make its keys and deal them."""
+    call = Call(k, address)
+    chunk = Chunk.at(k, call.chunks, number)
     route, group = RouteRecord(k, chunk.route), Group(k, chunk.group)
     chunk.invalid = k.call(route.check, chunk.address)
     with k.when(group.address != 0):
-        packed, ends = group.keys + 8 * chunk.first_key, Array(k, chunk.ends, int32)
-        count = k.call(route.make_keys, chunk.address, packed, group.terms)
-        shift = TableRecord(k, chunk.table).term_bits + group.job_shift
+        fits = 8 * (chunk.end - chunk.begin) <= WORKSPACE
+        keys = fits.where(call.workspaces + thread * WORKSPACE, group.keys() + 8 * chunk.first_key)
+        count = k.call(route.make_keys, chunk.address, keys, group.terms())
+        ends, dealt = Array(k, chunk.ends, int32), Array(k, group.dealt) + chunk.first_key
+        with k.loop(0, count, CACHE_LINE // 8) as i:  # in order, which is faster than missing at each scattered store
+            dealt.prefetch(Columns(i, 1), write=True)
         ends[0] = 0
-        ordered = group.shared_out + 8 * chunk.first_key
-        k.call(distribute(), packed, ordered, count, shift, group.job_bits, (ends + 1).address)
+        shift = TableRecord(k, chunk.table).term_bits + group.job_shift
+        k.call(distribute(), keys, dealt.address, count, shift, group.job_bits, (ends + 1).address)
 
 
 @kernel
 def run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
     call = Call(k, address)
     group = Group(k, Array(k, call.jobs)[job])
-    table, workspace = TableRecord(k, group.table), call.workspaces + thread * hashed.WORKSPACE
-    with k.when(group.terms == 0):
+    table, workspace = TableRecord(k, group.table), call.workspaces + thread * WORKSPACE
+    with k.when(group.way == HASHED):
         sums = hashed.Sums.start(k, table, workspace, group.ids)
         with group.chunks() as chunk:
             k.call(RouteRecord(k, chunk.route).accumulate, chunk.address, sums.address)
@@ -133,10 +171,19 @@ def run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
         k.return_()
 
     number, bits = job - group.first_job, 63 - table.term_bits - group.job_bits
-    keys, spare, count = _collect(k, group, number, workspace)
+    keys, spare, count = k.variable(0), k.variable(0), k.variable(0)
+    with k.when(group.way == WHOLE):
+        group.place(workspace)
+        keys.value, spare.value = group.keys(), group.spare()
+        with group.chunks() as chunk:
+            make_keys = RouteRecord(k, chunk.route).make_keys
+            count.value += k.call(make_keys, chunk.address, keys.value + 8 * count.value, group.terms())
+    with k.when(group.way == SHARED_OUT):
+        keys.value, spare.value, count.value = _collect(k, group, number, workspace)
+
     shift = table.term_bits + (group.job_shift == 0).where(group.job_bits, 0)
-    keys, ends = sort(k, keys, spare, count, shift, bits)
-    runs = Runs.on_stack(k, table=table.address, keys=keys, key_count=count, terms=group.terms, ends=ends)
+    ordered, ends = sort(k, keys.value, spare.value, count.value, shift, bits)
+    runs = Runs.on_stack(k, table=table.address, keys=ordered, key_count=count.value, terms=group.terms(), ends=ends)
     runs.set(first_row=number << bits, last_row=k.min(number + 1 << bits, table.rows)).find()
     k.call(table.apply_runs, runs.address, call.rates, call.counts)
 
@@ -148,12 +195,12 @@ def _collect(k: Kernel, group: Group, number: Expr, workspace: Expr) -> tuple[Ex
         ends = Array(k, chunk.ends, int32)
         earlier.value += k.word(ends[number])
         total.value += k.word(ends[number + 1] - ends[number])
-    fits = total.value <= _OWN_KEYS  # the thread's own memory is in its cache already
-    keys = fits.where(workspace, group.keys + 8 * earlier.value)
+    fits = 16 * total.value <= WORKSPACE  # the thread's own memory is in its cache already
+    keys = fits.where(workspace, group.keys() + 8 * earlier.value)
     filled = k.variable(keys)
     with group.chunks() as chunk:
         ends = Array(k, chunk.ends, int32)
         size = 8 * k.word(ends[number + 1] - ends[number])
-        k.call_c("memcpy", filled.value, group.shared_out + 8 * (chunk.first_key + k.word(ends[number])), size)
+        k.call_c("memcpy", filled.value, group.dealt + 8 * (chunk.first_key + k.word(ends[number])), size)
         filled.value += size
-    return keys, fits.where(filled.value, group.spare + 8 * earlier.value), total.value
+    return keys, fits.where(filled.value, group.spare() + 8 * earlier.value), total.value
