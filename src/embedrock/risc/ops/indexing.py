@@ -55,7 +55,7 @@ class Gather(Op):
         """The row that each row of the result comes from, when a row is all the axes after `axis`."""
         batches = math.prod(shape[: self.batch_dims])
         starts = np.arange(math.prod(shape[: self.axis])).reshape(batches, -1, 1) * shape[self.axis]
-        return (starts + indices.reshape(batches, 1, -1)).ravel()
+        return np.ravel(starts + indices.reshape(batches, 1, -1))
 
 
 @dataclass(frozen=True)
