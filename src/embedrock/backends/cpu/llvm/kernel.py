@@ -155,4 +155,4 @@ class Kernel:
         if self.target.is_x86:
             call_by_name(self.builder, "llvm.x86.sse2.pause", ir.VoidType())
         else:
-            self.builder.asm(ir.FunctionType(ir.VoidType(), []), "isb", "", [], side_effect=True)
+            call_by_name(self.builder, "llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
