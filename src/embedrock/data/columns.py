@@ -49,4 +49,4 @@ def split_lists(texts: pa.StringArray, separator: str) -> tuple[Cells, np.ndarra
     items = Cells.of(lists.flatten())
     kept = to_mask(items.values.is_valid())[items.codes]
     owners = pc.list_parent_indices(lists).to_numpy()[kept]
-    return items.take(kept), np.bincount(owners, minlength=len(texts))
+    return items.take(np.flatnonzero(kept)), np.bincount(owners, minlength=len(texts))
