@@ -34,6 +34,12 @@ class DeviceArray:
     def strides(self) -> tuple[int, ...]:
         return tuple(stride * self.dtype.itemsize for stride in self.tensor.stride())
 
+    @property
+    def is_writable(self) -> bool:
+        """Not if autograd would miss the change, or if an element is repeated."""
+        repeats = any(size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return not (self.tensor.requires_grad or (repeats and self.size))
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -79,6 +85,8 @@ def stand_in(array: DeviceArray) -> np.ndarray:
 
 class Device(Backend, Protocol):
     """A back end that is not `on_host`. Wherever it takes a buffer it also takes a NumPy array, which it copies."""
+
+    torch_device: Any
 
     def adopt(self, x: Any) -> Any:
         """A tensor of this device as a `DeviceArray` of the same memory, and anything else as it is."""

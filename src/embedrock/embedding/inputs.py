@@ -157,7 +157,7 @@ def read_out(out: Any, shape: tuple[int, int], inputs: Inputs) -> Buffer:
     array = read_floats("out", out, shape)
     packed_rows = shape[1] == 1 or array.strides[1] == float32.itemsize
     apart = shape[0] == 1 or abs(array.strides[0]) >= shape[1] * float32.itemsize
-    writable = not out.tensor.requires_grad if on_device else array.flags.writeable
+    writable = out.is_writable if on_device else array.flags.writeable
     if not writable or (array.size and not (packed_rows and apart)):
         raise InvalidArgumentError("out must be writable, with rows that are each contiguous and do not overlap.")
     given = (x for bags in inputs.parts for x in bags[1:] if x is not None)

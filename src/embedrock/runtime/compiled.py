@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from embedrock.backends.dense import Dense, Executable
+from embedrock.backends.devices import Device, DeviceArray
+from embedrock.backends.protocol import Backend, Buffer
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Graph, TensorType, Value, as_tensor
 from embedrock.risc.tracing import is_tracing
@@ -15,14 +15,14 @@ CACHED_BINDINGS = 8  # a program is nearly always run with one set of variables
 
 
 class Compiled:
-    def __init__(self, graph: Graph, dense: Dense) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self.graph, self._backend, dense = graph, backend, backend.dense
         self.executable = dense.compile(graph, {})
         self._types = [(value.dtype, value.shape) for value in graph.inputs]
         self.bind = functools.lru_cache(CACHED_BINDINGS)(functools.partial(_bind, graph, dense))
         """`bind(reads, updates)` gives the executable for these variables, and the input that each output updates."""
 
-    def check(self, args: Sequence[Any]) -> list[np.ndarray]:
+    def check(self, args: Sequence[Any]) -> list[Buffer]:
         """`args` as arrays, which must have exactly the types that were compiled."""
         if is_tracing():
             raise InvalidArgumentError("A program cannot be executed by key while a function is traced. Call it.")
@@ -30,7 +30,7 @@ class Compiled:
             raise InvalidArgumentError(f"args must be a list of arrays, but is a {type(args).__name__}.")
         if len(args) != len(self._types):
             raise InvalidArgumentError(f"The program takes a flat list of {len(self._types)} args, not {len(args)}.")
-        arrays = as_arrays(args)
+        arrays = as_arrays(args, self._backend)
         if [(array.dtype, array.shape) for array in arrays] != self._types:
             for number, (array, value) in enumerate(zip(arrays, self.graph.inputs, strict=True)):
                 if TensorType.of(array) != value.type:
@@ -41,8 +41,11 @@ class Compiled:
         return arrays
 
 
-def as_arrays(args: Sequence[Any]) -> list[np.ndarray]:
-    arrays = [as_tensor(arg) for arg in args]
+def as_arrays(args: Sequence[Any], backend: Backend) -> list[Buffer]:
+    if backend.on_host:
+        arrays = [as_tensor(arg) for arg in args]
+    else:
+        arrays = [x if type(x) is DeviceArray else as_tensor(x) for x in map(cast(Device, backend).adopt, args)]
     if any(isinstance(array, Value) for array in arrays):
         raise InvalidArgumentError("An argument is a traced value, used outside the function that it belongs to.")
     return arrays

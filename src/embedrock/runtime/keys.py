@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from embedrock.backends.dense import Executable
+from embedrock.backends.devices import DeviceArray
+from embedrock.backends.protocol import Buffer
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.locks import Lock
@@ -58,7 +60,10 @@ def execute_and_update_variables(
     arrays = compiled.check(args)
     executable, variables = _bind(compiled, reads_indices, updates_indices)
     for number in variables.values():
-        if not isinstance(args[number], np.ndarray) or not arrays[number].flags.writeable:
+        if type(array := arrays[number]) is DeviceArray:
+            if not array.is_writable:
+                raise InvalidArgumentError(f"args[{number}] is a variable to update, but this tensor is not writable.")
+        elif not isinstance(args[number], np.ndarray) or not array.flags.writeable:
             raise InvalidArgumentError(f"args[{number}] is a variable to update, so it must be a writable NumPy array.")
     with _variables_lock:
         return executable(_apart(arrays, list(variables.values())))
@@ -75,18 +80,28 @@ def _bind(compiled: Compiled, reads: Any, updates: Any) -> tuple[Executable, dic
     return compiled.bind(_index_list("reads_indices", reads), _index_list("updates_indices", updates))
 
 
-def _apart(arrays: list[np.ndarray], variables: list[int]) -> list[np.ndarray]:
+def _apart(arrays: list[Buffer], variables: list[int]) -> list[Buffer]:
     """The arguments, with a copy in place of any that an update would change under the program."""
     repeated = len(set(map(id, arrays))) < len(arrays)
-    borrowed = [number for number, array in enumerate(arrays) if repeated or not array.flags.owndata]
+    borrowed = [
+        number
+        for number, array in enumerate(arrays)
+        if repeated or type(array) is DeviceArray or not array.flags.owndata
+    ]
     separate = list(arrays)
     for variable in variables:
         for other in range(len(arrays)) if variable in borrowed else borrowed:
-            if other != variable and np.shares_memory(arrays[variable], arrays[other]):
+            if other != variable and _share_memory(arrays[variable], arrays[other]):
                 if other in variables:
                     raise InvalidArgumentError(f"args[{variable}] and args[{other}] are both updated, but overlap.")
                 separate[other] = arrays[other].copy()
     return separate
+
+
+def _share_memory(a: Buffer, b: Buffer) -> bool:
+    if type(a) is DeviceArray:
+        return a.overlaps(b)
+    return type(b) is not DeviceArray and np.shares_memory(a, b)
 
 
 def _index_list(name: str, indices: Any) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from embedrock.backends import get_backend
-from embedrock.backends.dense import Dense
+from embedrock.backends.protocol import Backend
 from embedrock.dtypes import DType
 from embedrock.risc.graph import TensorType, Value
 from embedrock.risc.scalars import TracedNumber, is_python_scalar
@@ -29,11 +29,11 @@ class Program:
     key: tuple[str, str, str]
     """Stands for this program at the shapes of the example arguments, until it is released."""
 
-    def __init__(self, fn: Callable[..., Any], example_args: tuple[Any, ...], dense: Dense) -> None:
-        self._fn = fn
-        self._specialize = functools.lru_cache(CACHED_SHAPES)(functools.partial(_specialize, fn, dense))
+    def __init__(self, fn: Callable[..., Any], example_args: tuple[Any, ...], backend: Backend) -> None:
+        self._fn, self._backend = fn, backend
+        self._specialize = functools.lru_cache(CACHED_SHAPES)(functools.partial(_specialize, fn, backend))
         leaves, tree = flatten(example_args)
-        self._example, _ = self._specialize(tree, *map(_kind, leaves, as_arrays(leaves)))
+        self._example, _ = self._specialize(tree, *map(_kind, leaves, as_arrays(leaves, backend)))
         self.key = keys.register(self._example)
 
     def __call__(self, *args: Any) -> Any:
@@ -41,7 +41,7 @@ class Program:
         if is_tracing():
             return self._fn(*args)
         leaves, tree = flatten(args)
-        arrays = as_arrays(leaves)
+        arrays = as_arrays(leaves, self._backend)
         compiled, results = self._specialize(tree, *map(_kind, leaves, arrays))
         return results.fill(compiled.executable(arrays))
 
@@ -55,17 +55,17 @@ def compile(fn: Callable[..., Any], *example_args: Any, device: str = "cpu") -> 
     """Trace `fn`, which is written with operators and `er.risc`, on the dtypes and shapes of `example_args`.
 
     Arguments and results are arrays, or nested lists, tuples and dicts of them. Arrays that `fn` takes from
-    elsewhere are copied in as constants.
+    elsewhere are copied in as constants. With `device="cuda"`, arguments may be tensors, and then so are the results.
     """
     check_callable(fn=fn)
-    return Program(fn, example_args, get_backend(device).dense)
+    return Program(fn, example_args, get_backend(device))
 
 
 def _kind(leaf: Any, array: np.ndarray) -> _Kind:
     return array.dtype, array.shape, is_python_scalar(leaf)
 
 
-def _specialize(fn: Callable[..., Any], dense: Dense, arguments: Tree, *kinds: _Kind) -> tuple[Compiled, Tree]:
+def _specialize(fn: Callable[..., Any], backend: Backend, arguments: Tree, *kinds: _Kind) -> tuple[Compiled, Tree]:
     results = Tree()
 
     def flat(*inputs: Value) -> list[Any]:
@@ -76,4 +76,4 @@ def _specialize(fn: Callable[..., Any], dense: Dense, arguments: Tree, *kinds: _
 
     graph = trace(flat, *(TensorType(dtype, shape) for dtype, shape, _ in kinds))
     _ = graph.nodes  # which raises if `fn` used a value of another trace
-    return Compiled(graph, dense), results
+    return Compiled(graph, backend), results

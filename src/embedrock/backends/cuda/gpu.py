@@ -18,6 +18,7 @@ from embedrock.locks import Lock
 
 # As Triton's own functions were built when it was imported, whatever the environment has said since.
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+MAX_STAGED_BYTES = 16 << 20  # torch keeps pinned memory for ever
 OPTIONS = {"enable_fp_fusion": False}  # so that a table's first values have the same bits on every device
 
 
@@ -89,7 +90,9 @@ class Gpu:
         if min(array.strides, default=0) < 0 or array.size <= 1:  # NumPy ignores the stride of an axis of size 1
             array = array.copy()
         host = torch.from_numpy(array.view(np.int16) if x.dtype == dtypes.bfloat16 else array)
-        return host.view(torch_type(x.dtype)).to(self.device, copy=True)
+        staged = not INTERPRETED and x.nbytes <= MAX_STAGED_BYTES
+        host = host.pin_memory() if staged else host  # a copy from ordinary memory waits for the stream
+        return host.to(self.device, non_blocking=staged, copy=True).view(torch_type(x.dtype))
 
     def send(self, *records: np.ndarray) -> Sequence[torch.Tensor]:
         """Copy some small int64 arrays to the device in one transfer, without waiting for it."""

@@ -49,7 +49,7 @@ EXACT = {
     "bitwise_and": "{} & {}",
     "bitwise_or": "{} | {}",
     "bitwise_xor": "{} ^ {}",
-    "invert": "~{}",
+    "invert": "numbers.invert({})",
     "right_shift": "numbers.right_shift({}, {})",
 }
 IN_FLOAT64 = {

@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
 
     def looping_grid(self, count: int, records: int) -> tuple[int, int]:
         """For work whose share among the records only the device knows: any one of them may have all `count`."""
-        return self.grid(min(max(count, 1), max(MAX_PROGRAMS // records, 128) * self.lanes), records)
+        return self.grid(min(max(count, 1), max(MAX_PROGRAMS // min(records, 128), 1) * self.lanes), records)
 
 
 def vector_of(matrices: Iterable[DeviceArray], columns: Iterable[int] = ()) -> int:

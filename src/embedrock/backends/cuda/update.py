@@ -25,7 +25,7 @@ MAX_WHOLE_ROW = 16_384  # columns that one program can hold
 
 
 class Terms(NamedTuple):
-    """The arguments of `step_rows` that describe the sorted terms."""
+    """The arguments of `step_rows` that describe the sorted terms. All memory is taken before any row changes."""
 
     keys: torch.Tensor
     order: torch.Tensor
@@ -34,6 +34,7 @@ class Terms(NamedTuple):
     bounds: torch.Tensor
     run_of: torch.Tensor
     run_starts: torch.Tensor
+    subtotals: torch.Tensor
 
 
 class Group:
@@ -93,6 +94,7 @@ class UpdatePlan(CudaPlan):
         self._edges = np.cumsum([0, *(table.rows for table in tables)])
         first_keys = dict(zip(tables, self._edges.tolist(), strict=False))
         self._groups = [Group(gpu, rule, own, [first_keys[t] for t in own]) for (rule, _), own in alike.items()]
+        self._width = max((group.tiling(1).width for group in self._groups), default=1)
         self._key = int32 if self._edges[-1] < 2**31 else int64  # a radix sort takes time by the bit
         self._vector = vector_of((), (route.column for route in routes))
         self._divides = any(
@@ -131,13 +133,14 @@ class UpdatePlan(CudaPlan):
         keys, order = torch.sort(keys, stable=True)
         run_of = torch.cumsum(keys != keys.roll(1), 0)
         run_starts = torch.searchsorted(run_of, torch.arange(size + 1, device=gpu.device))
-        return Terms(keys, order, sources, scales, torch.searchsorted(keys, edges.to(keys.dtype)), run_of, run_starts)
+        bounds = torch.searchsorted(keys, edges.to(keys.dtype))
+        subtotals = gpu.empty(size // CHUNK.value + 1, self._width, dtype=routes.total)
+        return Terms(keys, order, sources, scales, bounds, run_of, run_starts, subtotals)
 
     def _step(
         self, call: Call, group: Group, tables: torch.Tensor, shape: tuple[int, ...], terms: Terms, vector: int
     ) -> None:
         gpu, chunks, every_row = self._gpu, call.id_count // CHUNK.value, group.rule.every_row
-        subtotals = gpu.empty(chunks + 1, group.tiling(1).width, dtype=self._routes.total)
         shared = {"TABLE_WORDS": shape[1], "GRADIENT": triton_type(self._routes.dtype), "VECTOR": vector}
         shared["UNROLL"] = tiling.UNROLL
         rows = group.rows if every_row else min(group.rows, call.id_count)
@@ -147,4 +150,4 @@ class UpdatePlan(CudaPlan):
         ):
             cut = group.tiling(count)
             grid = cut.looping_grid(count, shape[0])
-            gpu.launch(step_rows, grid, tables, call.status, *terms, subtotals, **constants, **shared, **cut.constants)
+            gpu.launch(step_rows, grid, tables, call.status, *terms, **constants, **shared, **cut.constants)

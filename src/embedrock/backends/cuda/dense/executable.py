@@ -50,7 +50,8 @@ class Executable:
             results = [x.view(torch_type(value.dtype)) for x, value in zip(outputs, self._graph.outputs, strict=True)]
             for output, number in self._updates.items():
                 if isinstance(variable := arguments[number], DeviceArray):
-                    variable.tensor.copy_(results[output])
+                    with torch.inference_mode(variable.tensor.is_inference()):
+                        variable.tensor.copy_(results[output])
                 else:
                     variable[...] = DeviceArray(results[output])
         results = [x for number, x in enumerate(results) if number not in self._updates]

@@ -73,10 +73,7 @@ def combine(
     first_lane, first_column = (tl.program_id(0) // TILES).to(tl.int64) * LANES, tl.program_id(0) % TILES * COLUMNS
     lanes, columns = first_lane + tl.arange(0, LANES), first_column + tl.arange(0, COLUMNS)[None, :]
     length = tl.maximum(tl.load(route + LENGTH), 1)
-    if CHUNKS:
-        lane_count = (start_of(route, size, OFFSET) - start_of(route, 0, OFFSET)) // CHUNK
-    else:
-        lane_count = size * length
+    lane_count = (start_of(route, size, OFFSET) - start_of(route, 0, OFFSET)) // CHUNK if CHUNKS else size * length
     if (tl.load(status) != 0) | (first_lane >= lane_count) | (first_column >= dim):
         return
 

@@ -90,6 +90,12 @@ def floor_divmod(x, y):
 
 
 @triton.jit
+def invert(x):
+    """The interpreter's own `~` fails on unsigned integers."""
+    return ~x if x.dtype == tl.int1 else -x - 1
+
+
+@triton.jit
 def right_shift(x, count):
     LAST: tl.constexpr = x.dtype.primitive_bitwidth - 1
     within = (count >= 0) & (count <= LAST)
