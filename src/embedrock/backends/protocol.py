@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from embedrock.backends.quantized import Quantized
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
 
@@ -58,6 +59,8 @@ class Table:
     """Where an update finds this table's learning rate and step count."""
     key: int = 0
     """The 63 bits that a rule's random numbers come from."""
+    quantized: Quantized | None = None
+    """If set, the one array holds rows of bytes in this format, which only a back end on the host looks up."""
 
     @property
     def rows(self) -> int:
@@ -65,7 +68,7 @@ class Table:
 
     @property
     def dim(self) -> int:
-        return int(self.arrays[0].shape[1])
+        return self.quantized.dim if self.quantized else int(self.arrays[0].shape[1])
 
 
 @dataclass(frozen=True)

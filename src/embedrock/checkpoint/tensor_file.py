@@ -4,7 +4,10 @@ The safetensors library wants every tensor of a file in memory at once and reads
 length, a JSON header, the data) is spelled out here. The tests open these files with the library.
 """
 
+import contextlib
+import functools
 import json
+import mmap
 import os
 import stat
 import zlib
@@ -140,6 +143,19 @@ class TensorFile:
             part = self._block(index)[skip : skip + len(out)]
             out[: len(part)] = part
             out, offset = out[len(part) :], offset + len(part)
+
+    def map(self, offset: int, size: int) -> np.ndarray:
+        """Read-only bytes that outlive this object. They are verified now, a block at a time."""
+        for index in range(offset // self._stored.block_size, -(-(offset + size) // self._stored.block_size)):
+            self._block(index)
+        return self._mapping[offset : offset + size]
+
+    @functools.cached_property
+    def _mapping(self) -> np.ndarray:
+        mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        with contextlib.suppress(AttributeError, OSError):  # the system has no transparent huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
 
     def verify(self) -> None:
         for index in range(len(self._stored.crc32)):

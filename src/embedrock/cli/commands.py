@@ -79,6 +79,7 @@ def train(
     decimal: Decimal = None,
     model: Annotated[str | None, _model_flag(", ".join(MODELS) + ".", Settings.model)] = None,
     dim: Annotated[int | None, _model_flag("The length of each value's vector.", Settings.dim)] = None,
+    table_dtype: Annotated[str | None, _model_flag("Or bfloat16, or float16.", Settings.table_dtype)] = None,
     layers: Annotated[str | None, _model_flag("Hidden widths.", ",".join(map(str, Settings.layers)))] = None,
     cross_layers: Annotated[int | None, _model_flag("DCN-v2's cross layers.", Settings.cross_layers)] = None,
     dropout: Annotated[float | None, _model_flag("The share of hidden units dropped.", Settings.dropout)] = None,
@@ -145,6 +146,20 @@ def predict(folder: Folder, files: Data, decimal: Decimal = None, device: Device
             sys.stdout.write(header + "\n".join(map(repr, predictions.tolist())) + "\n")
             header = ""  # it waits for the first rows, so that a file that is refused prints nothing
         print(header, end="", flush=True)
+
+
+@app.command()
+def export(
+    folder: Folder,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
+    dtype: Annotated[str, typer.Option(help="Of the tables: int8, int4, bfloat16, float16 or float32.")] = "int8",
+) -> None:
+    """Write a small copy of a model, for predict and evaluate."""
+    from embedrock.models.model import load_model
+
+    with Terminal() as terminal:
+        load_model(folder, "cpu", terminal).export(out, dtype=dtype)
+    say(f"Exported the model to {out}, with {dtype} tables.")
 
 
 @app.command()

@@ -1,15 +1,21 @@
 """What a user says about tables and features."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from embedrock import arguments, risc
+from embedrock.backends.keys import MAX_CAPACITY
 from embedrock.backends.protocol import Combiner
 from embedrock.embedding.initializers import Initializer
+from embedrock.embedding.keys import DynamicKeys
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
 from embedrock.risc.graph import Tensor
+
+STORED_DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +41,11 @@ class QuantizationConfig:
 
 @dataclass(frozen=True)
 class TableConfig:
-    """A table of `vocabulary_size` rows of `dim` weights. Without an `optimizer` it is frozen."""
+    """A table of `vocabulary_size` rows of `dim` weights. Without an `optimizer` it is frozen.
+
+    With `keys`, ids are any int64 or strings, and `vocabulary_size` is how many of them the table can hold. `dtype` is
+    how the weights are stored: 16-bit ones are rounded stochastically, while arithmetic and slots stay float32.
+    """
 
     name: str
     _: KW_ONLY
@@ -45,6 +55,8 @@ class TableConfig:
     optimizer: Optimizer | None = None
     initializer: Initializer | None = None
     quantization_config: QuantizationConfig | None = None
+    keys: DynamicKeys | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
 
     def __post_init__(self) -> None:
         _check_name("A table", self.name)
@@ -60,6 +72,10 @@ class TableConfig:
                 QuantizationConfig | None,
                 "an er.QuantizationConfig, or None",
             )
+            arguments.instance("keys", self.keys, DynamicKeys | None, "an er.DynamicKeys(), or None")
+            if self.keys is not None:
+                arguments.integer("With DynamicKeys, vocabulary_size", self.vocabulary_size, at_most=MAX_CAPACITY)
+            object.__setattr__(self, "dtype", dtype_name(self.dtype, STORED_DTYPES))
             if self.optimizer is not None:
                 self.optimizer._check_dim(self.dim)
         except InvalidArgumentError as error:
@@ -84,6 +100,11 @@ class FeatureConfig:
         length = arguments.integer("max_sequence_length", self.max_sequence_length, at_least=0, below=2**31)
         object.__setattr__(self, "max_sequence_length", length)
         arguments.choice("invalid_ids", self.invalid_ids, ("raise", "drop"))
+        if self.invalid_ids == "drop" and self.table.keys is not None:
+            raise InvalidArgumentError(
+                f"Table {self.table.name!r} has DynamicKeys, so every id is a key, -1 too, and "
+                'invalid_ids="drop" would drop none. Leave padding out of the bags instead.'
+            )
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -106,6 +127,12 @@ def tables_of(features: Mapping[str, FeatureConfig]) -> dict[str, TableConfig]:
                 "configurations differ. Give both the same TableConfig, or rename one."
             )
     return tables
+
+
+def dtype_name(dtype: Any, options: Collection[str]) -> str:
+    """NumPy's dtypes and scalar types stand for their names."""
+    is_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
+    return arguments.choice("dtype", np.dtype(dtype).name if is_numpy else dtype, options)
 
 
 def _check_name(owner: str, name: str) -> None:

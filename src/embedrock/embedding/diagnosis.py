@@ -33,7 +33,7 @@ def explain(batches: Iterable[Inputs], features: Mapping[str, FeatureConfig], ba
 def _explain_ids(name: str, feature: FeatureConfig, ids: np.ndarray, begin: int) -> InvalidArgumentError | None:
     table = feature.table
     bad = np.flatnonzero((ids < 0) | (ids >= table.vocabulary_size))
-    if feature.invalid_ids == "drop" or bad.size == 0:
+    if table.keys is not None or feature.invalid_ids == "drop" or bad.size == 0:
         return None
     in_batch = f", which is values[{begin + bad[0]}] of the Batch" if begin else ""
     return InvalidArgumentError(

@@ -13,15 +13,19 @@ import numpy as np
 
 from embedrock import arguments, machine, tpu_config
 from embedrock.backends import get_backend
+from embedrock.backends.keys import COUNTERS
 from embedrock.backends.protocol import Bags, Buffer, Combiner, RejectedBags
 from embedrock.dtypes import float32
 from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
-from embedrock.embedding.config import FeatureConfig, tables_of
+from embedrock.embedding.config import FeatureConfig, TableConfig, tables_of
 from embedrock.embedding.diagnosis import explain
 from embedrock.embedding.inputs import Inputs, read_batch, read_out
+from embedrock.embedding.keys import with_integer_keys
 from embedrock.embedding.routing import Router, read_gradients
 from embedrock.embedding.shards import Strategy, shard_rows
+from embedrock.embedding.storage import Storage, storage_in
 from embedrock.embedding.tables import Tables
+from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
 
 default_engine: contextvars.ContextVar[Embedding | None] = contextvars.ContextVar("default_engine", default=None)
@@ -30,21 +34,37 @@ default_engine: contextvars.ContextVar[Embedding | None] = contextvars.ContextVa
 class Embedding:
     """Embedding tables, and the features that read them.
 
+    With a `directory`, rows and slots live in a file there and may exceed the memory. That file is deleted with the
+    engine: only checkpoints last.
+
     An engine is safe to call from several threads, survives `fork`, and can be pickled and deep-copied.
     """
 
-    def __init__(self, features: Mapping[str, FeatureConfig], *, seed: int = 0, device: str = "cpu") -> None:
-        self._build(features, seed, device)
+    def __init__(
+        self,
+        features: Mapping[str, FeatureConfig],
+        *,
+        seed: int = 0,
+        device: str = "cpu",
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._build(features, seed, device, storage=storage_in(directory))
         for table in self._tables.values():
             table.initialize()
 
     def _build(
-        self, features: Mapping[str, FeatureConfig], seed: int, device: str, held: Mapping[str, range] | None = None
+        self,
+        features: Mapping[str, FeatureConfig],
+        seed: int,
+        device: str,
+        held: Mapping[str, range] | None = None,
+        storage: Storage | None = None,
     ) -> None:
         """All of `__init__` but the first values, for callers that are about to fill every row."""
         configs = tables_of(features)
         self._features, self._seed, self._device = dict(features), arguments.integer("seed", seed), device
-        self._tables = Tables(list(configs.values()), self._seed, get_backend(device), held)
+        self._tables = Tables(list(configs.values()), self._seed, get_backend(device), held, storage or Storage())
+        self._keyed = frozenset(name for name, feature in features.items() if feature.table.keys is not None)
         self._router = Router(self._features, self._tables)
         self._dropped = {name: 0 for name, feature in features.items() if feature.invalid_ids == "drop"}
         self._tpu_config: tpu_config.Configuration | None = None
@@ -69,11 +89,26 @@ class Embedding:
         with self._tables.lock:
             return dict(self._dropped)
 
-    def lookup(self, batch: AnyBatch, *, out: np.ndarray | None = None) -> Activations:
-        """Combine each bag's rows. The result is new, unless a float32 `out` of `[batch, sum of dims]` is given."""
-        return self._lookup(read_batch(batch), out)
+    @property
+    def key_counts(self) -> dict[str, dict[str, int]]:
+        """For each table with `DynamicKeys`, the keys that it has "held" now, and "admitted" and "evicted" so far."""
+        with self._tables.lock:
+            maps = {name: table.keys for name, table in self._tables.items() if table.keys is not None}
+            return {
+                name: dict(zip(COUNTERS[1:], keys.counters[1:].tolist(), strict=True)) for name, keys in maps.items()
+            }
 
-    def _lookup(self, inputs: Inputs, out: np.ndarray | None = None) -> Activations:
+    def lookup(self, batch: AnyBatch, *, out: ArrayLike | None = None) -> Activations:
+        """Combine each bag's rows. The result is new, unless a float32 `out` of `[batch, sum of dims]` is given."""
+        return self._lookup(self._read(batch), out)
+
+    def _read(self, batch: AnyBatch) -> Inputs:
+        if self._keyed:
+            self._tables.storage.check_keys_readable()
+            batch = with_integer_keys(batch, self._keyed)
+        return read_batch(batch, self._tables.backend)
+
+    def _lookup(self, inputs: Inputs, out: ArrayLike | None = None) -> Activations:
         arrangement = self._router.arrange(inputs)
         shape, backend = (inputs.size, arrangement.width), self._tables.backend
         if out is None:
@@ -82,7 +117,7 @@ class Embedding:
         plan = self._router.lookup_plan(arrangement)
         try:
             with self._tables.lock:
-                if out is not None:  # a lookup finds a bad id only after it has written the bags before it
+                if out is not None and backend.on_host:  # there, a bad id is found after earlier bags are written
                     plan.check(inputs.parts)
                 if (dropped := plan.lookup(inputs.parts, [array])) is not None:
                     for name, count in zip(arrangement.spans, dropped.tolist(), strict=True):
@@ -90,7 +125,7 @@ class Embedding:
                             self._dropped[name] += count
         except RejectedBags:
             raise explain([inputs], self._features, backend) from None
-        return Activations(array, arrangement.spans)
+        return Activations(inputs.hand_over(array, out), arrangement.spans)
 
     def apply_gradients(
         self,
@@ -107,7 +142,7 @@ class Embedding:
         weights skips the whole step. Returns whether the step was applied.
         """
         rates = self._tables.rates.resolve(learning_rates)
-        return self._update([(read_batch(batch), gradients)], rates, skip_nonfinite=skip_nonfinite)
+        return self._update([(self._read(batch), gradients)], rates, skip_nonfinite=skip_nonfinite)
 
     def _update(
         self,
@@ -119,11 +154,12 @@ class Embedding:
     ) -> bool:
         """One step from several batches and their gradients, at a float32 rate for each table but the `paused`."""
         tables, sources = self._tables, []
+        tables.storage.check_writable()
         parts: list[Bags] = []
         matrices: list[Buffer] = []
         for inputs, gradients in pairs:
             arrangement = self._router.arrange(inputs)
-            found, features = read_gradients(gradients, arrangement, inputs.size)
+            found, features = read_gradients(inputs.adopt(gradients), arrangement, inputs.size)
             sources.append((arrangement, features))
             parts += inputs.parts
             matrices += found
@@ -133,7 +169,8 @@ class Embedding:
             if skip_nonfinite:
                 weights = [bags.weights[None] for bags in parts if bags.weights is not None]
                 if not tables.backend.all_finite(matrices + weights):
-                    plan.check(parts)
+                    with tables.lock:
+                        plan.check(parts)
                     return False
             tables.step(plan, parts, matrices, rates, steps)
         except RejectedBags:
@@ -143,11 +180,12 @@ class Embedding:
     def retrieve(
         self, table: str, *, num_shards: int = 1, shard_id: int = 0, sharding_strategy: Strategy = "div"
     ) -> dict[str, np.ndarray]:
-        """A copy of one shard of a table: its "parameters", `[rows, dim]`, and each slot under its name."""
+        """A copy of one shard of a table: its "parameters", `[rows, dim]`, and each slot under its name.
+
+        All are float32. With `DynamicKeys` there is a row for each key that is held, and "keys" lists those.
+        """
         found = self._tables.named(table)
-        return self._tables.retrieve(
-            found, shard_rows(found.config.vocabulary_size, num_shards, shard_id, sharding_strategy)
-        )
+        return self._tables.retrieve(found, _shard_of(found.config, num_shards, shard_id, sharding_strategy))
 
     def load(
         self,
@@ -160,9 +198,7 @@ class Embedding:
     ) -> None:
         """Copy in what `retrieve` returns. "parameters" alone also resets the slots, to continue from those values."""
         found = self._tables.named(table)
-        self._tables.load(
-            found, shard_rows(found.config.vocabulary_size, num_shards, shard_id, sharding_strategy), state
-        )
+        self._tables.load(found, _shard_of(found.config, num_shards, shard_id, sharding_strategy), state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the configuration and the state of one step to a folder, atomically."""
@@ -170,14 +206,32 @@ class Embedding:
 
         persistence.save(self, path)
 
-    @staticmethod
-    def restore(
-        path: str | os.PathLike[str], *, optimizers: Sequence[type[Optimizer]] = (), device: str = "cpu"
-    ) -> Embedding:
-        """The engine that `save` wrote. `optimizers` are the classes of your own that it uses."""
+    def export(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
+        """As `save`, for serving: the tables are frozen, and have no slots.
+
+        `dtype` is "float32", "float16", "bfloat16", or row-wise "int8" or "int4". By default it is each table's own.
+        """
         from embedrock.embedding import persistence
 
-        return persistence.restore(path, optimizers=optimizers, device=device)
+        persistence.export(self, path, dtype)
+
+    @staticmethod
+    def restore(
+        path: str | os.PathLike[str],
+        *,
+        optimizers: Sequence[type[Optimizer]] = (),
+        device: str = "cpu",
+        read_only: bool = False,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> Embedding:
+        """The engine that `save` or `export` wrote. `optimizers` are the classes of your own that it uses.
+
+        With `read_only`, lookups read the rows from the checkpoint's own files, quantized or not, and nothing else can
+        be done to the tables. `directory` is as for a new engine.
+        """
+        from embedrock.embedding import persistence
+
+        return persistence.restore(path, optimizers=optimizers, device=device, read_only=read_only, directory=directory)
 
     @staticmethod
     def from_tpu_config(
@@ -217,7 +271,7 @@ class Embedding:
         with self._tables.lock:
             return {
                 "arguments": (self._features, self._seed, self._device),
-                "tables": {name: self.retrieve(name) for name in self._tables},
+                "tables": {name: self._tables.retrieve(t, t.held, history=True) for name, t in self._tables.items()},
                 "counts": self._tables.counts.copy(),
                 "dropped": self.dropped_ids,
                 "tpu_config": self._tpu_config,
@@ -232,6 +286,18 @@ class Embedding:
         self._tpu_config = state["tpu_config"]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        copy = object.__new__(type(self))  # the state is a copy already, which deepcopy would copy again
-        copy.__setstate__(self.__getstate__())
+        return self._copy_to(self._device)  # the state is a copy already, which deepcopy would copy again
+
+    def _copy_to(self, device: str) -> Self:
+        copy = object.__new__(type(self))
+        copy.__setstate__(self.__getstate__() | {"arguments": (self._features, self._seed, device)})
         return copy
+
+
+def _shard_of(table: TableConfig, num_shards: int, shard_id: int, strategy: Strategy) -> range:
+    rows = shard_rows(table.vocabulary_size, num_shards, shard_id, strategy)
+    if table.keys is not None and num_shards > 1:
+        raise InvalidArgumentError(
+            f"Table {table.name!r} has DynamicKeys, whose rows have no fixed numbers, so num_shards must be 1."
+        )
+    return rows

@@ -37,6 +37,12 @@ def load(engine: Embedding, prefix: str | os.PathLike[str], *, object_path: str 
 
 
 def _copy(reader: Any, engine: Embedding, object_path: str | None) -> None:
+    engine._tables.storage.check_writable()
+    for table in engine._tables.values():
+        if table.keys is not None or table.config.dtype != "float32":
+            raise InvalidArgumentError(
+                f"table {table.config.name!r} must be float32 and have plain ids, as it has there"
+            )
     shapes, types = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
     variables = _variables_of_object(shapes, engine, object_path)
     sources = [

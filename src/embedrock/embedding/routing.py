@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedrock.backends.protocol import Buffer, Plan, Route, Table
-from embedrock.dtypes import float32
 from embedrock.embedding.batch import Span
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.inputs import Inputs, Signature, read_gradient
@@ -113,10 +112,10 @@ def _route(
 
 def _plan_lookup(features: Mapping[str, FeatureConfig], tables: Tables, arrangement: Arrangement) -> Plan:
     routes = [
-        _route(features[name], tables[features[name].table.name].stored, arrangement, name, 0, 0, span.columns.start)
+        _route(features[name], tables[features[name].table.name].frozen, arrangement, name, 0, 0, span.columns.start)
         for name, span in arrangement.spans.items()
     ]
-    return tables.backend.plan(routes, float32, update=False)
+    return tables.plan(routes, update=False)
 
 
 def _plan_update(
@@ -144,4 +143,4 @@ def _plan_update(
             "Give a table an optimizer: TableConfig(..., optimizer=er.optimizers.Adagrad())."
         )
     steps = [name in trained or (table.counts_every_call and name not in paused) for name, table in tables.items()]
-    return Update(tables.backend.plan(routes, float32, update=True), np.array(steps, np.int64))
+    return Update(tables.plan(routes, update=True), np.array(steps, np.int64))

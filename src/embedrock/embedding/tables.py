@@ -4,19 +4,23 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+import ml_dtypes
 import numpy as np
 
 from embedrock import arguments
 from embedrock.backends import protocol
-from embedrock.backends.protocol import Backend, Bags, Buffer, Plan
+from embedrock.backends.keys import HostBackend, Keyed, KeyedPlan, KeyMap, KeyPolicy
+from embedrock.backends.protocol import Backend, Bags, Buffer, Plan, Route
 from embedrock.backends.rule import Rule, RuleInputs
-from embedrock.dtypes import float32
+from embedrock.dtypes import HALVES, DType, as_dtype, float32
 from embedrock.embedding import initializers
 from embedrock.embedding.config import TableConfig
 from embedrock.embedding.inputs import read_floats
+from embedrock.embedding.keys import HISTORY, KEYS, checked_keys, read_keys, write_keys
 from embedrock.embedding.rates import Rates
+from embedrock.embedding.storage import Need, Storage
 from embedrock.errors import InvalidArgumentError
 from embedrock.locks import Lock
 from embedrock.optimizers.rules import Rules
@@ -32,36 +36,62 @@ class Table:
     """
 
     def __init__(
-        self, config: TableConfig, rules: Rules, number: int, seed: int, backend: Backend, held: range
+        self,
+        config: TableConfig,
+        rules: Rules,
+        number: int,
+        seed: int,
+        backend: Backend,
+        held: range,
+        memory: protocol.Table,
     ) -> None:
         self.held = held
         self.config, self.number, self._rules, self._backend = config, number, rules, backend
         self.widths = rules.widths
         """Of "parameters" and then of each slot."""
         self.counts_every_call = config.optimizer is not None and config.optimizer._counts_every_call
-        update, quantization = rules.update(), config.quantization_config
-        self._arrays = {name: backend.allocate(len(held), width, float32) for name, width in self.widths.items()}
-        self.stored = protocol.Table(
-            arrays=tuple(self._arrays.values()),
-            rule=update,
+        self._arrays, quantization = dict(zip(self.widths, memory.arrays, strict=True)), config.quantization_config
+        self.frozen = dataclasses.replace(
+            memory,
             transform=quantization and Rule.trace(lambda row: [quantization._round(row.arrays[0])], [config.dim]),
             number=number,
             key=_key(seed, config.name),
         )
-        self.frozen = dataclasses.replace(self.stored, rule=None)
+        """The table as lookups see it."""
+        self.stored = dataclasses.replace(self.frozen, rule=rules.update(as_dtype(config.dtype), held.start))
+        self.keys: KeyMap | None = None
+        self.keyed: dict[protocol.Table, Keyed] = {}
+        if (policy := _policy(config, held, seed)) is not None:
+            self.keys = cast(HostBackend, backend).key_map(policy)
+            self.stored = dataclasses.replace(self.stored, arrays=tuple(array[:-1] for array in memory.arrays))
+            self.keyed = {self.frozen: Keyed(self.keys, None), self.stored: Keyed(self.keys, self._start)}
+
+    @property
+    def in_use(self) -> range:
+        """The held rows, less those that no key has yet."""
+        return self.held if self.keys is None else range(len(self.keys))
 
     def initialize(self) -> None:
-        self._backend.rewrite(self.stored, self._rules.start(self._first_values), self._local(self.held))
+        if self.keys is None:
+            self._backend.rewrite(self.stored, self._start, self._local(self.held))
+
+    def dtype_of(self, array: str) -> DType:
+        return as_dtype(self.config.dtype) if array == "parameters" else float32
 
     def read(self, array: str, rows: range) -> np.ndarray:
-        """A copy of some rows of "parameters" or of a slot."""
-        return self._backend.download(self._view(array, rows))
+        """A copy of some rows of "parameters" or of a slot, in their own dtype."""
+        values, quantized = self._backend.download(self._view(array, rows)), self.stored.quantized
+        return quantized.decode(values) if quantized else values
 
     def write(self, array: str, rows: range, values: np.ndarray) -> None:
         self._backend.upload(values, self._view(array, rows))
 
     def reset_slots(self, rows: range, learning_rate: float, count: int) -> None:
         self._backend.rewrite(self.stored, self._resume, self._local(rows), learning_rate, count)
+
+    @functools.cached_property
+    def _start(self) -> Rule:
+        return self._rules.start(self._first_values)
 
     @functools.cached_property
     def _resume(self) -> Rule:
@@ -90,16 +120,28 @@ class Tables(Mapping[str, Table]):
     """All tables of an engine by name, in the order of their numbers. Hold `lock` to read or change any of it."""
 
     def __init__(
-        self, configs: Sequence[TableConfig], seed: int, backend: Backend, held: Mapping[str, range] | None = None
+        self,
+        configs: Sequence[TableConfig],
+        seed: int,
+        backend: Backend,
+        held: Mapping[str, range] | None,
+        storage: Storage,
     ) -> None:
         held = held or {config.name: range(config.vocabulary_size) for config in configs}
-        self.backend, self.lock, self.rates = backend, Lock(), Rates(configs)
+        self.backend, self.storage, self.lock, self.rates = backend, storage, Lock(), Rates(configs)
         rules = [Rules(config.optimizer, config.dim) for config in configs]
-        _check_memory(configs, rules, backend, held)
+        needs = [_need(config, rule, held[config.name]) for config, rule in zip(configs, rules, strict=True)]
+        sizes = {need.table: storage.memory(backend, need) for need in needs}
+        for config in configs:
+            _check_device(config, backend, storage)
+            if policy := _policy(config, held[config.name], seed):
+                sizes[config.name] += cast(HostBackend, backend).key_map_footprint(policy)
+        _check_memory(configs, sizes, backend)
         self._tables = {
-            config.name: Table(config, rules[i], i, seed, backend, held[config.name])
-            for i, config in enumerate(configs)
+            config.name: Table(config, rules[i], i, seed, backend, held[config.name], memory)
+            for i, (config, memory) in enumerate(zip(configs, storage.allocate(backend, needs), strict=True))
         }
+        self._keyed = {view: keyed for table in self.values() for view, keyed in table.keyed.items()}
         self.counts = np.zeros(len(configs), np.int64)
         """The steps that each table has taken."""
         self.latest_rates = self.rates.constants
@@ -117,6 +159,12 @@ class Tables(Mapping[str, Table]):
         """The table that a caller asks for."""
         return self._tables[arguments.choice("The table's name", name, self._tables)]
 
+    def plan(self, routes: Sequence[Route], *, update: bool) -> Plan:
+        """Lookups take the tables' `frozen` views. Hold `lock` to run it."""
+        if any(route.table in self._keyed for route in routes):
+            return KeyedPlan(cast(HostBackend, self.backend), routes, self._keyed, update=update)
+        return self.backend.plan(routes, float32, update=update)
+
     def step(
         self, plan: Plan, parts: list[Bags], gradients: list[Buffer], rates: np.ndarray, steps: np.ndarray
     ) -> None:
@@ -129,40 +177,83 @@ class Tables(Mapping[str, Table]):
                 raise
             self.latest_rates = rates
 
-    def retrieve(self, table: Table, rows: range) -> dict[str, np.ndarray]:
+    def retrieve(self, table: Table, rows: range, *, history: bool = False) -> dict[str, np.ndarray]:
+        """A table with keys gives all its rows, whatever `rows` are, and with `history` all else about its keys."""
         with self.lock:
-            return {array: table.read(array, rows) for array in table.widths}
+            arrays = {}
+            if table.keys is not None:
+                self.storage.check_keys_readable()
+                views = read_keys(table.keys, history=history and table.config.optimizer is not None)
+                arrays = {name: array.copy() for name, array in views.items()}
+                rows = table.in_use
+            return arrays | {name: table.read(name, rows).astype(float32, copy=False) for name in table.widths}
+
+    def checked(self, table: Table, rows: range, state: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """`state` as arrays that `load` will take."""
+        name, arrays, count = table.config.name, {}, len(rows)
+        self.storage.check_writable()
+        arguments.instance(f"The state of table {name!r}", state, Mapping, 'a dict such as {"parameters": array}')
+        keys = [] if table.keys is None else [KEYS]
+        if state.keys() - (HISTORY if keys else ()) not in ({*keys, "parameters"}, {*keys, *table.widths}):
+            alone = " and ".join(map(repr, [*keys, "parameters"]))
+            raise InvalidArgumentError(
+                f"Table {name!r} takes {[*keys, *table.widths]}, or {alone} alone, but was given {list(state)}."
+            )
+        if table.keys is not None:
+            arrays = checked_keys(table.keys, state)
+            count = len(arrays[KEYS])
+        for key in filter(state.__contains__, table.widths):
+            what, values = f"{key!r} of table {name!r}", state[key]
+            if isinstance(values, np.ndarray) and values.dtype == table.dtype_of(key):
+                values = values.astype(float32, copy=False)
+            arrays[key] = read_floats(what, values, (count, table.widths[key]))
+            check_range(what, arrays[key], table.dtype_of(key))
+        return arrays
 
     def load(self, table: Table, rows: range, state: Mapping[str, Any]) -> None:
-        name = table.config.name
-        arguments.instance(f"The state of table {name!r}", state, Mapping, 'a dict such as {"parameters": array}')
-        if set(state) not in ({"parameters"}, set(table.widths)):
-            raise InvalidArgumentError(
-                f"Table {name!r} takes {list(table.widths)}, or 'parameters' alone, but was given {list(state)}."
-            )
-        arrays = {
-            key: read_floats(f"{key!r} of table {name!r}", state[key], (len(rows), table.widths[key])) for key in state
-        }
+        arrays, is_whole = self.checked(table, rows, state), len(rows) == table.config.vocabulary_size
         with self.lock:
-            for key, values in arrays.items():
-                table.write(key, rows, values)
-            if len(arrays) < len(table.widths):
-                if len(rows) == table.config.vocabulary_size:
+            if table.keys is not None:
+                write_keys(table.keys, arrays)
+                rows = table.in_use
+            for key in filter(arrays.__contains__, table.widths):
+                table.write(key, rows, arrays[key])
+            if not arrays.keys() >= table.widths.keys():
+                if is_whole:
                     self.counts[table.number] = 0  # no row remembers the earlier steps
                 table.reset_slots(rows, self.latest_rates[table.number], self.counts[table.number])
 
 
-def _check_memory(
-    configs: Sequence[TableConfig], rules: Sequence[Rules], backend: Backend, held: Mapping[str, range]
-) -> None:
+def check_range(what: str, values: np.ndarray, dtype: DType) -> None:
+    """Refuse finite values that a 16-bit `dtype` would turn into infinities."""
+    if dtype in HALVES and values.size:
+        limit = float(ml_dtypes.finfo(dtype).max)
+        if not -limit <= values.min() <= values.max() <= limit:
+            for value in values[np.isfinite(values) & (np.abs(values) > limit)][:1]:
+                raise InvalidArgumentError(f"{what} has the value {value}, but {dtype} ends at {limit:g}.")
+
+
+def _policy(config: TableConfig, held: range, seed: int) -> KeyPolicy | None:
+    keys = config.keys
+    return keys and KeyPolicy(config.name, len(held), keys.min_count, keys.evict, _key(seed, config.name))
+
+
+def _need(config: TableConfig, rules: Rules, held: range) -> Need:
+    """Unknown keys take two more rows: updates send their gradients to the first, and lookups read the second."""
+    if config.keys is not None and KEYS in rules.widths:
+        raise InvalidArgumentError(f"Table {config.name!r} has DynamicKeys, so no slot can be named {KEYS!r}.")
+    parameters, *slots = rules.widths.values()
+    arrays = [(parameters, as_dtype(config.dtype)), *((width, float32) for width in slots)]
+    return Need(config.name, held.stop - held.start + 2 * (config.keys is not None), arrays)
+
+
+def _check_device(config: TableConfig, backend: Backend, storage: Storage) -> None:
+    if (option := storage.option or (config.keys and "DynamicKeys")) and not backend.on_host:
+        raise InvalidArgumentError(f"Table {config.name!r}: {option} does not work on a GPU yet. Use device='cpu'.")
+
+
+def _check_memory(configs: Sequence[TableConfig], sizes: Mapping[str, int], backend: Backend) -> None:
     """Pages are granted when first written, so without this a table that is too large would kill the process."""
-    sizes = {
-        config.name: sum(
-            backend.footprint(held[config.name].stop - held[config.name].start, width, float32)
-            for width in rule.widths.values()
-        )
-        for config, rule in zip(configs, rules, strict=True)
-    }
     if (total := sum(sizes.values())) > (available := backend.available_memory()):
         largest = max(configs, key=lambda config: sizes[config.name])
         raise InvalidArgumentError(

@@ -19,6 +19,7 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.models.learner import SECTION, Learner
 
 RUN_SECTION = "training"
+EXPORTED = "exported_as"  # all that an export has in that section
 REPORT = "report.html"
 _UNFINISHED = "unfinished"
 
@@ -57,6 +58,7 @@ class RunFolder:
         if checkpoint.exists(self.path):
             with checkpoint.reading(self.path) as reader:
                 foreign = [] if SECTION in reader.sections else ["a checkpoint of tables"]
+                foreign += ["an export, which cannot be trained"] * (EXPORTED in reader.sections.get(RUN_SECTION, {}))
         else:
             foreign = sorted(set(os.listdir(self.path)) - {_UNFINISHED} - folder.own_files(self.path))
         ours = (self.best, self.latest)

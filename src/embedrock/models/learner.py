@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from embedrock.data.encoder import Encoder
 from embedrock.data.examples import Examples, in_batches
 from embedrock.embedding import persistence
 from embedrock.embedding.engine import Embedding
+from embedrock.embedding.stored import Form
 from embedrock.models.dense import Dense
 from embedrock.models.metrics import Scored
 from embedrock.models.output import Output
@@ -70,20 +71,21 @@ class Learner:
             logits = self._dense.logits(self._engine.lookup(self._tables.batch(examples)).array)
             yield examples.labels.copy(), logits  # a view of the labels would keep their whole chunk alive
 
-    def write(self, writer: checkpoint.Writer) -> None:
+    def write(self, writer: checkpoint.Writer, forms: Mapping[str, Form] | None = None) -> None:
+        """With `forms`, the tables are exported."""
         description, lookups = self.encoder.to_stored()
-        persistence.write(self._engine, writer)
+        persistence.write(self._engine, writer, forms)
         arrays = {"columns": lookups, "dense": self._dense.arrays}
         writer.add_arrays({f"{group}/{name}": array for group in arrays for name, array in arrays[group].items()})
         parts = {"settings": dataclasses.asdict(self.settings), "output": dataclasses.asdict(self.output)}
         writer.add_section(SECTION, {"version": _VERSION, **description, **parts})
 
     @classmethod
-    def read(cls, reader: checkpoint.Reader, device: str) -> "Learner":
+    def read(cls, reader: checkpoint.Reader, device: str, *, mapped: bool = False) -> "Learner":
         section = read_section(reader)
         used = (column["name"] for column in section["columns"] if column["kind"] != "ignored")
         encoder = Encoder.from_stored(section, {name: reader.read(f"columns/{name}") for name in used})
-        engine = persistence.read(reader, device=device)
+        engine = persistence.read_mapped(reader, device) if mapped else persistence.read(reader, device=device)
         learner = cls(encoder, Settings(**section["settings"]), Output(**section["output"]), device, engine)
         for name, array in learner._dense.arrays.items():
             array[...] = reader.read(f"dense/{name}")

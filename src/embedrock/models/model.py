@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from embedrock import checkpoint
+from embedrock.backends import get_backend
 from embedrock.data.chunks import quote
 from embedrock.data.dataset import read_labelled
 from embedrock.data.encoder import Surprises
 from embedrock.data.files import Files, Paths
+from embedrock.embedding import persistence
 from embedrock.models import folder
 from embedrock.models.learner import Learner
 from embedrock.models.listener import Listener
@@ -20,7 +22,7 @@ class Model:
     """What `train` returns and `Model.load` opens. It reads files as training did, with the same preprocessing."""
 
     results: dict[str, Any]
-    """What `embedrock train --json` prints. It is empty for a run that has not finished."""
+    """What `embedrock train --json` prints. It is empty for an export, or a run that has not finished."""
 
     def __init__(self, learner: Learner, results: dict[str, Any], listener: Listener) -> None:
         self._learner, self._listener = learner, listener
@@ -41,6 +43,14 @@ class Model:
         source = self._files(files, decimal)
         scored = learner.score(read_labelled(source, learner.encoder, surprises, self._listener.warn))
         return {**scored.metrics(), "rows": len(scored.labels), "unseen": dict(surprises.unseen)}
+
+    def export(self, path: str | os.PathLike[str], *, dtype: str = "int8") -> None:
+        """Write a small copy that `load` opens but training cannot resume. `dtype` is as for `Embedding.export`."""
+        forms = persistence.exported_forms(self._learner._engine, dtype)
+        with checkpoint.writing(path) as writer:
+            persistence.check_replaceable_by_export(path)
+            self._learner.write(writer, forms)
+            writer.add_section(folder.RUN_SECTION, {folder.EXPORTED: dtype})
 
     def _files(self, files: Paths, decimal: str | None) -> Files:
         listener = self._listener
@@ -67,7 +77,9 @@ def prediction_name(model: Model) -> str:
 
 def load_model(path: str | os.PathLike[str], device: str, listener: Listener) -> Model:
     with checkpoint.reading(find_checkpoint(path, listener)) as reader:
-        return Model(Learner.read(reader, device), reader.section(folder.RUN_SECTION).get("results", {}), listener)
+        run = reader.sections.get(folder.RUN_SECTION, {})
+        learner = Learner.read(reader, device, mapped=folder.EXPORTED in run and get_backend(device).on_host)
+        return Model(learner, run.get("results", {}), listener)
 
 
 def find_checkpoint(path: str | os.PathLike[str], listener: Listener) -> os.PathLike[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from embedrock import arguments
+from embedrock.embedding.config import STORED_DTYPES
 
 MODELS = ("lr", "fm", "deepfm", "dlrm", "dcnv2")
 
@@ -48,6 +49,7 @@ _NUMBER_BOUNDS: dict[str, dict[str, float]] = {
 class Settings:
     model: str = "deepfm"
     dim: int = 16
+    table_dtype: str = "float32"
     layers: Sequence[int] = (256, 128)
     cross_layers: int = 3
     dropout: float = 0.0
@@ -99,6 +101,6 @@ def _checked(name: str, value: Any) -> Any:
         return tuple(arguments.integer("Each of --layers", width, at_least=1) for width in value)
     if name == "batch_norm":
         return arguments.flag(flag(name), value)
-    options = MODELS if name == "model" else tuple(OPTIMIZER_RATES)
+    options = {"model": MODELS, "optimizer": tuple(OPTIMIZER_RATES), "table_dtype": STORED_DTYPES}[name]
     spelled = str(value).lower().replace("-", "").replace("_", "")
     return arguments.choice(flag(name), next((o for o in options if o.lower() == spelled), value), options)

@@ -51,6 +51,7 @@ class Tables:
                     combiner="mean" if column.kind == "list" else "sum",
                     optimizer=optimizer,
                     initializer=TruncatedNormal(stddev=_VECTOR_DEVIATION) if group == "vectors" else Constant(0),
+                    dtype=settings.table_dtype,  # type: ignore[arg-type]
                 )
                 features[table.name] = FeatureConfig(table)
         return Embedding(features, seed=settings.seed, device=device)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 
 from embedrock import risc
 from embedrock.backends.rule import Rule, RuleInputs
-from embedrock.dtypes import float32
+from embedrock.dtypes import DType, float32
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers.base import Optimizer, Row, Slot, Step
+from embedrock.optimizers.rounding import round_stochastically
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor, as_value
 
@@ -23,10 +24,16 @@ class Rules:
         self.widths = {"parameters": dim} | {name: slot.width or dim for name, slot in self._slots.items()}
         """The table's arrays, in order."""
 
-    def update(self) -> Rule | None:
+    def update(self, dtype: DType = float32, first_row: int = 0) -> Rule | None:
+        """For parameters that are stored as `dtype`, in a part of the table that begins at `first_row`."""
+
         def new_row(inputs: RuleInputs[Value]) -> Row:
             row = Row(**dict(zip(self.widths, inputs.arrays, strict=True)))
-            return self._optimizer._apply(row, inputs.gradient, Step(inputs.learning_rate, inputs.count))
+            row = self._optimizer._apply(row, inputs.gradient, Step(inputs.learning_rate, inputs.count))
+            if dtype == float32:
+                return row
+            exact = _checked("parameters", row.parameters, self.widths["parameters"])
+            return row.replace(parameters=round_stochastically(exact, dtype, inputs, first_row))
 
         return None if self._optimizer is _FROZEN else self._trace(new_row, self._optimizer._updates_every_row)
 

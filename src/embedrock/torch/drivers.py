@@ -8,7 +8,7 @@ import torch
 
 from embedrock.embedding.batch import Activations, AnyBatch, Batch
 from embedrock.embedding.engine import Embedding
-from embedrock.embedding.inputs import read_batch
+from embedrock.embedding.keys import with_integer_keys
 from embedrock.embedding.sharded.engine import ShardedEmbedding
 from embedrock.embedding.sharded.exchange import Call, gather
 from embedrock.errors import InvalidArgumentError
@@ -48,9 +48,9 @@ class Driver:
 
     def lookup(self, batch: Any, *, keep: bool) -> tuple[Activations, Lookup, AnyBatch]:
         """The activations, what an update needs if `keep`, and the caller's own tensors as a Batch or dict."""
-        given = batches.recognize(batch, self.tables)
+        given = self._recognize(batch)
         plain = batches.to_numpy(given, copy=keep)
-        inputs = read_batch(plain)
+        inputs = self.local._read(plain)
         return self.local._lookup(inputs), Lookup(plain, inputs), given
 
     def update(self, records: Sequence[Record], rates: np.ndarray) -> None:
@@ -65,8 +65,12 @@ class Driver:
     def on_any_rank(self, flag: bool) -> bool:
         return flag
 
+    def _recognize(self, batch: Any) -> AnyBatch:
+        given, keyed = batches.recognize(batch, self.tables), self.local._keyed
+        return with_integer_keys(given, keyed) if keyed else given
+
     def _prepare(self, batch: AnyBatch) -> Any:
-        return read_batch(batch)
+        return self.local._read(batch)
 
     def _pairs(self, records: Sequence[Record], paused: frozenset[str], applied: float) -> list[tuple[Any, Any]]:
         """The engine's batches and gradients. It will multiply them by `applied`, so only the rest is done here."""
@@ -104,7 +108,7 @@ class ShardedDriver(Driver):
 
     def lookup(self, batch: Any, *, keep: bool) -> tuple[Activations, Lookup, AnyBatch]:
         with self.engine.announcing_errors(Call.LOOKUP):
-            given = batches.recognize(batch, self.tables)
+            given = self._recognize(batch)
             plain = batches.to_numpy(given, copy=keep)
             request = self._prepare(plain)
         return self.engine.fetch(request), Lookup(plain, request), given
@@ -122,7 +126,7 @@ class ShardedDriver(Driver):
         return any(gather(self.engine.exchange, flag))
 
     def _prepare(self, batch: AnyBatch) -> Any:
-        return self.engine.prepare(read_batch(batch))
+        return self.engine.prepare(self.local._read(batch))
 
     def _averaged(
         self, call: Call, records: Sequence[Record], paused: frozenset[str]

@@ -53,12 +53,15 @@ class Embedding(nn.Module, Joinable):
         seed: int = 0,
         group: dist.ProcessGroup | None = None,
         placement: Mapping[str, Place] | None = None,
+        directory: str | os.PathLike[str] | None = None,
     ) -> None:
         if group is None:
             _refuse_placement(placement)
-            self._adopt(engines.Embedding(features, seed=seed))
+            self._adopt(engines.Embedding(features, directory=directory, seed=seed))
         else:
-            self._adopt(ShardedEmbedding(features, GroupExchange(group), placement=placement, seed=seed))
+            self._adopt(
+                ShardedEmbedding(features, GroupExchange(group), placement=placement, directory=directory, seed=seed)
+            )
 
     def _adopt(self, engine: engines.Embedding | ShardedEmbedding) -> None:
         nn.Module.__init__(self)
@@ -90,6 +93,8 @@ class Embedding(nn.Module, Joinable):
         optimizers: Sequence[type[Optimizer]] = (),
         group: dist.ProcessGroup | None = None,
         placement: Mapping[str, Place] | None = None,
+        read_only: bool = False,
+        directory: str | os.PathLike[str] | None = None,
     ) -> Self:
         """The tables of a checkpoint that any number of processes wrote. `optimizers` are your own classes in it."""
         from embedrock.embedding.sharded import persistence
@@ -97,9 +102,19 @@ class Embedding(nn.Module, Joinable):
         tables = object.__new__(cls)
         if group is None:
             _refuse_placement(placement)
-            tables._adopt(engines.Embedding.restore(path, optimizers=optimizers))
+            tables._adopt(
+                engines.Embedding.restore(path, optimizers=optimizers, read_only=read_only, directory=directory)
+            )
+        elif read_only:
+            raise InvalidArgumentError(
+                "read_only=True takes no group: each process maps all tables, and they share the pages."
+            )
         else:
-            tables._adopt(persistence.restore(path, GroupExchange(group), optimizers=optimizers, placement=placement))
+            tables._adopt(
+                persistence.restore(
+                    path, GroupExchange(group), optimizers=optimizers, placement=placement, directory=directory
+                )
+            )
         return tables
 
     @property
@@ -111,6 +126,11 @@ class Embedding(nn.Module, Joinable):
     def dropped_ids(self) -> dict[str, int]:
         """For each feature with `invalid_ids="drop"`, how many ids this process's lookups have left out."""
         return self._driver.local.dropped_ids
+
+    @property
+    def key_counts(self) -> dict[str, dict[str, int]]:
+        """For each table with `DynamicKeys`, the keys that this process has "held", "admitted" and "evicted"."""
+        return self._driver.local.key_counts
 
     @property
     def placement(self) -> Placement:
@@ -147,6 +167,10 @@ class Embedding(nn.Module, Joinable):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an atomic checkpoint, without the copy of the tables that `state_dict` makes."""
         self._driver.engine.save(path)
+
+    def export(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
+        """Write the tables without slots, for serving, as `er.Embedding.export` does."""
+        self._driver.engine.export(path, dtype=dtype)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.handle.grad = self._steps.unapplied = None

@@ -22,7 +22,8 @@ def carriers(driver: Driver, batch: AnyBatch, names: list[str]) -> Mapping[str, 
     features, valid = batches.select(batch, names), {}
     for name, bags in features.items():
         ids, offsets = np.asarray(bags.values), np.asarray(bags.offsets)
-        kept = (ids >= 0) & (ids < driver.local.features[name].table.vocabulary_size)
+        table = driver.local.features[name].table
+        kept = (ids >= 0) & (ids < table.vocabulary_size) | (table.keys is not None)
         valid[name] = ids[kept], np.append(0, np.cumsum(kept))[offsets], bags.weights[torch.from_numpy(kept)].float()
 
     # One lookup for all features, with a bag for each id, and empty ones to make their numbers equal.

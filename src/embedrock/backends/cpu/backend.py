@@ -1,18 +1,20 @@
 """The CPU back end's answers to the protocol."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from embedrock.backends.cpu import buffers
+from embedrock.backends.cpu.keys.translator import NativeMap, NativeTranslator
 from embedrock.backends.cpu.llvm import CACHE_LINE
 from embedrock.backends.cpu.sparse import scans
 from embedrock.backends.cpu.sparse.offsets import offsets_of
 from embedrock.backends.cpu.sparse.plan import CpuPlan
 from embedrock.backends.dense import Dense
 from embedrock.backends.host import HostMemory
-from embedrock.backends.protocol import Backend, Plan, Route, Table
+from embedrock.backends.keys import HostBackend, Keyed, KeyMap, KeyPolicy, Translator
+from embedrock.backends.protocol import Plan, Route, Table
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
 
@@ -42,6 +44,15 @@ class CpuBackend(HostMemory):
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         return CpuPlan(routes, dtype, update=update)
 
+    def key_map(self, policy: KeyPolicy) -> KeyMap:
+        return NativeMap(policy)
+
+    def key_map_footprint(self, policy: KeyPolicy) -> int:
+        return NativeMap.footprint(policy)
+
+    def translator(self, routes: Sequence[Route], keyed: Mapping[Table, Keyed]) -> Translator:
+        return NativeTranslator(routes, keyed)
+
     def offsets_of(self, segment_ids: np.ndarray, count: int) -> np.ndarray:
         return offsets_of(segment_ids, count)
 
@@ -54,5 +65,5 @@ def _padded(size: int) -> int:
     return 1 << (size - 1).bit_length() if size < CACHE_LINE else size + -size % CACHE_LINE
 
 
-def create() -> Backend:
+def create() -> HostBackend:
     return CpuBackend()

@@ -1,13 +1,15 @@
 """The reference back end's answers to the protocol."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from embedrock.backends.dense import Dense
 from embedrock.backends.host import HostMemory
-from embedrock.backends.protocol import Backend, Plan, RejectedBags, Route, Table
+from embedrock.backends.keys import HostBackend, Keyed, KeyMap, KeyPolicy, Translator
+from embedrock.backends.protocol import Plan, RejectedBags, Route, Table
+from embedrock.backends.reference.keys import DictMap, DictTranslator
 from embedrock.backends.reference.sparse import ReferencePlan, apply_rule
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
@@ -36,6 +38,15 @@ class ReferenceBackend(HostMemory):
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         return ReferencePlan(routes)
 
+    def key_map(self, policy: KeyPolicy) -> KeyMap:
+        return DictMap(policy)
+
+    def key_map_footprint(self, policy: KeyPolicy) -> int:
+        return policy.state_bytes
+
+    def translator(self, routes: Sequence[Route], keyed: Mapping[Table, Keyed]) -> Translator:
+        return DictTranslator(routes, keyed)
+
     def offsets_of(self, segment_ids: np.ndarray, count: int) -> np.ndarray:
         if (segment_ids[1:] < segment_ids[:-1]).any() or ((segment_ids < 0) | (segment_ids >= count)).any():
             raise RejectedBags
@@ -45,5 +56,5 @@ class ReferenceBackend(HostMemory):
         return all(np.isfinite(matrix).all() for matrix in matrices)
 
 
-def create() -> Backend:
+def create() -> HostBackend:
     return ReferenceBackend()

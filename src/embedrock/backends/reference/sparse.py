@@ -40,7 +40,7 @@ class Occurrences:
             places = np.arange(len(bags)) - np.searchsorted(bags, bags)
             positions, bags, places = (x[places < route.sequence_length] for x in (positions, bags, places))
 
-        dtype = dtypes.computed_in(route.table.arrays[0].dtype)
+        dtype = dtypes.float32 if route.table.quantized else dtypes.computed_in(route.table.arrays[0].dtype)
         weights = np.ones(len(bags), dtype) if part.weights is None else part.weights[positions]
         divisors = np.ones(part.size, dtype)
         if route.combiner != "sum" and not route.sequence_length:
@@ -67,7 +67,8 @@ class ReferencePlan:
         everything = self._occurrences(parts)
         for route, found in everything:
             table, out = route.table, _columns(route, outs)
-            rows = table.arrays[0][found.ids].astype(found.divisors.dtype)
+            rows = table.arrays[0][found.ids]
+            rows = table.quantized.decode(rows) if table.quantized else rows.astype(found.divisors.dtype)
             if table.transform is not None:
                 (rows,) = _evaluate(table.transform, table, found.ids, rows, 0, 0, (rows,))
             totals = np.zeros((len(out), max(route.sequence_length, 1), table.dim), rows.dtype)
@@ -104,9 +105,19 @@ def _columns(route: Route, matrices: Sequence[np.ndarray]) -> np.ndarray:
     return matrices[route.matrix][:, route.column : route.column + max(route.sequence_length, 1) * route.table.dim]
 
 
-def apply_rule(table: Table, rule: Rule, rows: np.ndarray, gradients: np.ndarray, rate: float, count: int) -> None:
-    old = tuple(array[rows] for array in table.arrays)
-    for array, new in zip(table.arrays, _evaluate(rule, table, rows, gradients, rate, count, old), strict=True):
+def apply_rule(
+    table: Table,
+    rule: Rule,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    rate: float,
+    count: int,
+    *,
+    numbers: np.ndarray | None = None,
+) -> None:
+    """The rule takes each row for the one of that number, by default its own."""
+    old, numbers = tuple(array[rows] for array in table.arrays), rows if numbers is None else numbers
+    for array, new in zip(table.arrays, _evaluate(rule, table, numbers, gradients, rate, count, old), strict=True):
         array[rows] = new
 
 

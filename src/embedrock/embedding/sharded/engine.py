@@ -15,14 +15,17 @@ from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.diagnosis import explain
 from embedrock.embedding.engine import Embedding
-from embedrock.embedding.inputs import Inputs, as_array, read_batch, read_floats
+from embedrock.embedding.inputs import Inputs, as_array
+from embedrock.embedding.keys import HISTORY
+from embedrock.embedding.persistence import check_replaceable_by_export, exported_forms
 from embedrock.embedding.routing import read_gradients
 from embedrock.embedding.sharded.exchange import Call, Exchange, InProcess, deliver, gather, together
 from embedrock.embedding.sharded.messages import Message, decode, encode
 from embedrock.embedding.sharded.placement import Place, Placement
 from embedrock.embedding.sharded.requests import Directory, Request
 from embedrock.embedding.sharded.serving import Server
-from embedrock.embedding.tables import Table
+from embedrock.embedding.storage import storage_in
+from embedrock.embedding.tables import Table, Tables
 from embedrock.errors import InvalidArgumentError
 
 
@@ -41,10 +44,11 @@ class ShardedEmbedding:
         placement: Mapping[str, Place] | None = None,
         seed: int = 0,
         device: str = "cpu",
+        directory: str | os.PathLike[str] | None = None,
     ) -> None:
         with together(exchange):
             plan, local = Placement(features, exchange.size, placement), object.__new__(Embedding)
-            local._build(features, seed, device, plan.held_by(exchange.rank))
+            local._build(features, seed, device, plan.held_by(exchange.rank), storage_in(directory))
             for table in local._tables.values():
                 table.initialize()
         self._attach(local, exchange, plan)
@@ -67,7 +71,7 @@ class ShardedEmbedding:
 
     def lookup(self, batch: AnyBatch) -> Activations:
         with self.announcing_errors(Call.LOOKUP):
-            request = self.prepare(read_batch(batch))
+            request = self.prepare(self.local._read(batch))
         return self.fetch(request)
 
     def apply_gradients(
@@ -79,7 +83,7 @@ class ShardedEmbedding:
     ) -> None:
         """One step with the sum of all ranks' gradients."""
         with self.announcing_errors(Call.UPDATE):
-            rates, request = self.local._tables.rates.resolve(learning_rates), self.prepare(read_batch(batch))
+            rates, request = self.local._tables.rates.resolve(learning_rates), self.prepare(self.local._read(batch))
         self.update([(request, gradients)], rates)
 
     def prepare(self, inputs: Inputs) -> Request:
@@ -121,6 +125,9 @@ class ShardedEmbedding:
             messages, gradients = self._send_gradients(Call.UPDATE, pairs, rates, factor, paused)
             if messages and (trained := self._server.used(messages)):
                 steps = [n in trained or (table.counts_every_call and n not in paused) for n, table in tables.items()]
+                if self._directory.has_keys:
+                    with together(self.exchange):
+                        self._server.check_room(messages, gradients)
                 self._server.update(messages, gradients, np.array(steps, np.int64))
 
     def gradient_norm(
@@ -142,9 +149,9 @@ class ShardedEmbedding:
         tables = self.local._tables
         with together(self.exchange):
             found = tables.named(table)
-            rows = checked_state(found, found.held, state)
+            rows = checked_state(tables, found, found.held, state)
         with tables.lock:
-            if len(rows) < len(found.widths):
+            if not rows.keys() >= found.widths.keys():
                 tables.counts[found.number] = 0
             tables.load(found, found.held, rows)
 
@@ -153,6 +160,16 @@ class ShardedEmbedding:
         from embedrock.embedding.sharded import persistence
 
         with persistence.writing(self, path):
+            pass
+
+    def export(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
+        """As `Embedding.export`, written as `save` is."""
+        from embedrock.embedding.sharded import persistence
+
+        with together(self.exchange):
+            forms = exported_forms(self.local, dtype)
+            check_replaceable_by_export(path)
+        with persistence.writing(self, path, forms):
             pass
 
     def __reduce__(self) -> NoReturn:
@@ -204,7 +221,14 @@ class ShardedEmbedding:
 
     def _check_agreement(self) -> None:
         tables = {
-            f"table {name!r}": [table.config.vocabulary_size, table.widths, self.placement[name], table.number]
+            f"table {name!r}": [
+                table.config.vocabulary_size,
+                table.widths,
+                self.placement[name],
+                table.number,
+                table.config.dtype,
+                repr(table.config.keys),
+            ]
             for name, table in self.local._tables.items()
         }
         first, *others = gather(self.exchange, {"the seed": self.local._seed, **tables})
@@ -217,15 +241,13 @@ class ShardedEmbedding:
                     )
 
 
-def checked_state(table: Table, rows: range, state: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+def checked_state(tables: Tables, table: Table, rows: range, state: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
     """The arrays to load into `rows`, each given as those rows or as the whole table. Nothing is written yet."""
+    if not isinstance(state, Mapping) or (table.keys is not None and table.held):
+        return tables.checked(table, rows, state)
+    if table.keys is not None:  # it is whole on another rank
+        return tables.checked(table, rows, {key: state[key][:0] for key in state if key not in HISTORY})
     name, size = table.config.name, table.config.vocabulary_size
-    if not isinstance(state, Mapping) or set(state) not in ({"parameters"}, set(table.widths)):
-        given = list(state) if isinstance(state, Mapping) else type(state).__name__
-        raise InvalidArgumentError(f"Table {name!r} takes {list(table.widths)}, or 'parameters' alone, not {given}.")
-    arrays = {}
-    for key, values in state.items():
-        array = as_array(what := f"{key!r} of table {name!r}", values)
-        own = array[rows.start : rows.stop] if array.shape[:1] == (size,) else array
-        arrays[key] = read_floats(what, own, (len(rows), table.widths[key]))
-    return arrays
+    arrays = {key: as_array(f"{key!r} of table {name!r}", values) for key, values in state.items()}
+    own = {key: array[rows.start : rows.stop] if array.shape[:1] == (size,) else array for key, array in arrays.items()}
+    return tables.checked(table, rows, own)

@@ -16,6 +16,7 @@ from embedrock.embedding import persistence
 from embedrock.embedding.sharded.engine import ShardedEmbedding
 from embedrock.embedding.sharded.exchange import Exchange, gather, together
 from embedrock.embedding.sharded.placement import Place, Placement
+from embedrock.embedding.storage import storage_in
 from embedrock.embedding.stored import Form
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
@@ -57,6 +58,7 @@ def restore(
     optimizers: Sequence[type[Optimizer]] = (),
     placement: Mapping[str, Place] | None = None,
     device: str = "cpu",
+    directory: str | os.PathLike[str] | None = None,
 ) -> ShardedEmbedding:
     """The tables of a checkpoint that any number of processes wrote, placed anew."""
     with together(exchange), checkpoint.reading(path) as reader:
@@ -64,6 +66,7 @@ def restore(
             reader,
             optimizers=optimizers,
             device=device,
+            storage=storage_in(directory),
             choose_rows=lambda features: Placement(features, exchange.size, placement).held_by(exchange.rank),
         )
     if len(set(gather(exchange, reader.identity))) > 1:

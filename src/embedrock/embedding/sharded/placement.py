@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, TypeAlias
 
 from embedrock import arguments
-from embedrock.dtypes import float32
+from embedrock.dtypes import as_dtype, float32
 from embedrock.embedding.config import FeatureConfig, TableConfig, tables_of
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers.rules import Rules
@@ -19,8 +19,8 @@ MEMORY_SLACK = 1.05
 class Placement(Mapping[str, Place]):
     """For each table, the rank that holds it whole, or "rows" if it is split into a run of rows for each rank.
 
-    Tables not named in `chosen` are split if they are large. The others go, largest first, to the rank with the least
-    traffic among those that have room.
+    Tables not named in `chosen` are split if they are large and have plain ids. The others go, largest first, to the
+    rank with the least traffic among those that have room.
     """
 
     def __init__(self, features: Mapping[str, FeatureConfig], ranks: int, chosen: Mapping[str, Place] | None) -> None:
@@ -30,7 +30,7 @@ class Placement(Mapping[str, Place]):
         sizes = {name: table.vocabulary_size * self._row_bytes[name] for name, table in self._tables.items()}
         share = sum(sizes.values()) / ranks
         for name, size in sizes.items():
-            if size > LARGEST_WHOLE * share:
+            if size > LARGEST_WHOLE * share and self._tables[name].keys is None:
                 self._places.setdefault(name, "rows")
 
         columns = dict.fromkeys(self._tables, 0)
@@ -90,10 +90,15 @@ class Placement(Mapping[str, Place]):
             arguments.choice("A table in placement", name, self._tables)
             if isinstance(place, str) and place != "rows":
                 raise InvalidArgumentError(f'The place of table {name!r} must be a rank or "rows", but is {place!r}.')
+            if place == "rows" and self._tables[name].keys is not None:
+                raise InvalidArgumentError(
+                    f"Table {name!r} has DynamicKeys, so it cannot be split yet. Give it a rank."
+                )
             what = f"The rank of table {name!r}"
             places[name] = place if place == "rows" else arguments.integer(what, place, at_least=0, below=self.ranks)
         return places
 
 
 def _row_bytes(table: TableConfig) -> int:
-    return sum(Rules(table.optimizer, table.dim).widths.values()) * float32.itemsize
+    dim, *slots = Rules(table.optimizer, table.dim).widths.values()
+    return dim * as_dtype(table.dtype).itemsize + sum(slots) * float32.itemsize

@@ -28,7 +28,8 @@ class Directory:
         self.positions = {table.name: position for position, table in enumerate(tables)}
         self.dims = np.array([table.dim for table in tables])
         self.runs = {name: placement._runs(name) for name in self.positions}
-        self.word = int32 if max(run for _, run in self.runs.values()) < 2**31 else int64
+        self.has_keys = any(table.keys is not None for table in tables)
+        self.word = int64 if self.has_keys or max(run for _, run in self.runs.values()) >= 2**31 else int32
         self.destination_type = np.min_scalar_type(self.ranks * len(tables))  # NumPy radix-sorts up to 16 bits
 
 
@@ -118,7 +119,7 @@ class Request:
         directory, feature = self._directory, self._directory.features[name]
         table, band = feature.table, self._bands[feature.table.dim]
         ids, examples, weights = _unpack(bags, position)
-        if len(ids) and not (ids.min() >= 0 and ids.max() < table.vocabulary_size):
+        if table.keys is None and len(ids) and not (ids.min() >= 0 and ids.max() < table.vocabulary_size):
             if feature.invalid_ids != "drop":
                 raise RejectedBags
             valid = (ids >= 0) & (ids < table.vocabulary_size)

@@ -39,6 +39,12 @@ class Server:
             self._plan(kinds, False).lookup(parts, matrices)
         return answers
 
+    def check_room(self, messages: Sequence[Message], gradients: np.ndarray) -> None:
+        """Raise if `update` would bring a table more new keys than it can take."""
+        kinds, parts, _ = self._unpack(messages, gradients)
+        if kinds:
+            self._plan(kinds, True).check(parts)
+
     def update(self, messages: Sequence[Message], gradients: np.ndarray, steps: np.ndarray) -> None:
         kinds, parts, matrices = self._unpack(messages, gradients)
         rates = messages[0].rates.copy()
@@ -77,8 +83,9 @@ class Server:
 
 
 def _plan(tables: Tables, kinds: Kinds, update: bool) -> Plan:
-    routes = [Route(tables[name].stored, format, "sum", part=i, matrix=i) for i, (name, format) in enumerate(kinds)]
-    return tables.backend.plan(routes, float32, update=update)
+    views = {name: table.stored if update else table.frozen for name, table in tables.items()}
+    routes = [Route(views[name], format, "sum", part=i, matrix=i) for i, (name, format) in enumerate(kinds)]
+    return tables.plan(routes, update=update)
 
 
 def _offsets(lengths: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from embedrock.backends.cpu.llvm import CACHE_LINE, Function
 from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.cpu.sparse import bags, hashed, lookup, runs, update
 from embedrock.backends.cpu.sparse.chunks import Call
+from embedrock.backends.cpu.sparse.quantized import QuantizedLayout
 from embedrock.backends.cpu.sparse.records import (
     DROPPED,
     REJECTED,
@@ -121,6 +122,8 @@ class CpuPlan:
 
     def _table_record(self, table: Table, numbers: list[int]) -> list[int]:
         layout = Layout.of(table, None if self._updates else 1)
+        if table.quantized:
+            layout = QuantizedLayout.of_codes(table, table.quantized)
         row_bytes = max(layout.row_bytes, CACHE_LINE)
         routes = [word for number in numbers for word in self._route_record(number, layout)]
         return TableRecord.pack(

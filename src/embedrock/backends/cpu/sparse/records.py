@@ -39,6 +39,12 @@ class Layout:
     def rows(self, k: Kernel, addresses: Expr) -> list[Rows]:
         return [Rows(k, Array(k, addresses)[i], stride, dtype) for i, (_, stride, dtype) in enumerate(self.arrays)]
 
+    def prefetch(self, k: Kernel, arrays: list[Rows], row: Expr) -> None:
+        """A row and its slots, which are about to be written."""
+        for array, (width, _, dtype) in zip(arrays, self.arrays, strict=True):
+            for columns in k.tiles(width, dtype):
+                array[row].prefetch(columns, write=True)
+
 
 def addresses_of(table: Table) -> list[int]:
     return [address_of(array) for array in table.arrays]

@@ -127,12 +127,7 @@ class Stepper:
         """A loop up to `count` that has the rows of its coming rounds on their way."""
         k, distance = self._k, rows_ahead(self._layout.row_bytes, UPDATE_LINES)
         with k.loop(0, k.min(distance, count)) as i:
-            self._prefetch(row_at(i))
+            self._layout.prefetch(k, self._arrays, row_at(i))
         with k.loop(0, count) as i:
-            self._prefetch(row_at(k.min(i + distance, count - 1)))
+            self._layout.prefetch(k, self._arrays, row_at(k.min(i + distance, count - 1)))
             yield i
-
-    def _prefetch(self, row: Expr) -> None:
-        for array, (width, _, dtype) in zip(self._arrays, self._layout.arrays, strict=True):
-            for columns in self._k.tiles(width, dtype):
-                array[row].prefetch(columns, write=True)

@@ -1,0 +1,115 @@
+"""Translates the keys of all tables in one native call."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from embedrock.backends.cpu.keys import admission
+from embedrock.backends.cpu.keys.index import find_all
+from embedrock.backends.cpu.keys.records import DONE, FULL, REJECTED, Call, Group, MapRecord, Part, Span
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Function, Kernel, Record, kernel
+from embedrock.backends.cpu.llvm.lanes import bit_mask
+from embedrock.backends.cpu.pool import parallel_for
+from embedrock.dtypes import int32, int64
+
+TASK_KEYS = 4096
+
+
+class Task(Record):
+    """One of `pieces` equal parts of a span's keys, and of its offsets."""
+
+    span = Field()
+    piece = Field()
+    pieces = Field()
+    checks = Field()
+    misses = Field(4)  # -1 if offsets are out of order; the rest of a cache line
+
+
+@kernel
+def translate(k: Kernel, address: Expr) -> Expr:
+    call = Call(k, address)
+    used, missed = k.variable(0), k.variable(0)
+
+    def allocate(size: Expr) -> Expr:
+        start = call.scratch + used.value
+        used.value += (size + CACHE_LINE - 1) & -CACHE_LINE
+        with k.when(used.value > call.capacity):
+            k.return_(used.value)
+        return start
+
+    with _groups(k, call) as group:
+        group.set(ids=0, misses=0, newcomers=0, new=0, staying=0)
+        with k.loop(0, group.span_count) as number:
+            span = Span.at(k, group.spans, number)
+            _locate(k, span, Part.at(k, call.parts, span.part))
+            group.ids += span.count
+            pieces = k.max((span.count + TASK_KEYS - 1) // TASK_KEYS, 1)
+            tasks = allocate(pieces * Task.size())
+            with k.loop(0, pieces) as piece:
+                Task.at(k, tasks, piece).set(span=span.address, piece=piece, pieces=pieces, checks=call.surveys)
+    task_count = used.value // Task.size()
+    parallel_for(k, call.pool, _address(k, _find()), call.scratch, task_count)
+    with k.when(call.surveys == 0):
+        k.return_(DONE)
+
+    with k.loop(0, task_count) as number:
+        task = Task.at(k, call.scratch, number)
+        with k.when(task.misses < 0):
+            k.return_(REJECTED)
+        Group(k, Span(k, task.span).group).misses += task.misses
+        missed.value += task.misses
+    with k.when(missed.value > 0):
+        with _groups(k, call) as group:
+            group.scratch = allocate(admission.scratch_bytes(k, group))
+        parallel_for(k, call.pool, _address(k, admission.survey()), call.groups, call.group_count)
+        with _groups(k, call) as group, k.when(group.staying + group.new > MapRecord(k, group.map).capacity):
+            k.return_(FULL)
+    return k.word(DONE)
+
+
+@contextmanager
+def _groups(k: Kernel, call: Call) -> Iterator[Group]:
+    with k.loop(0, call.group_count) as number:
+        yield Group.at(k, call.groups, number)
+
+
+def _address(k: Kernel, function: Function) -> int:
+    k.dependencies.append(function)
+    return function.address
+
+
+def _locate(k: Kernel, span: Span, part: Part) -> None:
+    first_bag = span.position * part.bags
+    begin, end = k.variable(first_bag), k.variable(first_bag + part.bags)
+    span.set(offsets=part.offsets + first_bag * span.offset_bytes, bags=part.bags)
+    for offsets in _offsets(k, span):
+        begin.value, end.value = k.word(offsets[0]), k.word(offsets[part.bags])
+    with k.when((begin.value < 0) | (begin.value > end.value) | (end.value > part.id_count)):
+        k.return_(REJECTED)
+    span.set(keys=part.keys + 8 * begin.value, rows=part.rows + 4 * begin.value, count=end.value - begin.value)
+
+
+def _offsets(k: Kernel, span: Span) -> Iterator[Array]:
+    """A branch for each dtype that a span's offsets may have."""
+    for dtype in (int32, int64):
+        with k.when(span.offset_bytes == dtype.itemsize):
+            yield Array(k, span.offsets, dtype)
+
+
+@kernel
+def _find(k: Kernel, tasks: Expr, number: Expr, thread: Expr) -> None:
+    task = Task.at(k, tasks, number)
+    span, lanes = Span(k, task.span), k.target.vector_bytes // 4
+    group = Group(k, span.group)
+
+    def share(count: Expr) -> tuple[Expr, Expr]:
+        return count * task.piece // task.pieces, count * (task.piece + 1) // task.pieces
+
+    first, last = share(span.count)
+    task.misses = k.call(
+        find_all(), group.map, span.keys + 8 * first, span.rows + 4 * first, last - first, group.unknown
+    )
+    with k.when(task.checks != 0):
+        for offsets in _offsets(k, span):
+            for columns, mask in k.strips(*share(span.bags), lanes):
+                with k.when(bit_mask((offsets + 1).load(columns, mask) < offsets.load(columns, mask)) != 0):
+                    task.misses = -1

@@ -1,0 +1,146 @@
+"""Finds a key's row.
+
+A bucket is one cache line: twelve rows, a byte of each one's hash to tell them apart, and a count of the keys that
+found it full and went on to the next. That count ends a search, so removing a key leaves no tombstone. The scheme is
+that of Folly's F14.
+"""
+
+from embedrock.backends.cpu.keys.records import Counters, Entry, MapRecord
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Columns, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm.kernel import Variable
+from embedrock.backends.cpu.llvm.lanes import bit_mask, lowest_bit
+from embedrock.dtypes import int32, int64, uint8, uint64
+
+WAYS = 12
+LOAD = 7  # keys a bucket when the table is full: 9.1 bytes a key, and under 1% of them overflow
+ABSENT = -1
+BLOCK = 128  # keys whose cache misses overlap
+AHEAD = 16
+SPLITMIX_STEP, SPLITMIX_ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+
+
+class Bucket:
+    def __init__(self, k: Kernel, address: Expr) -> None:
+        self.address, self.tags = address, Array(k, address, uint8)
+        self.overflows, self.rows = Array(k, address + WAYS, int32), Array(k, address + 16, int32)
+
+    def ways_with(self, tag: Expr | int) -> Expr:
+        """A bit for each. A free way has tag 0."""
+        return bit_mask(self.tags[Columns(0, 16)] == tag) & (1 << WAYS) - 1
+
+
+def scale(hash: Expr, count: Expr) -> Expr:
+    """A number below `count` from the upper half of a hash."""
+    return ((hash.view(uint64) >> 32) * (count & 0xFFFFFFFF).view(uint64) >> 32).view(int64)
+
+
+class Index:
+    def __init__(self, k: Kernel, map: MapRecord) -> None:
+        self.k, self._entries, self._offset = k, map.entries, map.offset
+        self._buckets, self._count = map.buckets, map.bucket_count
+
+    def entry(self, row: Expr) -> Entry:
+        return Entry.at(self.k, self._entries, row)
+
+    def hash(self, key: Expr) -> Expr:
+        """As `random_bits`. Every bit of the key reaches every bit of it, so no pattern of keys is slow."""
+        bits = (key + self._offset).view(uint64)
+        for shift, factor in SPLITMIX_ROUNDS:
+            bits = (bits ^ bits >> shift) * factor
+        return (bits ^ bits >> 31).view(int64)
+
+    def home(self, hash: Expr) -> Expr:
+        """The address of the first bucket to try."""
+        return scale(hash, self._count) * CACHE_LINE + self._buckets
+
+    def tag(self, hash: Expr) -> Expr:
+        return self.k.max(hash.astype(uint8), 1)
+
+    def prefetch(self, address: Expr) -> None:
+        Array(self.k, address).prefetch(Columns(0, 1))
+
+    def find(self, key: Expr) -> Expr:
+        """Its row, or ABSENT."""
+        k, hash = self.k, self.hash(key)
+        address, found, left = k.variable(self.home(hash)), k.variable(ABSENT), k.variable(self._count)
+        with k.while_(lambda: (left.value > 0) & (found.value == ABSENT)):  # in a tiny index, all may have overflowed
+            bucket = Bucket(k, address.value)
+            ways = k.variable(bucket.ways_with(self.tag(hash)))
+            with k.while_(lambda: ways.value != 0):
+                row = k.word(bucket.rows[lowest_bit(ways.value)])
+                found.value = (self.entry(row).key == key).where(row, found.value)
+                ways.value &= ways.value - 1
+            left.value = (bucket.overflows[0] == 0).where(0, left.value - 1)
+            address.value = self._after(bucket)
+        return found.value
+
+    def insert(self, hash: Expr, row: Expr) -> None:
+        k, address = self.k, self.k.variable(self.home(hash))
+        with k.while_(lambda: Bucket(k, address.value).ways_with(0) == 0):
+            self._pass_over(address, 1)
+        bucket = Bucket(k, address.value)
+        way = lowest_bit(bucket.ways_with(0))
+        bucket.tags[way], bucket.rows[way] = self.tag(hash), row.astype(int32)
+
+    def remove(self, row: Expr) -> None:
+        k, hash = self.k, self.hash(self.entry(row).key)
+        address = k.variable(self.home(hash))
+
+        def ways() -> Expr:
+            bucket = Bucket(k, address.value)
+            return bucket.ways_with(self.tag(hash)) & bit_mask(bucket.rows[Columns(0, WAYS)] == row.astype(int32))
+
+        with k.while_(lambda: ways() == 0):
+            self._pass_over(address, -1)
+        Bucket(k, address.value).tags[lowest_bit(ways())] = 0
+
+    def _pass_over(self, address: Variable, change: int) -> None:
+        bucket = Bucket(self.k, address.value)
+        bucket.overflows[0] += change
+        address.value = self._after(bucket)
+
+    def _after(self, bucket: Bucket) -> Expr:
+        following = bucket.address + CACHE_LINE
+        return (following == self._buckets + self._count * CACHE_LINE).where(self._buckets, following)
+
+
+@kernel
+def find_all(k: Kernel, map: Expr, keys_address: Expr, rows_address: Expr, count: Expr, unknown: Expr) -> Expr:
+    """Write each key's row, or `unknown`. Return how many were not found.
+
+    A key takes two cache misses, one after the other. So a block of keys goes through each stage together.
+    """
+    index, lanes = Index(k, MapRecord(k, map)), k.target.vector_bytes // 8
+    homes, tags = Array(k, k.stack(8 * (BLOCK + lanes))), Array(k, k.stack(BLOCK + lanes), uint8)
+    misses = k.variable(0)
+    with k.loop(0, count, BLOCK) as first:
+        keys, rows = Array(k, keys_address) + first, Array(k, rows_address, int32) + first
+        size = k.min(count - first, BLOCK)
+        for columns, mask in k.strips(0, size, lanes):
+            hashes = index.hash(keys.load(columns, mask))
+            homes[columns], tags[columns] = index.home(hashes), index.tag(hashes)
+            for lane in range(lanes):
+                index.prefetch(homes[columns.start + lane])
+        with k.loop(0, size) as i:
+            bucket = Bucket(k, homes[i])
+            # With no tag alike this is the last way. Whatever row that names, its key tells whether it is the one.
+            rows[i] = guess = bucket.rows[lowest_bit(bucket.ways_with(tags[i]) | 1 << WAYS - 1)]
+            index.prefetch(index.entry(guess).address)
+        held = Counters(k, MapRecord(k, map).counters).held
+        with k.loop(0, size) as i:
+            guess = k.word(rows[i])
+            with k.when((index.entry(guess).key != keys[i]) | (guess >= held), likely=False):
+                row = index.find(keys[i])
+                rows[i] = (row == ABSENT).where(unknown, row).astype(int32)
+                misses.value += k.word(row == ABSENT)
+    return misses.value
+
+
+@kernel
+def rebuild(k: Kernel, address: Expr) -> None:
+    """Enter every key that is held into an empty index."""
+    map = MapRecord(k, address)
+    index, held = Index(k, map), Counters(k, map.counters).held
+    with k.loop(0, held) as row:
+        index.prefetch(index.home(index.hash(index.entry(k.min(row + AHEAD, held - 1)).key)))
+        index.insert(index.hash(index.entry(row).key), row)

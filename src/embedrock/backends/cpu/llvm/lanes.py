@@ -1,0 +1,25 @@
+"""Operations that look across the lanes of a vector."""
+
+from llvmlite import ir
+
+from embedrock.backends.cpu.llvm.expr import Expr, call_by_name, llvm_type
+from embedrock.dtypes import DType, int64
+
+_WORD = llvm_type(int64)
+
+
+def bit_mask(flags: Expr) -> Expr:
+    """An int64 whose bit `i` is lane `i` of these booleans."""
+    bits = flags.builder.bitcast(flags.ir, ir.IntType(flags.lanes))
+    return Expr(flags.builder, flags.builder.zext(bits, _WORD), int64)
+
+
+def lowest_bit(mask: Expr) -> Expr:
+    """The position of an int64's lowest set bit, or 64."""
+    return mask.like(call_by_name(mask.builder, "llvm.cttz.i64", _WORD, mask.ir, ir.IntType(1)(0)))
+
+
+def split_lanes(x: Expr, dtype: DType) -> Expr:
+    """The same bytes as more lanes of a narrower dtype."""
+    lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
+    return Expr(x.builder, x.builder.bitcast(x.ir, llvm_type(dtype, lanes)), dtype, lanes)

@@ -1,0 +1,146 @@
+"""Raw keys as a user meets them: the configuration, strings, and the arrays that hold a table's keys."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from embedrock import arguments, dtypes
+from embedrock.backends.keys import CLOCK_BITS, COUNTERS, MAX_MIN_COUNT, MAX_USES, Eviction, KeyMap
+from embedrock.dtypes import int64, uint64
+from embedrock.embedding.batch import AnyBatch, ArrayLike, Batch, Ragged
+from embedrock.embedding.inputs import as_array, owner
+from embedrock.errors import InvalidArgumentError
+
+KEYS = "keys"
+HISTORY = USAGE, WAITING, COUNTS = "keys.usage", "keys.waiting", "keys.counters"
+"""What it takes to go on admitting and evicting exactly as before."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DynamicKeys:
+    """Makes a table take any int64 or string as an id. Its `vocabulary_size` is then how many keys it can hold.
+
+    A key gets a row in the update that brings its `min_count`-th sighting, and looks up as zeros until then. A full
+    table takes the row of the key that was used least recently ("lru") or least often ("lfu"), or with None raises.
+    """
+
+    min_count: int = 1
+    evict: Eviction = "lru"
+
+    def __post_init__(self) -> None:
+        min_count = arguments.integer("min_count", self.min_count, at_least=1, at_most=MAX_MIN_COUNT)
+        object.__setattr__(self, "min_count", min_count)
+        if self.evict is not None and not (isinstance(self.evict, str) and self.evict in ("lru", "lfu")):
+            raise InvalidArgumentError(f"evict must be 'lru', 'lfu' or None, but is {self.evict!r}.")
+
+    @staticmethod
+    def hash(strings: ArrayLike) -> np.ndarray:
+        """The int64 key of each string: XXH64, with seed 0, of its UTF-8. Bytes are hashed as they are."""
+        from xxhash import xxh64_intdigest
+
+        if isinstance(strings, str | bytes) or not isinstance(strings, Collection) or getattr(strings, "ndim", 1) != 1:
+            raise InvalidArgumentError(f"strings must come in a list or a vector, not a {type(strings).__name__}.")
+        items = strings.tolist() if hasattr(strings, "tolist") else strings
+        try:
+            hashes = np.fromiter(map(xxh64_intdigest, map(str.encode, items)), uint64, len(items))
+        except (TypeError, UnicodeError):
+            hashes = np.array([xxh64_intdigest(_encoded(i, item)) for i, item in enumerate(items)], uint64)
+        return hashes.view(int64)
+
+
+def _encoded(position: int, item: Any) -> bytes:
+    if not isinstance(item, str | bytes):
+        raise InvalidArgumentError(f"keys must be all integers or all strings, but position {position} has {item!r}.")
+    return item if isinstance(item, bytes) else item.encode(errors="surrogatepass")
+
+
+def as_keys(x: Any) -> Any:
+    """Strings and unsigned integers as int64. All else is left for the ordinary checks."""
+    if isinstance(x, list | tuple):
+        if x and isinstance(x[0], str | bytes):
+            return DynamicKeys.hash(x)
+        if all(type(key) is int and -(2**63) <= key < 2**64 for key in x):  # NumPy would round a mixture to float64
+            return np.array([key % 2**64 for key in x], uint64).view(int64)
+        if any(isinstance(key, str | bytes) for key in x):
+            return DynamicKeys.hash(x)
+    elif hasattr(x, "__array__") and not isinstance(x, np.ma.MaskedArray):
+        try:
+            array = np.asarray(x)
+        except (TypeError, ValueError, RuntimeError):
+            return x
+        if array.dtype.kind in "USTO" and array.ndim == 1:
+            return as_keys(array.tolist())
+        if array.dtype.kind == "u":
+            return array.astype(uint64, copy=False).view(int64)
+    return x
+
+
+def with_integer_keys(batch: AnyBatch, keyed: Collection[str]) -> AnyBatch:
+    """`batch`, with `as_keys` applied to the ids of the `keyed` features."""
+    if isinstance(batch, Batch):
+        if _is_ready(batch.values) or not isinstance(batch.keys, list | tuple):
+            return batch
+        all_keyed = all(isinstance(name, str) and name in keyed for name in batch.keys)
+        return _converted(None, batch) if all_keyed else batch
+    if not isinstance(batch, Mapping):
+        return batch
+    return {name: _converted(name, x) if name in keyed else x for name, x in batch.items()}
+
+
+def _is_ready(ids: Any) -> bool:
+    return type(ids) is np.ndarray and ids.dtype in dtypes.INDICES
+
+
+def _converted(feature: str | None, x: Any) -> Any:
+    try:
+        if isinstance(x, Batch | Ragged):
+            return x if _is_ready(x.values) else dataclasses.replace(x, values=as_keys(x.values))
+        return x if _is_ready(x) else as_keys(x)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{owner(feature)}: {error}") from None
+
+
+def read_keys(keys: KeyMap, *, history: bool) -> dict[str, np.ndarray]:
+    """Views of the map's memory."""
+    held = keys.entries[: len(keys)]
+    return {KEYS: held[:, 0]} | ({USAGE: held[:, 1], WAITING: keys.waiting, COUNTS: keys.counters} if history else {})
+
+
+def checked_keys(keys: KeyMap, state: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The KEYS of `state`, with its HISTORY if it has one, once they are known to suit the map."""
+    table, capacity = f"table {keys.policy.table!r}", keys.policy.capacity
+    ids = as_array(f"{KEYS!r} of {table}", as_keys(state[KEYS]), dtypes.INDICES)
+    if ids.ndim != 1 or len(ids) > capacity:
+        raise InvalidArgumentError(
+            f"{KEYS!r} of {table} must be a vector of at most {capacity:,} keys, but has shape {list(ids.shape)}."
+        )
+    ordered = np.sort(ids)
+    for repeated in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
+        raise InvalidArgumentError(f"{KEYS!r} of {table} has the key {repeated} more than once.")
+    if state.keys().isdisjoint(HISTORY):
+        return {KEYS: ids}
+
+    history = {name: np.asarray(state.get(name)) for name in HISTORY}
+    usage, waiting, counters = history.values()
+    expected = [(int64, ids.shape), (keys.waiting.dtype, keys.waiting.shape), (int64, (len(COUNTERS),))]
+    if [(array.dtype, array.shape) for array in (usage, waiting, counters)] != expected or not (
+        0 <= counters[0] < 1 << CLOCK_BITS
+        and counters[1] == len(ids)
+        and ((usage >= 0) & (usage >> CLOCK_BITS <= MAX_USES) & (usage % (1 << CLOCK_BITS) <= counters[0])).all()
+    ):
+        raise InvalidArgumentError(
+            f"{list(HISTORY)} of {table} do not go with its keys, its vocabulary_size or its min_count. "
+            "Leave them out to start counting afresh."
+        )
+    return {KEYS: ids} | history
+
+
+def write_keys(keys: KeyMap, arrays: Mapping[str, np.ndarray]) -> None:
+    """Replace all keys with what `checked_keys` returned."""
+    count = len(arrays[KEYS])
+    keys.entries[:count, 0], keys.entries[:count, 1] = arrays[KEYS], arrays.get(USAGE, 0)
+    keys.waiting[:], keys.counters[:] = arrays.get(WAITING, 0), arrays.get(COUNTS, (0, count, count, 0))
+    keys.reindex()

@@ -1,0 +1,199 @@
+import copy
+import os
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from engines import BUILT_IN, UNIT_SGD, dim_for, ones, ragged
+
+import embedrock as er
+
+ADAM = er.optimizers.Adam(learning_rate=0.1)
+
+
+def table_of(capacity=4, *, name="t", dim=4, optimizer=ADAM, combiner="sum", **policy):
+    keys = er.DynamicKeys(**policy)
+    return er.TableConfig(name, vocabulary_size=capacity, dim=dim, optimizer=optimizer, combiner=combiner, keys=keys)
+
+
+def engine_of(table, device="cpu", **options):
+    return er.Embedding({"x": er.FeatureConfig(table, **options)}, device=device)
+
+
+def train(engine, *batches):
+    for keys in batches:
+        engine.apply_gradients({"x": keys}, ones(len(keys), engine.features["x"].table.dim))
+    return engine
+
+
+def everything(engine):
+    state = engine.__getstate__()
+    return state["tables"], state["counts"]
+
+
+@pytest.mark.parametrize("policy", [{}, {"min_count": 2, "evict": "lfu"}])
+def test_evaluation_on_a_full_table_gives_zeros_and_changes_nothing(policy, device):
+    engine = train(engine_of(table_of(**policy), device), [1, 2, 3, 4], [1, 2, 3, 4])
+    before = everything(engine)
+    np.testing.assert_array_equal(engine.lookup({"x": np.arange(100, 200)}).array, np.zeros((100, 4)))
+    assert engine.lookup({"x": [1, 2, 3, 4]}).array.all()
+    np.testing.assert_equal(everything(engine), before)
+
+
+@pytest.mark.parametrize(
+    ("evict", "keys", "message"),
+    [
+        ("lru", [5, 6, 7, 8, 9], r"needs 5 rows of table 't' at once \(5 for new keys\), but its capacity is 4"),
+        ("lfu", [1, 1, 2, 7, 8, 9], r"needs 5 rows of table 't' at once \(3 for new keys\)"),
+        (None, [8, 9], "Table 't' is full: it holds 3 keys of its capacity of 4, and the batch brings 2 new"),
+    ],
+)
+def test_a_batch_that_does_not_fit_changes_no_table(evict, keys, message, device):
+    tables = {"roomy": table_of(100, name="roomy", min_count=2), "x": table_of(evict=evict)}
+    tables["plain"] = er.TableConfig("plain", vocabulary_size=10, dim=4, optimizer=ADAM)
+    engine = er.Embedding({name: er.FeatureConfig(table) for name, table in tables.items()}, device=device)
+    before = everything(train(engine, [1, 2, 3]))
+    with pytest.raises(er.InvalidArgumentError, match=message):
+        engine.apply_gradients(dict.fromkeys(tables, keys), ones(len(keys), 12))
+    np.testing.assert_equal(everything(engine), before)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ({"x": [7, 8], "plain": [0, 10]}, "Feature 'plain' has id 10"),
+        (er.Batch(["x", "plain"], np.array([-7, 8, 0, -1]), None), "Feature 'plain' has id -1"),
+        ({"x": er.Ragged([7, 8, 9], [0, 4, 3])}, "offsets must never decrease"),
+        (er.Batch(["x", "plain"], np.array([7, 8, 1]), np.int32([0, 1, 9, 2, 3])), "offsets must never decrease"),
+        ({"x": ["a", None]}, "Feature 'x': keys must be all integers or all strings, but position 1 has None"),
+        ({"x": [1, "a"]}, "position 0 has 1"),
+        ({"x": [1.5, 2.0]}, "must be int32 or int64"),
+        ({"x": [1, 2], "plain": ["a", "b"]}, "Feature 'plain': ids must be int32 or int64"),
+    ],
+)
+def test_a_bad_batch_admits_nothing(batch, message, device):
+    plain = er.TableConfig("plain", vocabulary_size=10, dim=4, optimizer=ADAM)
+    engine = er.Embedding({"x": er.FeatureConfig(table_of()), "plain": er.FeatureConfig(plain)}, device=device)
+    before, width = everything(engine), 4 * len(batch.keys if isinstance(batch, er.Batch) else batch)
+    for call in (engine.lookup, lambda batch: engine.apply_gradients(batch, ones(2, width))):
+        with pytest.raises(er.InvalidArgumentError, match=message):
+            call(batch)
+    np.testing.assert_equal(everything(engine), before)
+
+
+def test_a_skipped_step_admits_nothing():
+    engine = engine_of(table_of())
+    assert not engine.apply_gradients({"x": [1]}, np.nan * ones(1, 4), skip_nonfinite=True)
+    assert engine.key_counts["t"] == {"held": 0, "admitted": 0, "evicted": 0}
+
+
+@pytest.mark.parametrize("kind", BUILT_IN)
+def test_a_key_trains_as_the_plain_row_of_its_number_even_in_a_reused_row(kind):
+    dim, options = dim_for(kind, 5), {"optimizer": kind(), "combiner": "mean"}
+    keyed = train(engine_of(table_of(3, dim=dim, **options)), [-1, -2, -3])
+    plain = train(engine_of(er.TableConfig("t", vocabulary_size=50, dim=dim, **options)), [0])
+    batch = {"x": ragged([40, 7], [], [7, 21, 7], weights=[1, 2, 3, 4, 5])}
+    gradient = np.random.default_rng(0).standard_normal((3, dim), np.float32)
+    for engine in (keyed, plain, keyed, plain):
+        engine.apply_gradients(batch, gradient)
+    state = keyed.retrieve("t")
+    keys = state.pop("keys")
+    assert sorted(keys) == [7, 21, 40]
+    np.testing.assert_equal(state, {name: rows[keys] for name, rows in plain.retrieve("t").items()})
+
+
+def test_an_unknown_key_is_a_row_of_zeros_in_means_and_sequences(device):
+    table = table_of(optimizer=UNIT_SGD, combiner="mean", dim=1, min_count=9)
+    features = {"x": er.FeatureConfig(table), "seq": er.FeatureConfig(table, max_sequence_length=2)}
+    engine = er.Embedding(features, device=device)
+    engine.load("t", {"keys": [5], "parameters": [[8.0]]})
+    engine.apply_gradients({"x": ragged([99, 5])}, 4 * ones(1, 1))
+    assert engine.lookup({"x": ragged([99, 5]), "seq": ragged([99, 5])}).array.tolist() == [[3, 0, 6]]
+
+
+def test_a_rule_that_visits_every_row_leaves_unknown_keys_at_zero(device):
+    optimizer = er.optimizers.Adam(lazy_adam=False, clip_weight_min=1.0)
+    engine = train(engine_of(table_of(optimizer=optimizer, min_count=2), device), [1, 1, 2])
+    assert engine.lookup({"x": [1, 2]}).array.any(axis=1).tolist() == [True, False]
+
+
+def test_a_flood_of_rare_keys_admits_none():
+    engine = engine_of(table_of(1000, dim=1, min_count=2))
+    train(engine, *np.arange(400_000).reshape(20, -1), [-1], [-1])
+    assert engine.retrieve("t")["keys"].tolist() == [-1]
+
+
+def test_strings_have_the_published_hash_in_every_container():
+    assert er.DynamicKeys.hash(["", "a", b"abc"]).view(np.uint64).tolist() == [
+        0xEF46DB3751D8E999,
+        0xD24EC4F1A98C6E5B,
+        0x44BC2CF5AD770999,
+    ]
+    words = ["007", "7", "naïve ☃", ""]
+    engine = train(engine_of(table_of(evict=None)), words)
+    keys, expected = engine.retrieve("t")["keys"], engine.retrieve("t")["parameters"]
+    np.testing.assert_array_equal(keys, er.DynamicKeys.hash(words))
+    encoded = [word.encode() for word in words]
+    arrays = [np.array(words, dtype) for dtype in (str, object, np.dtypes.StringDType())]
+    for form in [*arrays, encoded, np.array(encoded), pa.array(words), keys.view(np.uint64), keys.tolist()]:
+        for batch in ({"x": form}, {"x": er.Ragged(form, np.arange(5))}, er.Batch(["x"], form, None)):
+            np.testing.assert_array_equal(engine.lookup(batch).array, expected)
+
+
+def test_integers_of_any_width_are_the_same_keys_and_large_ones_stay_distinct():
+    engine = train(engine_of(table_of(evict=None)), np.int32([-1, 5]), [2**64 - 1, 5], [2**63 + 1, 2**63, -1])
+    assert engine.retrieve("t")["keys"].tolist() == [-1, 5, -(2**63) + 1, -(2**63)]
+
+
+def test_load_replaces_the_keys_and_a_copy_goes_its_own_way(device):
+    engine = train(engine_of(table_of(), device), [1, 2, 3])
+    state, twin = engine.retrieve("t"), copy.deepcopy(engine)
+    train(engine, [7, 8, 9]).load("t", state)
+    np.testing.assert_equal(engine.retrieve("t"), twin.retrieve("t"))
+    engine.load("t", {"keys": ["a", "b"], "parameters": ones(2, 4)})
+    assert engine.lookup({"x": ["b", "c"]}).array[:, 0].tolist() == [1, 0]
+    assert not engine.lookup({"x": [1]}).array.any()
+    assert not engine.retrieve("t")["momenta"].any()
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"parameters": ones(4, 4)}, "'keys' and 'parameters' alone"),
+        ({"keys": [1, 1], "parameters": ones(2, 4)}, "the key 1 more than once"),
+        ({"keys": [1, 2, 3, 4, 5], "parameters": ones(5, 4)}, "at most 4 keys"),
+        ({"keys": [1], "parameters": ones(2, 4)}, r"must have shape \[1, 4\]"),
+        ({"keys": [1], "parameters": ones(1, 4), "keys.usage": [0]}, "do not go with its keys"),
+    ],
+)
+def test_a_bad_load_changes_nothing(state, message):
+    engine = train(engine_of(table_of()), [1, 2, 3])
+    before = everything(engine)
+    with pytest.raises(er.InvalidArgumentError, match=message):
+        engine.load("t", state)
+    np.testing.assert_equal(everything(engine), before)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: er.DynamicKeys(min_count=0), "min_count must be at least 1"),
+        (lambda: er.DynamicKeys(evict="fifo"), "evict must be 'lru', 'lfu' or None"),
+        (lambda: er.DynamicKeys.hash("abc"), "list or a vector"),
+        (lambda: er.TableConfig("t", vocabulary_size=4, dim=4, keys=True), "keys must be an er.DynamicKeys"),
+        (lambda: table_of(2**31), "With DynamicKeys, vocabulary_size must be at most"),
+        (lambda: er.FeatureConfig(table_of(), invalid_ids="drop"), "every id is a key"),
+        (lambda: engine_of(table_of()).retrieve("t", num_shards=2), "num_shards must be 1"),
+    ],
+)
+def test_bad_configurations_are_refused(build, message):
+    with pytest.raises(er.InvalidArgumentError, match=message):
+        build()
+
+
+def test_checkpoints_that_were_written_once_go_on_admitting_as_they_did():
+    """The folder is never regenerated. Key 5 was seen once in it, and of 1, 2 and 3 the least used was 2."""
+    engine = er.Embedding.restore(os.path.join(os.path.dirname(__file__), "format-1"))
+    train(engine, [5, 6])
+    assert engine.retrieve("t")["keys"].tolist() == [1, 5, 3]
+    assert engine.key_counts["t"] == {"held": 3, "admitted": 4, "evicted": 1}
