@@ -9,7 +9,12 @@ import pytest
 
 TESTS = Path(__file__).parents[1]
 TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\bdevice\b")
-FILES = sorted(path for path in TESTS.glob("*/test_*.py") if TAKES_A_DEVICE.search(path.read_text()))
+HOST_ONLY = ("keys/*", "serving/test_directory.py", "serving/test_export.py")  # test_tensors.py checks the refusals
+FILES = [
+    path
+    for path in sorted(TESTS.glob("*/test_*.py"))
+    if TAKES_A_DEVICE.search(path.read_text()) and not any(map(path.match, HOST_ONLY))
+]
 
 
 @pytest.mark.slow

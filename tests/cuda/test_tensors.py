@@ -96,6 +96,32 @@ def test_a_checkpoint_goes_from_the_cpu_to_the_gpu_and_back(tmp_path):
         np.testing.assert_allclose(array, stayed.retrieve("t")[name], rtol=1e-6)
 
 
+def test_what_needs_the_hosts_memory_is_refused_when_the_engine_is_built(tmp_path):
+    def features(**options):
+        return {"x": er.FeatureConfig(er.TableConfig("t", vocabulary_size=4, dim=2, **options))}
+
+    er.Embedding(features()).export(tmp_path / "export", dtype="int8")
+    for build in (
+        lambda: er.Embedding(features(keys=er.DynamicKeys()), device="cuda"),
+        lambda: er.Embedding(features(), directory=tmp_path / "rows", device="cuda"),
+        lambda: er.Embedding.restore(tmp_path / "export", read_only=True, device="cuda"),
+    ):
+        with pytest.raises(er.InvalidArgumentError, match="does not work on a GPU"):
+            build()
+
+
+@pytest.mark.slow
+def test_the_trainer_predicts_the_same_on_either_device(tmp_path):
+    ids = np.random.default_rng(0).integers(4, size=60)
+    (tmp_path / "rows.csv").write_text("label,kind\n" + "".join(f"{id % 2},k{id}\n" for id in ids))
+    for name in ("cuda", "cpu"):
+        er.train(tmp_path / "rows.csv", out=tmp_path / name, epochs=2, device=name)
+    trained_there, trained_here = (er.Model.load(tmp_path / name) for name in ("cuda", "cpu"))
+    moved_there = er.Model.load(tmp_path / "cpu", device="cuda")
+    for model in (trained_there, moved_there):  # Adam's first steps amplify rounding
+        np.testing.assert_allclose(*(m.predict(tmp_path / "rows.csv") for m in (model, trained_here)), atol=1e-3)
+
+
 def test_a_program_updates_tensors_in_place_unless_an_index_is_bad():
     def swap(a, b, index):
         return b, a + 1, er.risc.take(a, index, 0)

@@ -56,7 +56,7 @@ class DeviceArray:
         """Whether the two stretches of memory meet, as `np.may_share_memory` tells it."""
         if not (isinstance(other, DeviceArray) and self.size and other.size):
             return False
-        return self.tensor.data_ptr() < other._end() and other.tensor.data_ptr() < self._end()
+        return bool(self.tensor.data_ptr() < other._end() and other.tensor.data_ptr() < self._end())
 
     def _end(self) -> int:
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))

@@ -30,7 +30,7 @@ class SegmentOp(Op):
     def infer(self, x: TensorType, indices: TensorType, segment_ids: TensorType) -> TensorType:
         return TensorType(x.dtype, (self.rows, *x.shape[1:]))
 
-    def evaluate(self, x: np.ndarray, indices: np.ndarray, segment_ids: np.ndarray) -> np.ndarray:
+    def evaluate(self, x: np.ndarray, indices: np.ndarray, segment_ids: np.ndarray) -> Buffer:
         return self.run(get_backend("cpu"), x, indices, segment_ids)
 
     def run(self, backend: Backend, x: Buffer, indices: Buffer, segment_ids: Buffer) -> Buffer:

@@ -86,7 +86,7 @@ class Gpu:
         """The tensor of a buffer, or a copy on the device of an array."""
         if isinstance(x, DeviceArray):
             return x.tensor  # type: ignore[no-any-return]
-        array = np.require(x, requirements="CAW")
+        array = np.require(x, requirements=["C", "A", "W"])
         if min(array.strides, default=0) < 0 or array.size <= 1:  # NumPy ignores the stride of an axis of size 1
             array = array.copy()
         host = torch.from_numpy(array.view(np.int16) if x.dtype == dtypes.bfloat16 else array)
