@@ -24,8 +24,10 @@ class Array:
     16-bit floats are read as float32 and rounded when written. Nothing is bounds-checked.
     """
 
-    def __init__(self, k: Kernel, address: Operand, dtype: DType = int64) -> None:
+    def __init__(self, k: Kernel, address: Operand, dtype: DType = int64, *, aligned: bool = False) -> None:
         self.k, self.address, self.dtype = k, k.word(address), dtype
+        self.aligned = aligned
+        """Whether it is known to lie across no more cache lines than it must. Only prefetching cares."""
         is_bits = dtype in dtypes.HALVES | dtypes.BOOL
         self._stored = np.dtype(f"uint{8 * dtype.itemsize}") if is_bits else dtype
 
@@ -72,7 +74,10 @@ class Array:
 
     def prefetch(self, columns: Columns, *, write: bool = False, level: int = 1) -> None:
         """Start to bring these columns into the cache of this level. It cannot fault, whatever the address."""
-        for offset in range(0, columns.lanes, CACHE_LINE // self.dtype.itemsize):
+        offsets = set(range(0, columns.lanes, CACHE_LINE // self.dtype.itemsize))
+        if not self.aligned:  # a large NumPy array starts 16 bytes into a line, so each row reaches into one more
+            offsets.add(columns.lanes - 1)
+        for offset in sorted(offsets):
             hints = _I32(int(write)), _I32(4 - level), _I32(1)
             call_by_name(
                 self.k.builder, "llvm.prefetch.p0", ir.VoidType(), self._pointer(columns.start + offset), *hints
@@ -86,11 +91,11 @@ class Array:
 class Rows:
     """A matrix whose rows lie `stride` bytes apart. `rows[i]` is an `Array`."""
 
-    def __init__(self, k: Kernel, address: Operand, stride: Operand, dtype: DType) -> None:
-        self.k, self.address, self.stride, self.dtype = k, address, stride, dtype
+    def __init__(self, k: Kernel, address: Operand, stride: Operand, dtype: DType, *, aligned: bool = False) -> None:
+        self.k, self.address, self.stride, self.dtype, self.aligned = k, address, stride, dtype, aligned
 
     def __getitem__(self, row: Operand) -> Array:
-        return Array(self.k, self.k.word(row) * self.stride + self.address, self.dtype)
+        return Array(self.k, self.k.word(row) * self.stride + self.address, self.dtype, aligned=self.aligned)
 
 
 class Atomic:
