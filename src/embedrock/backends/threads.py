@@ -1,7 +1,9 @@
 """How many threads the CPU back end uses."""
 
+import contextvars
 import functools
 import os
+from typing import NamedTuple
 
 from embedrock import arguments, machine
 
@@ -9,6 +11,17 @@ MAX_THREADS = 1024
 _chosen: int | None = None
 _default = functools.cache(machine.usable_cores)
 os.register_at_fork(after_in_child=_default.cache_clear)  # a child is often pinned to other cores
+
+
+class Team(NamedTuple):
+    """Another library's OpenMP threads: the addresses of its `GOMP_parallel` and `omp_get_thread_num`."""
+
+    parallel: int
+    thread_number: int
+
+
+lent_team: contextvars.ContextVar[Team | None] = contextvars.ContextVar("lent_team", default=None)
+"""While this is set, parallel work runs on that team. Its threads spin when idle, on the cores that ours would need."""
 
 
 def set_num_threads(n: int) -> None:

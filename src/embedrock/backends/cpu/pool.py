@@ -6,11 +6,12 @@ is done. The caller works too, and never waits for a worker to wake.
 """
 
 import ctypes
+import functools
 import os
 import weakref
 
 from embedrock.backends.cpu.llvm import Expr, Field, Function, Kernel, Operand, Record, kernel
-from embedrock.backends.threads import get_num_threads
+from embedrock.backends.threads import Team, get_num_threads, lent_team
 from embedrock.errors import Error
 from embedrock.locks import Lock
 
@@ -25,6 +26,8 @@ class _Shared(Record):
     stopping = Field()
     function = Field()
     context = Field()
+    team_parallel = Field()  # 0, unless the threads are a lent team's
+    team_thread_number = Field()
     generation = Field(8)  # advances with every job
     busy = Field(8)
     unfinished = Field(8)
@@ -58,6 +61,9 @@ def _run(k: Kernel, pool: Expr, function: Expr, context: Expr, count: Expr) -> N
             lane = _Lane.at(k, shared.lanes, number)
             lane.end = count * (number + 1) // threads
             lane.atomic("unclaimed").store(lane.end - count * number // threads)
+        with k.when(shared.team_parallel != 0):
+            k.dependencies.append(member := _work_in_team())
+            k.call(shared.team_parallel, member.address, pool, threads, 0)
         _announce(k, shared)
         _drain(k, shared, k.word(0))
         spins = k.variable(0)
@@ -119,6 +125,12 @@ def _work(k: Kernel, own_lane: Expr) -> None:
 
 
 @kernel
+def _work_in_team(k: Kernel, pool: Expr) -> None:
+    shared = _Shared(k, pool)
+    _drain(k, shared, k.call(shared.team_thread_number) & 0xFFFFFFFF)  # it returns a C int
+
+
+@kernel
 def _start_or_stop(k: Kernel, pool: Expr, stop: Expr) -> None:
     shared = _Shared(k, pool)
     with k.when(stop != 0):
@@ -132,17 +144,18 @@ def _start_or_stop(k: Kernel, pool: Expr, stop: Expr) -> None:
 class Pool:
     """`threads - 1` workers, which end when this object is dropped. Kernels take its `address`."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, team: Team | None = None) -> None:
         self.threads = threads
         # C's memory, which Python cannot free under the workers while it shuts down.
         self.address: int = _libc.calloc(1, _Shared.size() + threads * _Lane.size())
         lanes = self.address + _Shared.size()
-        words = _Shared.pack(threads=threads, lanes=lanes)
+        parallel, thread_number = team or (0, 0)
+        words = _Shared.pack(threads=threads, lanes=lanes, team_parallel=parallel, team_thread_number=thread_number)
         for number in range(threads):
             words += _Lane.pack(shared=self.address, number=number)
         ctypes.memmove(self.address, (ctypes.c_int64 * len(words))(*words), 8 * len(words))
         self._run = _run()
-        if threads > 1:
+        if threads > 1 and team is None:
             self._start(range(lanes + _Lane.size(), lanes + threads * _Lane.size(), _Lane.size()))
 
     def run(self, function: Function, context: int, count: int) -> None:
@@ -175,11 +188,14 @@ def _stop(owner: int, address: int, workers: list[ctypes.c_void_p], control: Fun
 
 _lock = Lock()
 _current: Pool | None = None
+_borrowed = functools.cache(Pool)
 
 
 def current_pool() -> Pool:
     """The pool for the number of threads now in force. Hold it for as long as a kernel uses its address."""
     global _current
+    if team := lent_team.get():
+        return _borrowed(get_num_threads(), team)
     pool = _current
     if pool is None or pool.threads != get_num_threads():
         with _lock:
