@@ -1,5 +1,7 @@
 """What the conformance vectors leave out: control flow, random numbers, and the rules that hold for every op."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -84,6 +86,27 @@ def test_one_matrix_that_is_not_positive_definite_spoils_only_itself():
     np.testing.assert_array_equal(np.delete(factors, 4, 0), np.tile(2 * np.eye(2), (6, 1, 1)))
 
 
+@pytest.mark.parametrize(("kind", "function"), [("AVG", np.mean), ("MAX", np.max)])
+def test_a_pooling_window_may_dwarf_the_image(run, kind, function):
+    image = np.arange(20.0).reshape(1, 4, 5, 1)
+    got = run(lambda x: ops.RiscPool(x, [1, 2**40, 2**40 + 1, 1], [1, 1, 2, 1], kind, padding="SAME"), image)
+    np.testing.assert_array_equal(got, np.full((1, 4, 3, 1), function(image)), strict=True)
+
+
+def test_an_empty_batch_of_huge_images_costs_nothing():
+    images, filters = np.zeros((0, 2**20, 2**20, 1)), np.broadcast_to(1.0, (2**19, 2**19, 1, 1))
+    pooled = ops.RiscPool(images, [1, 2**19, 2**19, 1], [1] * 4, "AVG")
+    assert pooled.shape == ops.RiscConv(images, filters, [1] * 4).shape == (0, 2**19 + 1, 2**19 + 1, 1)
+
+
+def test_random_numbers_take_little_more_memory_than_their_result():
+    tracemalloc.start()
+    result = ops.RiscRandomUniform([4_000_000])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.5 * result.nbytes
+
+
 def test_a_convolution_larger_than_one_block_of_patches_is_whole():
     image = np.random.default_rng(0).integers(-3, 4, (2, 300, 300, 8)).astype(np.float32)
     result = ops.RiscConv(image, np.ones((3, 3, 8, 1), np.float32), [1, 1, 1, 1])
@@ -112,6 +135,7 @@ def test_a_convolution_larger_than_one_block_of_patches_is_whole():
         (lambda x: ops.RiscCondition(np.int32(1), x, x, abs, abs), "bool scalar"),
         (lambda x: ops.RiscCondition(True, x, x, abs, None), "func_false must be a function"),
         (lambda x: ops.RiscCondition(True, x, x, abs, abs, DstT="float64"), "func_true is float32"),
+        (lambda x: ops.RiscCondition(True, x, x, lambda x: (x, x), abs), "func_true must return one array"),
         (lambda x: ops.RiscWhile([x], lambda x: x > 0, abs), "bool scalar"),
         (lambda x: ops.RiscWhile([x], lambda x: x.sum() > 0, lambda x: x[0]), r"float32\[3\]"),
         (lambda x: ops.RiscWhile([x], lambda x: x.sum() > 0, lambda x: [x, x]), "must return what it takes"),

@@ -1,5 +1,8 @@
 """`er.risc` against NumPy, on plain arrays and compiled."""
 
+import operator
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -8,6 +11,7 @@ from embedrock import risc
 
 X = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32)
 INTEGERS = np.array([np.iinfo(np.int32).min, -7, -1, 0, 1, 3, 7], np.int32)
+LARGE = np.array([-(2**63), -(2**60) - 1, -7, -1, 0, 3, 2**60, 2**60 + 1, 2**63 - 1])  # float64 would round them
 FLOATS = np.array([-np.inf, -7.5, -1, 0, 0.1, 1, 3, np.inf, np.nan])
 
 LIKE_NUMPY = {
@@ -51,6 +55,63 @@ def test_floor_division_follows_numpy_even_by_zero(numbers):
         np.testing.assert_equal(got, np.divmod(numbers[:, None], numbers))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_floor_division_keeps_large_odd_quotients(dtype):
+    x = (np.array([1, 3, -1]) + np.array([1, 1, 2]) * 2 ** np.finfo(dtype).nmant).astype(dtype)
+    y = np.array([[1], [-1]], dtype)
+    np.testing.assert_array_equal(er.compile(risc.floor_divide, x, y)(x, y), x * y, strict=True)
+
+
+EXACT = {
+    "fmod": lambda m, x: m.fmod(x[:, None], x),
+    "unsigned fmod": lambda m, x: m.fmod(x.astype(np.uint64), 10),
+    "rounding": lambda m, x: m.floor(x) + m.ceil(x),
+    "power": lambda m, x: m.stack([x**0, x**3, x**6, x**13]),
+    "sum": lambda m, x: m.tile(x.astype(np.int8), 300).sum(),
+    "unsigned sum": lambda m, x: x.astype(np.uint8).sum(),
+    "less than unsigned": lambda m, x: x[:, None] < x.astype(np.uint64),
+    "unsigned at most": lambda m, x: x.astype(np.uint64) <= x[:, None],
+    "equal to unsigned": lambda m, x: x[:, None] == x.astype(np.uint64),
+    "pad of bools": lambda m, x: m.pad(x > 0, 1),
+    "pad with a float": lambda m, x: m.pad(x, 1, constant_values=np.float64(2)),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_integers_neither_wrap_nor_pass_through_floats_where_numpy_keeps_them(name):
+    with np.errstate(all="ignore"):
+        want = EXACT[name](np, LARGE)
+    np.testing.assert_array_equal(er.compile(lambda x: EXACT[name](risc, x), LARGE)(LARGE), want, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_reciprocal_square_root_is_rounded_once(dtype):
+    x = np.arange(1, 200).astype(dtype)
+    np.testing.assert_array_equal(risc.rsqrt(x), (1 / np.sqrt(x.astype(np.float32))).astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("left", [np.int32([3, 5]), np.int32(3), np.float64(3), ml_dtypes.bfloat16(3)], ids=repr)
+def test_an_array_may_stand_left_of_a_traced_value(left):
+    names = ["add", "sub", "mul", "truediv", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne"]
+    names += ["and_", "or_", "xor"] if left.dtype == np.int32 else ["pow"]
+    names += ["matmul"] * left.ndim
+
+    def apply_all(x):
+        return [getattr(operator, name)(left, +x) for name in names]
+
+    x = np.array([2, 3], left.dtype)
+    for got, want in zip(er.compile(apply_all, x)(x), apply_all(x), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_a_python_number_widens_nothing_in_a_branch():
+    def scaled(x):
+        return risc.cond(x.max() > 0, risc.multiply, risc.maximum, x, 2.0)
+
+    for got in (scaled(X), er.compile(scaled, X)(X)):
+        np.testing.assert_array_equal(got, 2 * X, strict=True)
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -89,6 +150,10 @@ def test_results_on_plain_arrays_are_new_and_writable(function):
         (lambda x: risc.random_uniform(3, x), "integer scalar"),
         (lambda x: x if x.sum() > 0 else -x, "er.risc.where"),
         (np.sort, "being traced"),
+        (np.exp, "er.risc, not NumPy"),
+        (np.sum, "er.risc, not NumPy"),
+        (lambda x: operator.iadd(X.copy(), x), "er.risc, not NumPy"),
+        (lambda x: risc.take(np.broadcast_to(1.0, 2**42), risc.argmax(x), 0), "Copying a constant"),
     ],
 )
 def test_a_wrong_program_fails_when_it_is_traced(function, message):

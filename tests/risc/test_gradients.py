@@ -193,5 +193,17 @@ def test_what_has_no_gradient_is_a_clear_error(function, argument, message):
         er.grad(function)(argument)
 
 
+def test_a_branch_may_hold_a_loop_that_is_off_the_differentiated_path():
+    gradient = er.grad(lambda x, y: risc.cond(x > 0, lambda: x * doubled_until_large(y), lambda: x))
+    assert er.compile(gradient, *np.ones(2))(*np.ones(2)) == 128
+
+
+def test_equal_gradients_are_separate_arrays():
+    gradients = er.grad(lambda xs: risc.exp(xs[0] + xs[1] + xs[2].T).sum())([np.zeros((2, 2))] * 3)
+    gradients[0] += 1
+    gradients[1] += 2
+    assert [gradient[0, 1] for gradient in gradients] == [2, 3, 1]
+
+
 def test_a_loop_off_the_differentiated_path_is_no_obstacle():
     assert er.grad(lambda x: x * doubled_until_large(risc.stop_gradient(x)))(1.0) == 128

@@ -66,6 +66,12 @@ def test_results_have_the_same_bits_at_any_thread_count():
     np.testing.assert_equal(results[1:], results[:-1])
 
 
+def test_a_strided_argument_too_large_to_copy_is_refused():
+    huge = np.broadcast_to(np.float32(1), 2**42)
+    with pytest.raises(er.InvalidArgumentError, match="bytes"):
+        er.compile(lambda x: x[:2], huge)(huge)
+
+
 def scratch_bytes(program):
     return int(re.search(r"# ([\d,]+) bytes of scratch", str(program))[1].replace(",", ""))
 

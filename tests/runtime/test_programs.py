@@ -38,6 +38,15 @@ def test_a_python_number_is_an_argument_that_widens_nothing(compile):
     np.testing.assert_equal(er.execute(program.key, [arange(3), 0.0, 5]), [arange(3) + 5])
 
 
+def test_a_python_integer_that_does_not_fit_is_refused_and_not_wrapped(compile):
+    ids = np.int32([5, 70])
+    program = compile(lambda ids, size: ids % size, ids, 64)
+    for size in (2**32 + 64, -(2**31) - 1):
+        with pytest.raises(er.InvalidArgumentError, match=f"{size} does not fit in int32"):
+            er.execute_and_update_variables(program.key, [ids, size], [0], [0])
+    np.testing.assert_array_equal(program(ids, 60), np.int32([5, 10]), strict=True)
+
+
 def test_a_program_inside_another_is_part_of_it(compile):
     inner = compile(lambda x: (x * x).sum(), arange(2))
     np.testing.assert_array_equal(compile(er.grad(inner), arange(3))(arange(3)), 2 * arange(3))

@@ -25,10 +25,16 @@ def RiscCondition(
     """`func_true(input_true)` or `func_false(input_false)`, as the bool scalar `pred` says. The other does not run."""
     check_callable(func_true=func_true, func_false=func_false)
     allowed = dtypes.FLOATS if DstT is None else frozenset({dtype_attribute("DstT", DstT, dtypes.FLOATS)})
+
+    def result_of(name: str, result: Any) -> Tensor:
+        if isinstance(result, list | tuple):  # which NumPy would stack
+            raise InvalidArgumentError(f"{name} must return one array, but returned a {type(result).__name__}.")
+        return tensor(f"The result of {name}", result, allowed)
+
     return risc.cond(
         pred,
-        lambda x, _: tensor("The result of func_true", func_true(x), allowed),
-        lambda _, x: tensor("The result of func_false", func_false(x), allowed),
+        lambda x, _: result_of("func_true", func_true(x)),
+        lambda _, x: result_of("func_false", func_false(x)),
         *floats(input_true=input_true, input_false=input_false),
     )
 

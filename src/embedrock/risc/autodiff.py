@@ -90,7 +90,9 @@ def backpropagate(outputs: Sequence[Value], cotangents: Sequence[Value], sources
         terms[output].append(cotangent)
     for value in reversed(active):
         if value in terms and value.op is not None and active[value]:
-            cotangents_in = value.op.vjp(_total(value.type, terms.pop(value)), value, *value.operands)
+            # A branch may hold ops that have no gradient, so it is differentiated only for the operands that matter.
+            options = {"wanted": active} if isinstance(value.type, BundleType) else {}
+            cotangents_in = value.op.vjp(_total(value.type, terms.pop(value)), value, *value.operands, **options)
             for operand, term in zip(value.operands, cotangents_in, strict=True):
                 if term is not None and operand in active:
                     terms[operand].append(as_value(term) if isinstance(term, np.ndarray) else term)

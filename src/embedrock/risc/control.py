@@ -8,6 +8,7 @@ from embedrock import dtypes
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Graph, Tensor, TensorType, Value, as_tensor, as_value, unshared
 from embedrock.risc.ops.control import Condition, While
+from embedrock.risc.scalars import is_python_scalar
 from embedrock.risc.static import check_callable
 from embedrock.risc.tracing import is_tracing, trace
 from embedrock.risc.trees import Tree, flatten
@@ -22,11 +23,12 @@ def cond(pred: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any]
     pred = _truth("cond: pred", pred)
     leaves, tree = flatten(operands)
     if not is_tracing():
-        arrays = [as_tensor(leaf) for leaf in leaves]
-        results, nesting = flatten((if_true if pred else if_false)(*tree.fill(arrays)))
+        given = [leaf if is_python_scalar(leaf) else as_tensor(leaf) for leaf in leaves]
+        results, nesting = flatten((if_true if pred else if_false)(*tree.fill(given)))
+        arrays = [x for x in given if not is_python_scalar(x)]
         return nesting.fill(unshared(as_tensor(result), arrays) for result in results)
 
-    values, nestings = [as_value(leaf) for leaf in leaves], []
+    values, nestings = [leaf if is_python_scalar(leaf) else as_value(leaf) for leaf in leaves], []
 
     def flat(branch: Callable[..., Any]) -> list[Tensor]:
         results, nesting = flatten(branch(*tree.fill(values)))

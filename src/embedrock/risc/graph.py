@@ -21,6 +21,9 @@ Tensor: TypeAlias = Any
 """A `Value` while a function is traced, and an array otherwise."""
 
 MAX_RANK = 64  # NumPy's
+_OPERATORS = {np.add, np.subtract, np.multiply, np.divide, np.power, np.floor_divide, np.remainder, np.matmul}
+_OPERATORS |= {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
+_OPERATORS |= {np.bitwise_and, np.bitwise_or, np.bitwise_xor}
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,8 @@ def _function(name: str, *, reflected: bool = False) -> Callable[..., Value]:
     def method(self: Value, *others: Any, **options: Any) -> Value:
         from embedrock import risc
 
+        if "out" in options:  # as `np.sum(value)` passes
+            self.__array__()
         result: Value = getattr(risc, name)(*((*others, self) if reflected else (self, *others)), **options)
         return result
 
@@ -124,8 +129,6 @@ class Value:
     """An array whose type is known and whose elements are not: an input if `op` is None, or else the op's result."""
 
     __slots__ = ("op", "operands", "serial", "type")
-    __array_priority__ = 1000  # so that `array + value` is ours to handle
-    __array_ufunc__ = None
     _serials = itertools.count()
 
     def __init__(self, type: TensorType, op: Op | None = None, operands: tuple[Value, ...] = ()) -> None:
@@ -162,8 +165,14 @@ class Value:
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise InvalidArgumentError(
             f"This {self.type} is being traced and has no elements yet, so NumPy and `math` cannot work on it and it "
-            "cannot decide a shape. Use the function of the same name in er.risc, or pass a constant."
+            "cannot decide a shape. Use the function of the same name in er.risc, not NumPy, or pass a constant."
         )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Value:
+        """NumPy turns `array + value` into a call of `np.add`, which lands here."""
+        if ufunc not in _OPERATORS or method != "__call__" or options:
+            self.__array__()
+        return _function(ufunc.__name__)(*operands)
 
     __float__ = __int__ = __index__ = __array__
     __hash__ = object.__hash__
@@ -187,6 +196,9 @@ class Value:
     max, min = _function("max"), _function("min")
     squeeze = _function("squeeze")
     T, mT = property(_function("transpose")), property(_function("matrix_transpose"))
+
+    def __pos__(self) -> Value:
+        return self
 
     def __getitem__(self, index: Any) -> Value:
         from embedrock.risc.indexing import subscript
@@ -225,7 +237,8 @@ def as_value(x: Any) -> Value:
     """`x` itself if it is traced, or else a constant that holds a copy of it."""
     if isinstance(x, Value):
         return x
-    array = np.array(as_tensor(x), order="C")
+    TensorType.of(x := as_tensor(x)).check_fits("Copying a constant")
+    array = np.array(x, order="C")
     array.flags.writeable = False
     return Value(TensorType.of(array), Constant(array))
 
@@ -289,7 +302,18 @@ class Graph:
                 for operand in set(value.operands) - kept:
                     if last_use[operand] is value:
                         del arrays[operand]
-        results: list[np.ndarray] = []
-        for value in self.outputs:
-            results.append(unshared(arrays[value], [*arguments, *results]))
+        results, taken = [], {id(_owner(array)) for array in arguments}  # comparing each pair would be quadratic
+        for array in map(arrays.__getitem__, self.outputs):
+            owner = _owner(array)
+            results.append(
+                array if array.flags.writeable and owner.flags.owndata and id(owner) not in taken else array.copy()
+            )
+            taken.add(id(owner))
         return results
+
+
+def _owner(array: np.ndarray) -> np.ndarray:
+    """The array that `array` is a view of in the end, which may be itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

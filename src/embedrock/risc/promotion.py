@@ -9,6 +9,7 @@ from embedrock import dtypes
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Tensor, as_tensor
+from embedrock.risc.ops.control import CheckFits
 from embedrock.risc.ops.elementwise import Cast
 from embedrock.risc.scalars import is_number, is_python_scalar
 
@@ -19,7 +20,15 @@ def promote(*operands: Any, to_float: bool = False) -> list[Tensor]:
     dtype = _common_dtype({x.dtype for x in operands if not is_number(x)}, [*filter(is_number, operands)])
     if to_float and dtype in dtypes.INTEGERS | dtypes.BOOL:
         dtype = dtypes.float64
-    return [_scalar(x, dtype) if is_python_scalar(x) else x if x.dtype == dtype else Cast(dtype)(x) for x in operands]
+    return [_scalar(x, dtype) if is_python_scalar(x) else _converted(x, dtype) for x in operands]
+
+
+def _converted(x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    if is_number(x) and dtype in dtypes.INTEGERS and not np.can_cast(x.dtype, dtype):  # a constant would not wrap
+        (x,) = CheckFits(dtype, x.type).record(x)
+    return Cast(dtype)(x)
 
 
 def _common_dtype(strong: set[DType], numbers: list[Any]) -> DType:

@@ -3,12 +3,16 @@
 Tables start from these numbers: the arithmetic must never change.
 """
 
+import numpy as np
+
 from embedrock import dtypes
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.arithmetic import add, astype, bitwise_xor, multiply, right_shift
 from embedrock.risc.graph import Tensor, TensorType, Value, as_tensor
 from embedrock.risc.ops.layout import Iota
 from embedrock.risc.static import Ints, dimensions
+
+BLOCK = 1 << 16  # on NumPy, the 64-bit temporaries of a whole array would be several times its size
 
 
 def random_bits(key: Tensor, counter: Tensor) -> Tensor:
@@ -33,6 +37,12 @@ def random_uniform(shape: Ints, key: Tensor) -> Tensor:
     if key.dtype not in dtypes.INTEGERS or key.ndim:
         raise InvalidArgumentError(f"random_uniform: the key must be an integer scalar, but is {TensorType.of(key)}.")
     iota = Iota(dimensions("random_uniform: shape", shape))
-    iota.infer().check_fits(f"random_uniform: shape = {list(iota.shape)}")
-    positions = Value(iota.infer(), iota) if isinstance(key, Value) else iota()
-    return unit_interval(random_bits(random_bits(key, 0), positions))  # hashed twice, so that no two keys overlap
+    TensorType(dtypes.float32, iota.shape).check_fits(f"random_uniform: shape = {list(iota.shape)}")
+    stream = random_bits(key, 0)  # hashed twice, so that no two keys overlap
+    if isinstance(key, Value):
+        return unit_interval(random_bits(stream, Value(iota.infer(), iota)))
+    result = np.empty(iota.shape, dtypes.float32)
+    for start in range(0, result.size, BLOCK):
+        block = result.reshape(-1)[start : start + BLOCK]
+        block[:] = unit_interval(random_bits(stream, np.arange(start, start + len(block))))
+    return result

@@ -10,6 +10,7 @@ import numpy as np
 from embedrock import dtypes
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Tensor, TensorType, Value, as_tensor
+from embedrock.risc.ops.elementwise import Cast
 from embedrock.risc.ops.layout import Bitcast, Concat, Pad, Slice, StopGradient, Transpose, filled, region_along
 from embedrock.risc.ops.structure import Broadcast, Reshape
 from embedrock.risc.promotion import promote
@@ -132,7 +133,8 @@ def tile(x: Tensor, reps: Ints) -> Tensor:
 
 def pad(x: Tensor, pad_width: Any, *, constant_values: Tensor = 0) -> Tensor:
     """`x` with a border of one value. `pad_width` is a number, a (before, after) pair, or a pair for each axis."""
-    x, fill = promote(x, constant_values)
+    x = as_tensor(x)
+    fill = Cast(x.dtype)(promote(np.zeros((), x.dtype), constant_values)[1])  # in the dtype of `x`, as in NumPy
     check_constant("pad: pad_width", pad_width)
     try:
         pairs = np.broadcast_to(np.array(pad_width, object), (x.ndim, 2))

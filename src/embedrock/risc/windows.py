@@ -4,6 +4,8 @@ With `padding="VALID"` a window stays inside the image. With "SAME" there are `c
 axis, and the image is padded evenly to make room for them, with an odd cell at the end.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from embedrock.errors import InvalidArgumentError
@@ -41,6 +43,8 @@ def avg_pool(x: Tensor, size: Ints, *, strides: Ints | None = None, padding: str
 
     def average(x: Tensor) -> Tensor:
         totals = _slide(pool, x, padding, 0)
+        if totals.size == 0:
+            return totals
         return totals / _slide(pool, broadcast_to(np.ones((), x.dtype), (1, *x.shape[1:3], 1)), padding, 0)
 
     return in_full_precision(average, x)
@@ -63,6 +67,9 @@ def _slide(op: Conv | Pool, x: Tensor, padding: str, fill: float, *others: Tenso
         raise InvalidArgumentError(f"{op.name}: expected [batch, height, width, channels], not {TensorType.of(x)}.")
     if not isinstance(padding, str) or padding not in ("VALID", "SAME"):
         raise InvalidArgumentError(f'{op.name}: padding must be "VALID" or "SAME", but is {padding!r}.')
+    if padding == "SAME" and isinstance(op, Pool):  # at twice the image's size, a window covers it from every place
+        sizes = tuple(min(size, 2 * length or 1) for size, length in zip(op.window.size, x.shape[1:3], strict=True))
+        op = replace(op, window=replace(op.window, size=sizes))
     axes = list(zip(x.shape[1:3], op.window.extent, op.window.strides, strict=True))
     if padding == "VALID":
         if any(extent > size for size, extent, _ in axes):

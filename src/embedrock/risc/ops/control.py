@@ -1,16 +1,17 @@
-"""Ops that run other graphs, and so may have several results."""
+"""Ops that decide, from their operands, what a program does next. They may have several results."""
 
 from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
 from embedrock import dtypes
+from embedrock.errors import InvalidArgumentError
 from embedrock.risc.autodiff import backpropagate
 from embedrock.risc.graph import Graph, Op, TensorType, Value
 from embedrock.risc.ops.bundles import BundleType, Part
@@ -20,7 +21,7 @@ Runner: TypeAlias = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 
 class Control(Op):
-    """An op whose attributes are graphs. Its result is a bundle."""
+    """An op that runs in Python on every back end, and may hold graphs. Its result is a bundle."""
 
     @abc.abstractmethod
     def infer(self, *_: TensorType) -> BundleType: ...
@@ -52,9 +53,11 @@ class Condition(Control):
         if_true, if_false = prepare(self.if_true), prepare(self.if_false)
         return lambda operands: (if_true if operands[0] else if_false)(operands[1:])
 
-    def vjp(self, cotangents: dict[int, Value], result: Value, pred: Value, *operands: Value) -> list[Value | None]:
+    def vjp(
+        self, cotangents: dict[int, Value], result: Value, pred: Value, *operands: Value, wanted: Container[Value]
+    ) -> list[Value | None]:
         """Another condition, each of whose branches repeats the original's work and then goes back through it."""
-        floats = [i for i, operand in enumerate(operands) if operand.dtype in dtypes.FLOATS | dtypes.COMPLEX]
+        floats = [i for i, x in enumerate(operands) if x in wanted and x.dtype in dtypes.FLOATS | dtypes.COMPLEX]
 
         def backward(branch: Graph, *values: Value) -> list[Value]:
             outputs = branch.inline(*values[: len(operands)])
@@ -87,5 +90,26 @@ class While(Control):
             while test(arrays)[0]:
                 arrays[:count] = body(arrays)
             return arrays[:count]
+
+        return run
+
+
+@dataclass(frozen=True)
+class CheckFits(Control):
+    """The operand, an integer scalar. The run fails unless `dtype` can hold it."""
+
+    dtype: dtypes.DType
+    operand: TensorType
+
+    def infer(self, *_: TensorType) -> BundleType:
+        return BundleType(np.dtype(object), (), (self.operand,))
+
+    def runner(self, prepare: Callable[[Graph], Runner]) -> Runner:
+        limits = np.iinfo(self.dtype)
+
+        def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+            if not limits.min <= (number := operands[0].item()) <= limits.max:
+                raise InvalidArgumentError(f"{number} does not fit in {self.dtype.name}.")
+            return list(operands)
 
         return run

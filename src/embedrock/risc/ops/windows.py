@@ -89,10 +89,10 @@ class Conv(Op):
         return TensorType(x.dtype, (*self.window.places(x.shape), filters.shape[3]))
 
     def evaluate(self, x: np.ndarray, filters: np.ndarray) -> np.ndarray:
-        patches = self.window.view(x)
-        result = np.empty((*patches.shape[:3], filters.shape[3]), x.dtype)
+        result = np.empty((*self.window.places(x.shape), filters.shape[3]), x.dtype)
         if result.size == 0:
             return result
+        patches = self.window.view(x)
         batch, height = patches.shape[:2]
         rows = max(PATCH_BYTES // (math.prod(patches.shape[2:]) * x.itemsize), 1)
         images = max(rows // height, 1)
@@ -123,6 +123,8 @@ class Pool(Op):
         return TensorType(x.dtype, (*self.window.places(x.shape), x.shape[3]))
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
+        if x.size == 0:  # NumPy may refuse the shape of its view
+            return np.empty(self.infer(TensorType.of(x)).shape, x.dtype)
         return np.asarray({"sum": np.add, "max": np.maximum}[self.kind].reduce(self.window.view(x), (3, 4)))
 
     def vjp(self, cotangent: Value, result: Value, x: Value) -> tuple[Value]:

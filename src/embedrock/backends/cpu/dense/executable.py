@@ -51,7 +51,7 @@ class CpuExecutable:
         self._stages = stages(steps, places, temporary=returned.keys() - {view.buffer for view in results})
 
     def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-        given = [x if (flags := x.flags).c_contiguous and flags.aligned else x.copy() for x in arguments]
+        given = [x if (flags := x.flags).c_contiguous and flags.aligned else _copy(x) for x in arguments]
         block = self._scratch.take()
         first = [*given, *map(_allocate, self._to_allocate), block]
         addresses = np.array([*map(buffers.address_of, first), *self._later_addresses], np.int64)
@@ -78,6 +78,11 @@ class CpuExecutable:
             else:
                 lines += [f"{line}  # {how}" for line in definitions]
         return [*lines, f"{names.ending()}  # {self._scratch_bytes:,} bytes of scratch memory"]
+
+
+def _copy(argument: np.ndarray) -> np.ndarray:
+    machine.check_fits(argument.shape, argument.itemsize, "Copying a strided argument")
+    return argument.copy()
 
 
 def _allocate(view: View) -> np.ndarray:

@@ -46,13 +46,17 @@ def _divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     """Python's, whose quotient rounds down. As in NumPy, dividing integers by zero gives zeros."""
     if x.dtype.kind == "f":
         rest = x % y
-        quotient = (y == 0).where(x / y, intrinsic("floor", (x - rest) / y + 0.5))
+        quotient = (y == 0).where(x / y, (x - rest) / y)
     else:
         traps = (y == 0) | (y == -1) if x.dtype.kind == "i" else y == 0  # the lowest integer has no negative
         divisor = traps.where(1, y)
         quotient, rest = traps.where(x * y, x // divisor), x % divisor
     too_high = (rest != 0) & ((rest < 0) != (y < 0))
-    return too_high.where(quotient - 1, quotient), too_high.where(rest + y, rest)
+    quotient = too_high.where(quotient - 1, quotient)
+    if x.dtype.kind == "f":  # the nearest whole number; adding 0.5 first would round a large odd one up
+        whole = intrinsic("floor", quotient)
+        quotient = (quotient - whole > 0.5).where(whole + 1, whole)
+    return quotient, too_high.where(rest + y, rest)
 
 
 def _intrinsic(name: str) -> Callable[..., Expr]:
