@@ -61,12 +61,13 @@ def test_every_flag_reaches_the_run(run):
     flags = (
         "--label user_id --categorical price,label --ignore city --multi tags=| --min-count 1 --model dcnv2 --dim 3 "
         "--layers 5,4 --cross-layers 1 --dropout 0.1 --batch-norm --l2 0.5 --optimizer row-wise-adagrad "
-        "--learning-rate 0.01 --table-rate 0.02 --linear-rate 0.03 "
+        "--learning-rate 0.01 --table-rate 0.02 --linear-rate 0.03 --table-dtype float16 "
         "--batch-size 600 --decay 0.4 --patience 7 --epochs 1 --seed 9"
     )
     results = json.loads(run("train", "train.csv", "train.csv", "--valid", "test.csv", *flags.split(), "--json").out)
     assert list(results["settings"].values()) == [
-        *("dcnv2", 3, [5, 4], 1, 0.1, True, 0.5, "RowWiseAdagrad", 0.01, 0.02, 0.03, 600, 0.4, 7, 1, 9)
+        *("dcnv2", 3, "float16", [5, 4], 1, 0.1, True, 0.5),
+        *("RowWiseAdagrad", 0.01, 0.02, 0.03, 600, 0.4, 7, 1, 9),
     ]
     assert [column["kind"] for column in results["columns"]] == ["integer id", "category", "ignored", "list"]
     assert results["rows"] == {"train": 1200, "valid": 200, "test": 0}

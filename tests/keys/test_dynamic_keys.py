@@ -197,3 +197,21 @@ def test_checkpoints_that_were_written_once_go_on_admitting_as_they_did():
     train(engine, [5, 6])
     assert engine.retrieve("t")["keys"].tolist() == [1, 5, 3]
     assert engine.key_counts["t"] == {"held": 3, "admitted": 4, "evicted": 1}
+
+
+def test_an_update_is_right_whatever_happened_since_the_lookup_of_its_batch():
+    def run(device):
+        engine, other = (engine_of(table_of(optimizer=UNIT_SGD), device) for _ in range(2))
+        keys = np.array([1, 2, 3])
+        for between in [
+            lambda: None,
+            lambda: keys.fill(2),
+            lambda: train(engine, [5, 6, 7, 8]),
+            lambda: train(other, [9, 2]).lookup({"x": keys}),
+            lambda: engine.load("t", {"keys": [2, 4], "parameters": ones(2, 4)}),
+        ]:
+            engine.lookup({"x": keys})
+            between()
+            yield train(engine, keys).retrieve("t")
+
+    np.testing.assert_equal(list(run("cpu")), list(run("reference")))

@@ -80,8 +80,11 @@ def _newcomers(k: Kernel, group: Group) -> Iterator[tuple[Newcomer, Newcomer]]:
 
 @contextmanager
 def _held_entries(k: Kernel, group: Group, index: Index) -> Iterator[Entry]:
-    with group.each_span() as (_, rows, count), k.loop(0, count) as i, k.when(rows[i] >= 0, likely=True):
-        yield index.entry(rows[i])
+    with group.each_span() as (_, rows, count), k.loop(0, count) as i:
+        row = k.word(rows[i])
+        index.prefetch(index.entry(rows[k.min(i + AHEAD, count - 1)]).address)
+        with k.when(row >= 0, likely=True):
+            yield index.entry(row)
 
 
 @kernel
@@ -103,6 +106,7 @@ def admit(k: Kernel, groups: Expr, number: Expr, thread: Expr) -> None:
     with k.when(group.misses == 0):
         k.return_()
 
+    map.stamp = index.hash(map.stamp)
     victims, evicted = Victims(k, map, now), counters.evicted
     with _newcomers(k, group) as (newcomer, ahead):
         index.prefetch(index.home(ahead.hash))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from embedrock.backends.cpu.keys import admission
-from embedrock.backends.cpu.keys.index import find_all
+from embedrock.backends.cpu.keys.finding import find
 from embedrock.backends.cpu.keys.records import DONE, FULL, REJECTED, Call, Group, MapRecord, Part, Span
 from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Function, Kernel, Record, kernel
 from embedrock.backends.cpu.llvm.lanes import bit_mask
@@ -86,6 +86,7 @@ def _locate(k: Kernel, span: Span, part: Part) -> None:
     with k.when((begin.value < 0) | (begin.value > end.value) | (end.value > part.id_count)):
         k.return_(REJECTED)
     span.set(keys=part.keys + 8 * begin.value, rows=part.rows + 4 * begin.value, count=end.value - begin.value)
+    span.witnesses = part.witnesses + 8 * begin.value
 
 
 def _offsets(k: Kernel, span: Span) -> Iterator[Array]:
@@ -99,15 +100,11 @@ def _offsets(k: Kernel, span: Span) -> Iterator[Array]:
 def _find(k: Kernel, tasks: Expr, number: Expr, thread: Expr) -> None:
     task = Task.at(k, tasks, number)
     span, lanes = Span(k, task.span), k.target.vector_bytes // 4
-    group = Group(k, span.group)
 
     def share(count: Expr) -> tuple[Expr, Expr]:
         return count * task.piece // task.pieces, count * (task.piece + 1) // task.pieces
 
-    first, last = share(span.count)
-    task.misses = k.call(
-        find_all(), group.map, span.keys + 8 * first, span.rows + 4 * first, last - first, group.unknown
-    )
+    task.misses = k.call(find(), span.address, *share(span.count), task.checks)
     with k.when(task.checks != 0):
         for offsets in _offsets(k, span):
             for columns, mask in k.strips(*share(span.bags), lanes):

@@ -12,9 +12,9 @@ from embedrock.backends.cpu.llvm.lanes import bit_mask, lowest_bit
 from embedrock.dtypes import int32, int64, uint8, uint64
 
 WAYS = 12
+ROWS_AT = 16
 LOAD = 7  # keys a bucket when the table is full: 9.1 bytes a key, and under 1% of them overflow
 ABSENT = -1
-BLOCK = 128  # keys whose cache misses overlap
 AHEAD = 16
 SPLITMIX_STEP, SPLITMIX_ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
@@ -22,7 +22,7 @@ SPLITMIX_STEP, SPLITMIX_ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), 
 class Bucket:
     def __init__(self, k: Kernel, address: Expr) -> None:
         self.address, self.tags = address, Array(k, address, uint8)
-        self.overflows, self.rows = Array(k, address + WAYS, int32), Array(k, address + 16, int32)
+        self.overflows, self.rows = Array(k, address + WAYS, int32), Array(k, address + ROWS_AT, int32)
 
     def ways_with(self, tag: Expr | int) -> Expr:
         """A bit for each. A free way has tag 0."""
@@ -102,38 +102,6 @@ class Index:
     def _after(self, bucket: Bucket) -> Expr:
         following = bucket.address + CACHE_LINE
         return (following == self._buckets + self._count * CACHE_LINE).where(self._buckets, following)
-
-
-@kernel
-def find_all(k: Kernel, map: Expr, keys_address: Expr, rows_address: Expr, count: Expr, unknown: Expr) -> Expr:
-    """Write each key's row, or `unknown`. Return how many were not found.
-
-    A key takes two cache misses, one after the other. So a block of keys goes through each stage together.
-    """
-    index, lanes = Index(k, MapRecord(k, map)), k.target.vector_bytes // 8
-    homes, tags = Array(k, k.stack(8 * (BLOCK + lanes))), Array(k, k.stack(BLOCK + lanes), uint8)
-    misses = k.variable(0)
-    with k.loop(0, count, BLOCK) as first:
-        keys, rows = Array(k, keys_address) + first, Array(k, rows_address, int32) + first
-        size = k.min(count - first, BLOCK)
-        for columns, mask in k.strips(0, size, lanes):
-            hashes = index.hash(keys.load(columns, mask))
-            homes[columns], tags[columns] = index.home(hashes), index.tag(hashes)
-            for lane in range(lanes):
-                index.prefetch(homes[columns.start + lane])
-        with k.loop(0, size) as i:
-            bucket = Bucket(k, homes[i])
-            # With no tag alike this is the last way. Whatever row that names, its key tells whether it is the one.
-            rows[i] = guess = bucket.rows[lowest_bit(bucket.ways_with(tags[i]) | 1 << WAYS - 1)]
-            index.prefetch(index.entry(guess).address)
-        held = Counters(k, MapRecord(k, map).counters).held
-        with k.loop(0, size) as i:
-            guess = k.word(rows[i])
-            with k.when((index.entry(guess).key != keys[i]) | (guess >= held), likely=False):
-                row = index.find(keys[i])
-                rows[i] = (row == ABSENT).where(unknown, row).astype(int32)
-                misses.value += k.word(row == ABSENT)
-    return misses.value
 
 
 @kernel

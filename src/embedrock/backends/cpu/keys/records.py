@@ -25,6 +25,7 @@ class Entry(Record):
 
 
 class MapRecord(Record):
+    stamp = Field()  # random, and new whenever a key comes or goes
     entries = Field()
     counters = Field()
     capacity = Field()
@@ -50,6 +51,7 @@ class Span(Record):
     # Set for each call.
     keys = Field()
     rows = Field()
+    witnesses = Field()
     count = Field()
     offsets = Field()
     bags = Field()
@@ -96,6 +98,7 @@ class Part(Record):
     keys = Field()
     offsets = Field()
     rows = Field()
+    witnesses = Field()
 
 
 class Call(Record):

@@ -1,6 +1,7 @@
 """Owns the native map's memory, lays out a plan's records once, and calls the driver."""
 
 import array
+import secrets
 import threading
 from collections.abc import Mapping, Sequence
 
@@ -44,6 +45,7 @@ class NativeMap(KeyMap):
             depth=len(self._levels),
         )
         self.record = np.array(words, int64)
+        self._restamp()
 
     @staticmethod
     def footprint(policy: KeyPolicy) -> int:
@@ -54,6 +56,10 @@ class NativeMap(KeyMap):
         for level, size in zip(self._levels, self._sizes, strict=True):
             level[:size] = 0
         index.rebuild().call(address_of(self.record))
+        self._restamp()
+
+    def _restamp(self) -> None:
+        self.record[MapRecord._field("stamp").index] = secrets.randbits(64) - 2**63
 
 
 def _bucket_count(policy: KeyPolicy) -> int:
@@ -68,7 +74,7 @@ class _Scratch(threading.local):
     """A calling thread's working memory, which grows with its largest batch and is shared by all plans."""
 
     def __init__(self) -> None:
-        self.rows, self.work = np.empty(0, int32), np.empty(0, int64)
+        self.rows, self.witnesses, self.work = np.empty(0, int32), np.empty(0, int64), np.empty(0, int64)
 
 
 _scratch = _Scratch()
@@ -97,11 +103,13 @@ class NativeTranslator:
 
     def _drive(self, parts: Sequence[Bags], surveys: bool) -> list[np.ndarray]:
         if (total := sum([len(bags.ids) for bags in parts])) > len(_scratch.rows):
-            _scratch.rows = buffers.zeros((2 * total,), int32)
+            _scratch.rows, _scratch.witnesses = buffers.zeros((2 * total,), int32), buffers.zeros((2 * total,), int64)
         rows, words, start = [], list[int](), 0
+        all_rows, first_row, first_witness = _scratch.rows, address_of(_scratch.rows), address_of(_scratch.witnesses)
         for size, keys, offsets, _ in parts:  # records are filled in the order of their fields, which is quicker
-            rows.append(own := _scratch.rows[start : (start := start + len(keys))])
-            words += size, len(keys), address_of(keys), 0 if offsets is None else address_of(offsets), address_of(own)
+            words += size, len(keys), address_of(keys), 0 if offsets is None else address_of(offsets)
+            words += first_row + 4 * start, first_witness + 8 * start
+            rows.append(all_rows[start : (start := start + len(keys))])
         records, pool = array.array("q", words), current_pool()
         given = address_of(self._groups), len(self._groups), pool.address if total >= INLINE_KEYS else 0
         while True:

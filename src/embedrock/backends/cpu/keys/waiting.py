@@ -18,7 +18,7 @@ class Line:
 
     def __init__(self, k: Kernel, map: MapRecord, hash: Expr) -> None:
         self._k, self._mask = k, map.count_mask.astype(uint32)
-        self._words = Array(k, map.waiting + scale(hash, map.waiting_lines) * CACHE_LINE, uint32)
+        self._words = Array(k, map.waiting + scale(hash, map.waiting_lines) * CACHE_LINE, uint32, aligned=True)
         self._fingerprint = hash.astype(uint32) & ~self._mask
 
     def prefetch(self) -> None:

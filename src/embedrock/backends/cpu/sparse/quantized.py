@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Columns, Expr, Kernel, Operand, Rows
+from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, Operand, Rows
 from embedrock.backends.cpu.llvm.lanes import split_lanes
 from embedrock.backends.cpu.sparse.records import Layout
 from embedrock.backends.protocol import Table
@@ -18,7 +18,7 @@ class QuantizedLayout(Layout):
 
     @staticmethod
     def of_codes(table: Table, format: Quantized) -> "QuantizedLayout":
-        return QuantizedLayout(((format.dim, table.arrays[0].strides[0], float32),), format)
+        return QuantizedLayout(((format.dim, table.arrays[0].strides[0], float32),), False, format)
 
     @property
     def row_bytes(self) -> int:
@@ -52,12 +52,8 @@ class _Row(Array):
         return self.k.multiply_add(codes.astype(int32).astype(float32), scale, offset)
 
     def prefetch(self, columns: Columns, *, write: bool = False, level: int = 1) -> None:
-        """Rows are not aligned, so their last byte may be on one line more."""
-        own = self._bytes(columns)
-        self._codes.prefetch(own, level=level)
-        self._codes.prefetch(Columns(self._format.row_bytes - 1, 1), level=level)
-        if not 0 < own.lanes % CACHE_LINE <= CACHE_LINE - 7:  # then the scale's line may lie between those
-            self._codes.prefetch(Columns(self._format.code_bytes, 1), level=level)
+        self._codes.prefetch(self._bytes(columns), level=level)
+        self._codes.prefetch(Columns(self._format.row_bytes - 1, 1), level=level)  # the scale and the offset
 
     def _bytes(self, columns: Columns) -> Columns:
         per_byte = 8 // self._format.bits

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from embedrock.backends.cpu.buffers import address_of
-from embedrock.backends.cpu.llvm import Array, Expr, Field, Kernel, Record, Rows
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, Record, Rows
 from embedrock.backends.protocol import Table
 from embedrock.dtypes import DType
 
@@ -18,11 +20,15 @@ class Layout:
     """All that kernels are specialised on about a table's memory: each array's width, row stride and dtype."""
 
     arrays: tuple[tuple[int, int, DType], ...]
+    aligned: bool
+    """Whether no row lies across more cache lines than it must."""
 
     @staticmethod
     def of(table: Table, count: int | None = None) -> "Layout":
         """Of the table's first `count` arrays, or of all."""
-        return Layout(tuple((array.shape[1], array.strides[0], array.dtype) for array in table.arrays[:count]))
+        arrays = table.arrays[:count]
+        shapes = tuple((array.shape[1], array.strides[0], array.dtype) for array in arrays)
+        return Layout(shapes, all(map(_is_aligned, arrays)))
 
     @property
     def dim(self) -> int:
@@ -37,13 +43,21 @@ class Layout:
         return sum(width * dtype.itemsize for width, _, dtype in self.arrays)
 
     def rows(self, k: Kernel, addresses: Expr) -> list[Rows]:
-        return [Rows(k, Array(k, addresses)[i], stride, dtype) for i, (_, stride, dtype) in enumerate(self.arrays)]
+        return [
+            Rows(k, Array(k, addresses)[i], stride, dtype, aligned=self.aligned)
+            for i, (_, stride, dtype) in enumerate(self.arrays)
+        ]
 
     def prefetch(self, k: Kernel, arrays: list[Rows], row: Expr) -> None:
         """A row and its slots, which are about to be written."""
         for array, (width, _, dtype) in zip(arrays, self.arrays, strict=True):
             for columns in k.tiles(width, dtype):
                 array[row].prefetch(columns, write=True)
+
+
+def _is_aligned(array: np.ndarray) -> bool:
+    stride = abs(array.strides[0]) or CACHE_LINE
+    return address_of(array) % CACHE_LINE == 0 and max(stride, CACHE_LINE) % min(stride, CACHE_LINE) == 0
 
 
 def addresses_of(table: Table) -> list[int]:
