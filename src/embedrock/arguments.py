@@ -1,6 +1,5 @@
 """Checks of the plain Python values in configurations. Each returns the value in its ordinary type."""
 
-import math
 import numbers
 import operator
 from collections.abc import Collection
@@ -24,9 +23,11 @@ def integer(name: str, value: Any, **bounds: float) -> int:
 
 def number(name: str, value: Any, **bounds: float) -> float:
     """A value that is finite in float32. `bounds` are as for `integer`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.fabs(value) <= _LARGEST_FLOAT32:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= _LARGEST_FLOAT32:
         raise InvalidArgumentError(f"{name} must be a finite number, but is {value!r}.")
     _check_bounds(name, float(value), bounds)
+    if bounds.get("above") == 0 and np.float32(value) == 0:
+        raise InvalidArgumentError(f"{name} must be above 0, but {value!r} is 0 in float32.")
     return float(value)
 
 

@@ -1,7 +1,8 @@
 """Random engines and batches: the CPU back end agrees with the reference, and with itself at any thread count."""
 
 import numpy as np
-from engines import state_of
+import torch
+from engines import engine_of, state_of
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -108,3 +109,18 @@ def test_a_job_larger_than_its_threads_workspace_is_still_exact():
         engine = er.Embedding({"x": er.FeatureConfig(table)})
         engine.apply_gradients({"x": ids}, np.ones((len(ids), 1), np.float32))
         np.testing.assert_array_equal(engine.retrieve("t")["parameters"][:, 0], np.bincount(ids, minlength=100_000))
+
+
+def test_workers_flush_subnormals_when_their_caller_does():
+    er.set_num_threads(2)
+    engine = engine_of(np.zeros((200_000, 16), np.float32), optimizer=er.optimizers.Adam())
+    batch, gradient = {"x": np.arange(200_000)}, np.full((200_000, 16), 1e-19, np.float32)
+    engine.lookup(batch)
+    torch.set_flush_denormal(True)
+    try:
+        engine.apply_gradients(batch, gradient)
+    finally:
+        torch.set_flush_denormal(False)
+    assert not engine.retrieve("t")["velocities"].any()
+    engine.apply_gradients(batch, gradient)
+    assert engine.retrieve("t")["velocities"].all()

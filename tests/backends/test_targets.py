@@ -33,6 +33,12 @@ def use_every_kind_of_kernel():
         (engine_of(max_sequence_length=2), ragged([1])),
     ):
         engine.apply_gradients({"x": bags}, engine.lookup({"x": bags}), skip_nonfinite=True)
+    table = er.TableConfig(
+        "t", vocabulary_size=4, dim=3, optimizer=er.optimizers.SGD(), keys=er.DynamicKeys(), dtype="float16"
+    )
+    keyed = er.Embedding({"x": er.FeatureConfig(table)})
+    keyed.apply_gradients({"x": [1]}, ones(1, 3))
+    keyed.load("t", keyed.retrieve("t"))
     for dtype in dtypes.FLOATS:
         er.sparse_segment_mean_grad(er.sparse_segment_mean(np.ones((2, 3), dtype), [1], [0]), [1], [0], 2)
         x = np.ones((9, 9), dtype)

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -172,6 +174,7 @@ def test_a_nonfinite_gradient_can_skip_the_whole_step(bad, device):
         *((kind, {"initial_accumulator_value": 0}) for kind in ("Adagrad", "FTRL", "ProximalAdagrad")),
         *((kind, {"epsilon": 0}) for kind in ("Adam", "AdagradMomentum", "ProximalYogi", "RowWiseAdagrad")),
         ("AdagradMomentum", {"exponent": 0}),
+        ("Adagrad", {"initial_accumulator_value": 1e-50}),
         ("Adam", {"beta_1": 1}),
         ("ProximalYogi", {"beta_2": -0.1}),
         ("FTRL", {"l1_regularization_strength": -1}),
@@ -179,7 +182,7 @@ def test_a_nonfinite_gradient_can_skip_the_whole_step(bad, device):
         ("FrequencyEstimator", {"tau": 1}),
         ("FrequencyEstimator", {"learning_rate": 0.1}),
         ("MDLAdagradLight", {"weight_decay_factor": 0.1}),
-        *(("SGD", {"learning_rate": rate}) for rate in (None, "0.1", np.nan, True, lambda: 0.1)),
+        *(("SGD", {"learning_rate": rate}) for rate in (None, "0.1", np.nan, 10**400, True, lambda: 0.1)),
         *(("SGD", {"clipvalue": value}) for value in (-1, (2, 1), (1, 2, 3))),
         ("SGD", {"clip_weight_min": 1, "clip_weight_max": 0}),
         ("SGD", {"clipvalue": 1, "use_gradient_accumulation": False}),
@@ -190,3 +193,37 @@ def test_a_nonfinite_gradient_can_skip_the_whole_step(bad, device):
 def test_unusable_settings_are_refused_by_name(kind, fields):
     with pytest.raises(er.InvalidArgumentError, match=next(iter(fields))):
         getattr(optimizers, kind)(**fields)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optimizers.RMSProp(epsilon=0),
+        optimizers.CenteredRMSProp(epsilon=0, rho=0),
+        optimizers.Adadelta(epsilon=0),
+        optimizers.AdagradMomentum(exponent=0.2),
+        optimizers.Adam(epsilon=1e-30),
+    ],
+)
+def test_a_zero_gradient_moves_nothing_however_small_epsilon_is(optimizer, device):
+    engine = engine_of(optimizer=optimizer, device=device)
+    engine.apply_gradients({"x": [1]}, 0 * ones(1, 4))
+    np.testing.assert_array_equal(engine.retrieve("t")["parameters"], counting_rows())
+
+
+@pytest.mark.parametrize("duplicate", ["load", "deepcopy"])
+def test_a_frequency_estimator_carries_on_in_another_engine(duplicate):
+    dynamic = duplicate == "deepcopy"
+    optimizer = optimizers.FrequencyEstimator(tau=0.5, learning_rate=TAG if dynamic else None)
+    engine, other = (engine_of(counting_rows(dim=1), optimizer=optimizer) for _ in range(2))
+    for step in range(1, 30):
+        engine.apply_gradients({"x": [1]}, ones(1, 1), learning_rates=[step] * dynamic)
+    if dynamic:
+        other = copy.deepcopy(engine)
+    else:
+        other.load("t", engine.retrieve("t"))
+    for each in (engine, other):
+        each.load("t", {"parameters": ones(4, 1)}, num_shards=2, shard_id=1)
+        each.apply_gradients({"x": [1, 7]}, ones(2, 1), learning_rates=[30] * dynamic)
+    np.testing.assert_equal(state_of(other), state_of(engine))
+    np.testing.assert_allclose(other.retrieve("t")["parameters"][[1, 7]], 1)

@@ -99,3 +99,15 @@ def test_unusable_slots_are_refused(slots):
 def test_an_optimizer_without_a_rule_is_refused():
     with pytest.raises(er.InvalidArgumentError, match="define update"):
         engine_of(optimizer=Optimizer())
+
+
+def test_slots_that_cannot_be_called_are_refused():
+    with pytest.raises(er.InvalidArgumentError, match="must be a method"):
+        engine_of(optimizer=type("Mine", (Optimizer,), {"slots": {"m": Slot()}})())
+
+
+def test_a_rate_is_honoured_even_if_the_base_class_never_checked_it():
+    unchecked = type("Mine", (er.optimizers.SGD,), {"__post_init__": lambda self: None})
+    engine = engine_of(optimizer=unchecked(learning_rate=np.float32(0.5)))
+    engine.apply_gradients({"x": [0]}, ones(1, 4))
+    assert engine.retrieve("t")["parameters"][0, 0] == 0.5

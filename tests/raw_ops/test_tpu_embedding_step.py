@@ -2,6 +2,7 @@
 
 import gc
 import json
+import pickle
 import weakref
 
 import numpy as np
@@ -212,3 +213,34 @@ def test_a_queue_does_not_keep_its_engine_alive():
     del engine
     gc.collect()
     assert tables() is None
+
+
+def test_gradients_that_could_be_for_either_of_two_batches_are_refused():
+    with engine_for([1]).as_default() as engine:
+        for id in (0, 7):
+            enqueue_ids([id])
+            receive(1, b"")
+        with pytest.raises(er.InvalidArgumentError, match="2 training batches"):
+            send([ones(1, 1)], [], b"")
+        for id, mode in ((4, "inference"), (3, "training")):
+            enqueue_ids([id], mode)
+            receive(1, b"")
+        send([ones(1, 1)], [], b"")
+    assert rows_of(engine) == [1, 2, 3, 3, 5, 6, 7, 8]
+
+
+def test_an_input_shape_too_large_for_memory_is_refused():
+    with engine_for([2_000_000, 2_000_000]).as_default(), pytest.raises(er.InvalidArgumentError, match="input_shape"):
+        enqueue([np.zeros((1, 2), np.int32)], [[0]], [NO_WEIGHTS], "unspecified")
+
+
+def test_what_is_retrieved_can_be_pickled():
+    with engine_for([1], optimizer="adagrad {}").as_default():
+        shard = er.raw_ops.RetrieveTPUEmbeddingAdagradParameters(table_id=0, num_shards=1, shard_id=0)
+    np.testing.assert_equal(pickle.loads(pickle.dumps(shard))._asdict(), shard._asdict())
+
+
+def test_an_infinite_clipping_limit_is_an_open_side():
+    engine = engine_for([1], optimizer="adagrad {} clipping_limits { lower { value: -inf } upper { value: 2 } }")
+    optimizer = next(iter(engine.features.values())).table.optimizer
+    assert (optimizer.clip_weight_min, optimizer.clip_weight_max) == (None, 2)

@@ -141,8 +141,8 @@ class Embedding:
         rate for each dynamic tag. With `skip_nonfinite`, a NaN or an infinity among the gradients or the batch's
         weights skips the whole step. Returns whether the step was applied.
         """
-        rates = self._tables.rates.resolve(learning_rates)
-        return self._update([(self._read(batch), gradients)], rates, skip_nonfinite=skip_nonfinite)
+        rates, skip = self._tables.rates.resolve(learning_rates), arguments.flag("skip_nonfinite", skip_nonfinite)
+        return self._update([(self._read(batch), gradients)], rates, skip_nonfinite=skip)
 
     def _update(
         self,
@@ -273,6 +273,7 @@ class Embedding:
                 "arguments": (self._features, self._seed, self._device),
                 "tables": {name: self._tables.retrieve(t, t.held, history=True) for name, t in self._tables.items()},
                 "counts": self._tables.counts.copy(),
+                "latest_rates": self._tables.latest_rates,
                 "dropped": self.dropped_ids,
                 "tpu_config": self._tpu_config,
             }
@@ -282,6 +283,7 @@ class Embedding:
         for name, arrays in state["tables"].items():
             self.load(name, arrays)
         self._tables.counts[:] = state["counts"]
+        self._tables.latest_rates = state["latest_rates"]
         self._dropped.update(state["dropped"])
         self._tpu_config = state["tpu_config"]
 

@@ -58,9 +58,10 @@ def _copy(reader: Any, engine: Embedding, object_path: str | None) -> None:
     for _, _, key in sources:
         reader.get_tensor(key)
     with engine._tables.lock:
-        for table, slot, key in sources:
-            table.write(slot, range(shapes[key][0]), reader.get_tensor(key))
         engine._tables.counts[:] = 0  # TensorFlow stores none
+        for table, slot, key in sources:
+            table.write(slot, range(shapes[key][0]), values := reader.get_tensor(key))
+            engine._tables.catch_up(table, {slot: values})
 
 
 def _variables_of_object(keys: Mapping[str, Any], engine: Embedding, object_path: str | None) -> dict[str, str]:

@@ -18,7 +18,10 @@ class Rates:
         self.tag_count = _count_tags(set(tags.values()))
         self._tagged, self._tags = np.array(list(tags), int), np.array(list(tags.values()), int)
         self._divisors = {i: t for i, t in enumerate(tables) if t.optimizer and t.optimizer._divides_by_learning_rate}
-        self.constants = np.array([rate if isinstance(rate, float | int) else 0 for rate in given], np.float32)
+        self.constants = np.array(
+            [0 if r is None or i in tags else arguments.number("learning_rate", r) for i, r in enumerate(given)],
+            np.float32,
+        )
         """One for each table, and 0 where the rate is dynamic."""
         self.check(self.constants, np.array([number not in tags for number in range(len(tables))]))
 

@@ -218,10 +218,16 @@ class Tables(Mapping[str, Table]):
                 rows = table.in_use
             for key in filter(arrays.__contains__, table.widths):
                 table.write(key, rows, arrays[key])
+            self.catch_up(table, arrays)
             if not arrays.keys() >= table.widths.keys():
                 if is_whole:
                     self.counts[table.number] = 0  # no row remembers the earlier steps
                 table.reset_slots(rows, self.latest_rates[table.number], self.counts[table.number])
+
+    def catch_up(self, table: Table, loaded: Mapping[str, np.ndarray]) -> None:
+        """Slots arrive without a step count, which must not lag behind the steps that they record."""
+        if table.config.optimizer is not None:
+            self.counts[table.number] = max(self.counts[table.number], table.config.optimizer._steps_shown(loaded))
 
 
 def check_range(what: str, values: np.ndarray, dtype: DType) -> None:

@@ -16,6 +16,7 @@ from embedrock.optimizers.base import (
     Slot,
     Step,
     proximal,
+    quotient,
 )
 from embedrock.risc import Value
 
@@ -81,7 +82,8 @@ class AdagradMomentum(Optimizer):
 
     def update(self, row: Row, gradient: Value, step: Step) -> Row:
         accumulators = self.beta2 * row.accumulators + (1 if self.beta2 == 1 else 1 - self.beta2) * gradient**2
-        scaled = gradient / (accumulators + self.epsilon) ** (1 / self.exponent)
+        root = (accumulators + self.epsilon) ** (1 / self.exponent)
+        scaled = quotient(gradient, root, least=min(self.epsilon, 1) ** (1 / self.exponent))
         momenta = self.momentum * row.momenta + scaled
         direction = scaled + self.momentum * momenta if self.use_nesterov else momenta
         parameters = row.parameters - step.learning_rate * direction
@@ -121,7 +123,7 @@ class Adadelta(Optimizer):
 
     def update(self, row: Row, gradient: Value, step: Step) -> Row:
         accumulators = self.rho * row.accumulators + (1 - self.rho) * gradient**2
-        scaled = gradient * risc.sqrt((row.updates + self.epsilon) / (accumulators + self.epsilon))
+        scaled = gradient * risc.sqrt(quotient(row.updates + self.epsilon, accumulators + self.epsilon, self.epsilon))
         updates = self.rho * row.updates + (1 - self.rho) * scaled**2
         parameters = row.parameters - step.learning_rate * scaled
         return row.replace(parameters=parameters, accumulators=accumulators, updates=updates)

@@ -16,6 +16,7 @@ from embedrock.optimizers.base import (
     Slot,
     Step,
     proximal,
+    quotient,
 )
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
@@ -65,7 +66,7 @@ class Adam(_TwoMoments):
         scale = (
             risc.sqrt(velocities + self.epsilon**2) if self.sum_inside_sqrt else risc.sqrt(velocities) + self.epsilon
         )
-        parameters = row.parameters - self._rate(step) * momenta / scale
+        parameters = row.parameters - quotient(self._rate(step) * momenta, scale, least=self.epsilon**2)
         return row.replace(parameters=parameters, momenta=momenta, velocities=velocities)
 
 

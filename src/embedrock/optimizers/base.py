@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -114,6 +115,10 @@ class Optimizer:
         """What the parameters start as, unless the table has an initializer. None is the usual distribution."""
         return None
 
+    def _steps_shown(self, slots: Mapping[str, np.ndarray]) -> int:
+        """How many steps a table must have taken to have these slots, or some of them."""
+        return 0
+
     def _check_dim(self, dim: int) -> None:
         """Raise if the rule makes no sense for rows of this width."""
 
@@ -168,6 +173,12 @@ NOT_NEGATIVE: dict[str, float] = {"at_least": 0}
 DECAY_RATE: dict[str, float] = {"at_least": 0, "below": 1}
 FRACTION: dict[str, float] = {"at_least": 0, "at_most": 1}
 STRENGTHS = {"l1_regularization_strength": NOT_NEGATIVE, "l2_regularization_strength": NOT_NEGATIVE}
+
+
+def quotient(numerator: Value, denominator: Value, least: float) -> Tensor:
+    """Division by something that is at least `least`. If that is 0 in float32, 0 / 0 gives 0 and not NaN."""
+    result = numerator / denominator
+    return result if least >= np.finfo(np.float32).tiny else risc.where(numerator == 0, 0, result)
 
 
 def shrink(x: Value, threshold: Tensor) -> Tensor:

@@ -1,7 +1,10 @@
 """Streaming frequency estimation (Yi and others, 2019)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
+
+import numpy as np
 
 from embedrock import risc
 from embedrock.errors import InvalidArgumentError
@@ -58,6 +61,10 @@ class FrequencyEstimator(Optimizer):
     @property
     def _initial_value(self) -> float:
         return self.max_delta
+
+    def _steps_shown(self, slots: Mapping[str, np.ndarray]) -> int:
+        hits = slots.get("last_hit_step")
+        return 0 if hits is None or self.learning_rate else int(hits.max(initial=0, where=hits < 2**62))
 
     def _check_dim(self, dim: int) -> None:
         if dim != 1:

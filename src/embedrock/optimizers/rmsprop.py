@@ -12,6 +12,7 @@ from embedrock.optimizers.base import (
     Row,
     Slot,
     Step,
+    quotient,
 )
 from embedrock.risc import Value
 
@@ -32,7 +33,9 @@ class RMSProp(Optimizer):
 
     def update(self, row: Row, gradient: Value, step: Step) -> Row:
         ms = self.rho * row.ms + (1 - self.rho) * gradient**2
-        mom = self.momentum * row.mom + step.learning_rate * gradient / risc.sqrt(ms + self.epsilon)
+        mom = self.momentum * row.mom + quotient(
+            step.learning_rate * gradient, risc.sqrt(ms + self.epsilon), self.epsilon
+        )
         return row.replace(parameters=row.parameters - mom, ms=ms, mom=mom)
 
 
@@ -48,5 +51,5 @@ class CenteredRMSProp(RMSProp):
         mg = self.rho * row.mg + (1 - self.rho) * gradient
         variance = ms - mg**2 + self.epsilon
         variance = risc.where(variance <= 0, self.epsilon, variance)  # under a steady gradient it rounds below zero
-        mom = self.momentum * row.mom + step.learning_rate * gradient / risc.sqrt(variance)
+        mom = self.momentum * row.mom + quotient(step.learning_rate * gradient, risc.sqrt(variance), self.epsilon)
         return row.replace(parameters=row.parameters - mom, ms=ms, mom=mom, mg=mg)

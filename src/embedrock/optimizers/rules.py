@@ -72,7 +72,13 @@ class Rules:
 
 
 def slots_of(optimizer: Optimizer) -> dict[str, Slot]:
-    slots, owner = optimizer.slots(), type(optimizer).__name__
+    owner = type(optimizer).__name__
+    try:
+        slots = optimizer.slots()
+    except TypeError as error:
+        raise InvalidArgumentError(
+            f'{owner}.slots must be a method that returns {{"name": Slot(fill=0.0)}}: {error}'
+        ) from error
     if not isinstance(slots, Mapping) or not all(isinstance(slot, Slot) for slot in slots.values()):
         raise InvalidArgumentError(f"{owner}.slots() must return a dict of names to Slot(...), but gave {slots!r}.")
     for name in slots:

@@ -78,7 +78,8 @@ def _find_table(engine: Embedding, table_id: int, table_name: str | bytes) -> Ta
 
 def _derive(optimizer: type[Optimizer]) -> list[Callable[..., Any]]:
     arrays, suffix = ["parameters", *optimizer().slots()], f"TPUEmbedding{_SPELLINGS[optimizer]}Parameters"
-    result_type: Any = collections.namedtuple(f"Retrieve{suffix}", arrays)  # type: ignore[misc]
+    result_type: Any = collections.namedtuple(f"Retrieve{suffix}Output", arrays)  # type: ignore[misc]
+    globals()[result_type.__name__] = result_type  # where pickle looks for it
 
     def load(**given: Any) -> None:
         state = {array: given.pop(array) for array in arrays}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedrock import arguments, dtypes, tpu_config
+from embedrock import arguments, dtypes, machine, tpu_config
 from embedrock.backends.protocol import Combiner, RejectedBags
 from embedrock.embedding.batch import Ragged
 from embedrock.embedding.diagnosis import explain
@@ -44,6 +44,8 @@ class _Pipeline:
 
     queue: collections.deque[_Enqueued] = dataclasses.field(default_factory=collections.deque)
     received: _Enqueued | None = None
+    unanswered: int = 0
+    """The training batches received in a row, without a Send."""
     views: dict[tuple[Combiner, ...], Embedding] = dataclasses.field(default_factory=dict)
 
 
@@ -117,6 +119,7 @@ def RecvTPUEmbeddingActivations(num_outputs: int, config: tpu_config.Source) -> 
         activations = {name: array for group in batch.groups for name, array in batch.view.lookup(group).items()}
         pipeline.queue.popleft()
         pipeline.received = None if batch.mode == "inference" else batch
+        pipeline.unanswered = 0 if batch.mode == "inference" else pipeline.unanswered + 1
     return [np.ascontiguousarray(activations[name]).reshape(shape) for name, shape in batch.shapes.items()]
 
 
@@ -128,6 +131,12 @@ def SendTPUEmbeddingGradients(inputs: Sequence[Any], learning_rates: Sequence[An
     rates = engine._tables.rates.resolve(learning_rates)
     with engine._tables.lock:
         pipeline = _pipelines.setdefault(engine, _Pipeline())
+        if (count := pipeline.unanswered) > 1:
+            pipeline.received, pipeline.unanswered = None, 0
+            raise InvalidArgumentError(
+                f"{count} training batches were received since the last Send, so these gradients could be for any of "
+                'them. Send before the next Recv, or enqueue a batch that gets no gradients with mode_override="inference".'
+            )
         batch = pipeline.received
         if batch is None and pipeline.queue and pipeline.queue[0].mode == "backward_pass_only":
             batch = pipeline.queue[0]
@@ -145,7 +154,7 @@ def SendTPUEmbeddingGradients(inputs: Sequence[Any], learning_rates: Sequence[An
         batch.view._update(pairs, rates)
         if pipeline.received is None:
             pipeline.queue.popleft()
-        pipeline.received = None
+        pipeline.received, pipeline.unanswered = None, 0
 
 
 def _text(value: Any) -> Any:
@@ -211,6 +220,7 @@ def _sort_by_sample(
         raise InvalidArgumentError(
             f"the id at position {row} is for sample {coordinates[row].tolist()}, outside input_shape {list(shape)}."
         )
+    machine.check_fits(shape, 8, f"input_shape = {list(shape)}")
     samples = np.ravel_multi_index(tuple(coordinates.T), shape)
     sizes = np.bincount(samples, minlength=math.prod(shape))
     return np.argsort(samples, kind="stable"), np.concatenate([[0], np.cumsum(sizes)])

@@ -86,7 +86,7 @@ def _quantization(table: str, quantization: Any) -> Quantization | None:
 
 def _limits(limits: Any) -> tuple[float | None, float | None]:
     lower, upper = (_plain(getattr(limits, end).value) if limits.HasField(end) else None for end in ("lower", "upper"))
-    return lower, upper
+    return None if lower == -np.inf else lower, None if upper == np.inf else upper
 
 
 def _plain(value: Any) -> Any:

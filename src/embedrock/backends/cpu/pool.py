@@ -11,6 +11,7 @@ import os
 import weakref
 
 from embedrock.backends.cpu.llvm import Expr, Field, Function, Kernel, Operand, Record, kernel
+from embedrock.backends.cpu.llvm.subnormals import float_mode, in_float_mode
 from embedrock.backends.threads import Team, get_num_threads, lent_team
 from embedrock.errors import Error
 from embedrock.locks import Lock
@@ -26,6 +27,7 @@ class _Shared(Record):
     stopping = Field()
     function = Field()
     context = Field()
+    float_mode = Field()  # the caller's, so that results do not depend on which thread ran a task
     team_parallel = Field()  # 0, unless the threads are a lent team's
     team_thread_number = Field()
     generation = Field(8)  # advances with every job
@@ -55,7 +57,7 @@ def parallel_for(k: Kernel, pool: Expr, function: Operand, context: Operand, cou
 def _run(k: Kernel, pool: Expr, function: Expr, context: Expr, count: Expr) -> None:
     shared = _Shared(k, pool)
     with k.when((pool != 0) & (count > 1)), k.when(shared.threads > 1), k.when(shared.atomic("busy").replace(0, 1)):
-        shared.set(function=function, context=context, unfinished=count)
+        shared.set(function=function, context=context, float_mode=float_mode(k), unfinished=count)
         threads = shared.threads
         with k.loop(0, threads) as number:
             lane = _Lane.at(k, shared.lanes, number)
@@ -95,7 +97,8 @@ def _drain(k: Kernel, shared: _Shared, thread: Expr) -> None:
         left = k.variable(lane.atomic("unclaimed").load())
         with k.while_(lambda: left.value > 0):
             with k.when(lane.atomic("unclaimed").replace(left.value, left.value - 1)):
-                k.call(shared.function, shared.context, lane.end - left.value, thread)
+                with in_float_mode(k, shared.float_mode):
+                    k.call(shared.function, shared.context, lane.end - left.value, thread)
                 done.value += 1
             left.value = lane.atomic("unclaimed").load()
     with k.when(done.value > 0):

@@ -1,11 +1,11 @@
-"""Turns off results too small for a normal float, each of which costs an x86 processor over a hundred cycles."""
+"""A thread's floating-point mode. Each result too small for a normal float costs x86 over a hundred cycles."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from llvmlite import ir
 
-from embedrock.backends.cpu.llvm.expr import call_by_name
+from embedrock.backends.cpu.llvm.expr import Expr, call_by_name
 from embedrock.backends.cpu.llvm.kernel import POINTER, Kernel
 from embedrock.backends.cpu.llvm.memory import Array
 from embedrock.dtypes import int32
@@ -13,19 +13,31 @@ from embedrock.dtypes import int32
 FLUSH_TO_ZERO = 1 << 15
 
 
+def float_mode(k: Kernel) -> Expr:
+    """This thread's rounding and flushing, which is 0 on processors other than x86."""
+    word = Array(k, k.stack(4), int32)
+    word[0] = 0
+    _control_register(k, "stmxcsr", word)
+    return k.word(word[0])
+
+
 @contextmanager
-def flushing_subnormals(k: Kernel) -> Iterator[None]:
-    """Functions called inside give zero instead. LLVM would move inline arithmetic across the change."""
-    if not k.target.is_x86:
-        yield
-        return
-    before, during = Array(k, k.stack(4), int32), Array(k, k.stack(4), int32)
-    _control_register(k, "stmxcsr", before)
-    during[0] = before[0] | FLUSH_TO_ZERO
-    _control_register(k, "ldmxcsr", during)
+def in_float_mode(k: Kernel, mode: Expr) -> Iterator[None]:
+    """For functions called inside: LLVM would move inline arithmetic across the change."""
+    words = Array(k, k.stack(8), int32)
+    words[0], words[1] = mode.astype(int32), float_mode(k).astype(int32)
+    _control_register(k, "ldmxcsr", words)
     yield
-    _control_register(k, "ldmxcsr", before)
+    _control_register(k, "ldmxcsr", words + 1)
+
+
+def flushing_subnormals(k: Kernel) -> AbstractContextManager[None]:
+    """Functions called inside give zero instead."""
+    return in_float_mode(k, float_mode(k) | FLUSH_TO_ZERO)
 
 
 def _control_register(k: Kernel, instruction: str, word: Array) -> None:
-    call_by_name(k.builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), k.builder.inttoptr(word.address.ir, POINTER))
+    if k.target.is_x86:
+        call_by_name(
+            k.builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), k.builder.inttoptr(word.address.ir, POINTER)
+        )
