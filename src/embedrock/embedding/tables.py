@@ -53,7 +53,9 @@ class Table:
         self._arrays, quantization = dict(zip(self.widths, memory.arrays, strict=True)), config.quantization_config
         self.frozen = dataclasses.replace(
             memory,
-            transform=quantization and Rule.trace(lambda row: [quantization._round(row.arrays[0])], [config.dim]),
+            transform=None
+            if quantization is None
+            else Rule.trace(lambda row: [quantization._round(row.arrays[0])], [config.dim]),
             number=number,
             key=_key(seed, config.name),
         )
@@ -105,7 +107,7 @@ class Table:
         return range(rows.start - self.held.start, rows.stop - self.held.start, rows.step)
 
     def _first_values(self, inputs: RuleInputs[Value]) -> Tensor:
-        value = self.config.optimizer and self.config.optimizer._initial_value
+        value = None if self.config.optimizer is None else self.config.optimizer._initial_value
         usual = initializers.TruncatedNormal() if value is None else initializers.Constant(value)
         uniform = unit_interval(random_bits(random_bits(inputs.key, inputs.row + self.held.start), inputs.column))
         return (self.config.initializer or usual)._sample(uniform, self.config.dim)
@@ -233,15 +235,16 @@ class Tables(Mapping[str, Table]):
 def check_range(what: str, values: np.ndarray, dtype: DType) -> None:
     """Refuse finite values that a 16-bit `dtype` would turn into infinities."""
     if dtype in HALVES and values.size:
-        limit = float(ml_dtypes.finfo(dtype).max)
+        limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         if not -limit <= values.min() <= values.max() <= limit:
             for value in values[np.isfinite(values) & (np.abs(values) > limit)][:1]:
                 raise InvalidArgumentError(f"{what} has the value {value}, but {dtype} ends at {limit:g}.")
 
 
 def _policy(config: TableConfig, held: range, seed: int) -> KeyPolicy | None:
-    keys = config.keys
-    return keys and KeyPolicy(config.name, len(held), keys.min_count, keys.evict, _key(seed, config.name))
+    if (keys := config.keys) is None:
+        return None
+    return KeyPolicy(config.name, len(held), keys.min_count, keys.evict, _key(seed, config.name))
 
 
 def _need(config: TableConfig, rules: Rules, held: range) -> Need:

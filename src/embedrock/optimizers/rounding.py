@@ -20,7 +20,7 @@ _TO_NEIGHBOUR = 0.625
 
 def round_stochastically(x: Tensor, dtype: DType, inputs: RuleInputs[Value], first_row: int) -> Tensor:
     """`x`, a row of float32, as float32 values that `dtype` holds exactly."""
-    limits, nearest = ml_dtypes.finfo(dtype), _nearest(x, dtype)
+    limits, nearest = ml_dtypes.finfo(dtype), _nearest(x, dtype)  # type: ignore[no-untyped-call]
     gap = risc.maximum(risc.abs(nearest) * (_TO_NEIGHBOUR * float(limits.eps)), float(limits.smallest_subnormal))
     other = _nearest(nearest + risc.where(x < nearest, -gap, gap), dtype)
     return risc.where(_uniform(inputs, first_row) * risc.abs(other - nearest) < risc.abs(x - nearest), other, nearest)

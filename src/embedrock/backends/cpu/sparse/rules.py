@@ -87,7 +87,7 @@ class RuleEmitter:
 
     def _reduce(self, op: Reduce, operand: Value, tile: Callable[[Columns, list[Value]], list[Expr]]) -> Expr:
         k = self._k
-        combine: Callable[[Expr, Expr], Expr] = {"sum": operator.add, "max": k.max, "min": k.min}[op.kind]  # type: ignore[assignment]
+        combine: Callable[[Expr, Expr], Expr] = {"sum": operator.add, "max": k.max, "min": k.min}[op.kind]
         total = k.variable(k.constant(0, dtypes.computed_in(operand.dtype)))
         for columns in self._tiles():
             part = tile(columns, [operand])[0].splat(columns.lanes).reduce(combine)
