@@ -138,6 +138,7 @@ def test_other_files_without_a_header_get_numbered_columns(load):
         (with_line(400, "1,2,3,a,b,c"), "line 400: 6 field.*needs quotes"),
         (with_line(400, '1,2,3,Paris,"a'), "line 400: a quote opens"),
         (CLEAN + '1,2,3,Paris,"a\n0,2,3,Paris,b\n', "line 602: a quote opens and never closes"),
+        ('"label,x\n0,a\n1,b\n', "line 1: a quote opens and never closes"),
         (with_line(400, ",2,3,Paris,a"), "line 400: column 'label' has no value"),
         (with_line(400, "maybe,2,3,Paris,a"), "line 400: column 'label' has 'maybe'"),
         (with_line(400, "2,2,3,Paris,a"), "line 400: column 'label' has '2'"),

@@ -55,7 +55,7 @@ def split_records(lines: Iterable[str], separator: str, *, strict: bool = False)
 def find_layout(data: bytes, path: str, expected: Collection[str]) -> Layout:
     """`data` opens the file. The header is the first row with most `expected` names, or else the first full row."""
     lines = _first_lines(data)
-    declared = re.fullmatch(r'"?sep=([^"\w])"?\s*', lines[0])  # Excel's way to name the separator
+    declared = re.fullmatch(r'"?sep=([^"\w\n])"?\s*', lines[0])  # Excel's way to name the separator
     if declared:
         lines[0] = "\n"
     separator, records = _split_best(lines, declared[1] if declared else _SEPARATORS, expected)
@@ -76,6 +76,8 @@ def find_layout(data: bytes, path: str, expected: Collection[str]) -> Layout:
             names = _default_names([record for record in records if len(record.fields) == width], width)
             return Layout(separator, names, width, records.index(first), first.start, has_header=False)
 
+    if header.fields[-1].endswith("\n") and header.end == len(lines):
+        raise InvalidArgumentError(f"{path}, line {header.start + 1}: a quote opens and never closes.")
     body = [record for record in records if record.start >= header.start and len(record.fields) == len(header.fields)]
     fields = header.fields[: max(map(_used_width, body))]
     names = [" ".join(field.split()) or f"column{position}" for position, field in enumerate(fields, 1)]
