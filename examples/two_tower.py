@@ -27,8 +27,7 @@ def read_likes(paths: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
     column = {name.lower().replace("_", ""): table[name] for name in table.column_names}
     liked = column["rating"].to_numpy() >= 4 if "rating" in column else column["liked"].to_numpy() == 1
     users, films = (np.unique(column[name].to_numpy()[liked], return_inverse=True)[1] for name in ("userid", "movieid"))
-    order = np.lexsort((films, users))
-    return torch.from_numpy(users[order]), torch.from_numpy(films[order])
+    return torch.from_numpy(np.unique([users, films], axis=1)).unbind()
 
 
 class TwoTowers(nn.Module):

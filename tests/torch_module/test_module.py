@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import multiprocessing
 import types
 import weakref
 
@@ -186,6 +187,30 @@ def test_forked_workers_can_look_up_while_the_parent_trains():
     for found, rows in zip(loader, expected, strict=True):
         train(model, [0])
         assert torch.equal(found, rows)
+
+
+def test_torchs_threads_give_the_same_bits_and_a_forked_child_does_without_them():
+    def work():
+        tables = Model().tables
+        sparse = tables.optimizer()
+        tables(batch).array.backward(gradient)
+        sparse.step()
+        return tables.retrieve("t")["momenta"].tolist()
+
+    batch, gradient, threads = batch_of(0, 20_000), torch.randn(20_000, 8), torch.get_num_threads()
+    er.set_num_threads(1)
+    expected = work()
+    er.set_num_threads(2)
+    torch.set_num_threads(2)
+    try:
+        assert work() == expected
+        tables = Model().tables.requires_grad_(False)
+        child = multiprocessing.get_context("fork").Process(target=tables, args=[batch], daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+    finally:
+        torch.set_num_threads(threads)
 
 
 class ByFeature(Model):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from engines import counting_rows
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch_modules import SPARSE_ADAM, Model, assert_same_state, bags, batch_of, ids, tables_of, train
 
 import embedrock as er
@@ -203,6 +204,17 @@ def test_dynamic_tags_need_a_first_rate_and_a_bad_rate_is_refused():
     with pytest.raises(er.InvalidArgumentError, match="lr of table 't'"):
         sparse.step()
     assert moved(tables)[0] == 0.5
+
+
+def test_hooks_and_the_profiler_see_the_step():
+    sparse, calls = tables_of().optimizer(), []
+    for register in (sparse.register_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda optimizer, *_: calls.append(optimizer)):
+            sparse.step()
+    assert calls == [sparse] * 2
+    with torch.autograd.profiler.profile() as profile:
+        sparse.step()
+    assert any(event.name.startswith("Optimizer.step") for event in profile.function_events)
 
 
 def test_what_cannot_be_done_to_the_gradient_raises():

@@ -1,6 +1,6 @@
 """Torch's forms of a batch, as the engine's."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,21 @@ def recognize(batch: Any, features: Collection[str]) -> AnyBatch:
 
 def to_numpy(batch: AnyBatch, *, copy: bool) -> AnyBatch:
     """With `copy`, the result stays as it is if the caller refills its buffers. The engine judges what is odd."""
+    return converted(batch, _array, copy)
+
+
+def converted(batch: AnyBatch, convert: Callable[[Any, bool], Any], copy: bool) -> AnyBatch:
+    """With `convert(x, copy)` in place of each of its arrays."""
     if isinstance(batch, Batch):
-        return Batch(batch.keys, _array(batch.values, copy), _array(batch.offsets, copy), _weights(batch.weights, copy))
+        return Batch(
+            batch.keys, convert(batch.values, copy), convert(batch.offsets, copy), convert(_wide(batch.weights), copy)
+        )
     if not isinstance(batch, Mapping):
         return batch
     return {
-        name: Ragged(_array(x.values, copy), _array(x.offsets, copy), _weights(x.weights, copy))
+        name: Ragged(convert(x.values, copy), convert(x.offsets, copy), convert(_wide(x.weights), copy))
         if isinstance(x, Ragged)
-        else _array(x, copy)
+        else convert(x, copy)
         for name, x in batch.items()
     }
 
@@ -62,12 +69,12 @@ def _jagged(x: Any) -> tuple[Any, Any, Any]:
 def _array(x: Any, copy: bool) -> Any:
     if isinstance(x, torch.Tensor):
         try:
-            x = x.numpy()
+            x = (x.cpu() if x.is_cuda else x).numpy()
         except (TypeError, RuntimeError):
             return x
     return x.copy() if copy and isinstance(x, np.ndarray | list) else x
 
 
-def _weights(x: Any, copy: bool) -> Any:
+def _wide(x: Any) -> Any:
     """Under autocast, weights that a layer computes have 16 bits."""
-    return _array(x.detach().float() if isinstance(x, torch.Tensor) and x.is_floating_point() else x, copy)
+    return x.detach().float() if isinstance(x, torch.Tensor) and x.is_floating_point() else x

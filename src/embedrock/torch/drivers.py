@@ -8,11 +8,13 @@ import torch
 
 from embedrock.embedding.batch import Activations, AnyBatch, Batch
 from embedrock.embedding.engine import Embedding
+from embedrock.embedding.inputs import Inputs
 from embedrock.embedding.keys import with_integer_keys
 from embedrock.embedding.sharded.engine import ShardedEmbedding
 from embedrock.embedding.sharded.exchange import Call, gather
 from embedrock.errors import InvalidArgumentError
 from embedrock.torch import batches
+from embedrock.torch.threads import on_torchs_threads
 
 
 class Lookup(NamedTuple):
@@ -51,15 +53,17 @@ class Driver:
         given = self._recognize(batch)
         plain = batches.to_numpy(given, copy=keep)
         inputs = self.local._read(plain)
-        return self.local._lookup(inputs), Lookup(plain, inputs), given
+        return on_torchs_threads(_count_ids(inputs), self.local._lookup, inputs), Lookup(plain, inputs), given
 
     def update(self, records: Sequence[Record], rates: np.ndarray) -> None:
         if pairs := self._pairs(records, self.frozen, 1.0):
-            self.local._update(pairs, rates, paused=self.frozen)
+            ids = sum([_count_ids(inputs) for inputs, _ in pairs])
+            on_torchs_threads(ids, self.local._update, pairs, rates, paused=self.frozen)
 
     def gradient_norm(self, records: Sequence[Record], order: float) -> float:
         engine, left_out = ShardedEmbedding.around(self.local), self.frozen | self.counting
-        pairs = [(engine.prepare(inputs), gradients) for inputs, gradients in self._pairs(records, left_out, 1.0)]
+        on_host = (self._on_host(*pair) for pair in self._pairs(records, left_out, 1.0))
+        pairs = [(engine.prepare(inputs), gradients) for inputs, gradients in on_host]
         return engine.gradient_norm(pairs, order, factor=1.0, paused=left_out)
 
     def on_any_rank(self, flag: bool) -> bool:
@@ -72,6 +76,12 @@ class Driver:
     def _prepare(self, batch: AnyBatch) -> Any:
         return self.local._read(batch)
 
+    def _gradient(self, tensor: torch.Tensor) -> Any:
+        return tensor.numpy()
+
+    def _on_host(self, inputs: Any, gradients: Any) -> tuple[Any, Any]:
+        return inputs, gradients
+
     def _pairs(self, records: Sequence[Record], paused: frozenset[str], applied: float) -> list[tuple[Any, Any]]:
         """The engine's batches and gradients. It will multiply them by `applied`, so only the rest is done here."""
         pairs: list[tuple[Any, Any]] = []
@@ -82,7 +92,7 @@ class Driver:
                     "A gradient of the tables' activations was changed in place between backward() and step(). "
                     "It is not copied, so give each backward() a tensor of its own."
                 )
-            arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+            arrays = {name: self._gradient(tensor) for name, tensor in tensors.items()}
             if factor != applied:
                 arrays = {name: array * np.float32(factor / applied) for name, array in arrays.items()}
             features = batch.keys if isinstance(batch, Batch) else batch
@@ -95,6 +105,10 @@ class Driver:
                     prepared, arrays = self._prepare(batches.select(batch, trained)), {n: arrays[n] for n in trained}
                 pairs.append((prepared, arrays))
         return pairs
+
+
+def _count_ids(inputs: Inputs) -> int:
+    return sum([len(bags.ids) for bags in inputs.parts])
 
 
 class ShardedDriver(Driver):

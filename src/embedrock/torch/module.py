@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
+from embedrock.backends import get_backend
 from embedrock.embedding import engine as engines
 from embedrock.embedding.batch import Span
 from embedrock.embedding.config import FeatureConfig
@@ -26,6 +27,7 @@ from embedrock.torch.activations import Activations
 from embedrock.torch.distributed import GroupExchange, Shadow
 from embedrock.torch.drivers import Driver, Lookup, Record, ShardedDriver
 from embedrock.torch.gradient import TableGradient
+from embedrock.torch.on_device import DeviceDriver
 from embedrock.torch.optimizer import TableOptimizer
 
 
@@ -184,13 +186,13 @@ class Embedding(nn.Module, Joinable):
         Join.notify_join_context(self)
         records = torch.is_grad_enabled() and handle.requires_grad and not driver.frozen >= driver.trainable
         found, lookup, given = driver.lookup(batch, keep=records)
-        array, spans = torch.from_numpy(found.array), found._spans
+        array, spans = torch.as_tensor(found.array, device=handle.device), found._spans
         if records:
             result = Activations.recorded(array, spans, handle, functools.partial(self._record, lookup, spans))
         else:
             result = Activations(array, spans)
         if torch.is_grad_enabled() and (learned := weights.learned(given)):
-            result = result.plus(weights.carriers(driver, given, learned))
+            result = result.plus(weights.carriers(driver, given, learned, handle.device))
         if handle.dtype != torch.float32:  # the model was cast; the tables stay as they are
             result = result.cast(handle.dtype)
         if compiling:
@@ -231,13 +233,25 @@ class Embedding(nn.Module, Joinable):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         moved = fn(torch.zeros_like(self.handle))
-        if moved.device.type != "cpu":
+        if moved.device.type != "cpu" and (not moved.is_cuda or isinstance(self._driver, ShardedDriver)):
             raise InvalidArgumentError(
                 f"The tables cannot move to {moved.device}. Move the other modules, and the activations with .to()."
             )
-        if moved.untyped_storage().is_shared():
+        if moved.is_cpu and moved.untyped_storage().is_shared():
             raise InvalidArgumentError("The tables cannot be put in shared memory. Shard them with group= instead.")
+        if moved.device != self.handle.device:
+            if moved.is_cuda:
+                get_backend("cuda").adopt(moved)  # type: ignore[attr-defined]  # which refuses a second GPU
+            self._move(moved.device.type)
         return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+
+    def _move(self, device: str) -> None:
+        if self._steps.unapplied is not None:
+            raise InvalidArgumentError("The tables cannot move between backward() and step(). Step or zero_grad first.")
+        old = self._driver
+        self._driver = (Driver if device == "cpu" else DeviceDriver)(old.local._copy_to(device))
+        self._driver.frozen = old.frozen
+        self.zero_grad()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update(state.describe(self._driver.local._tables, prefix))

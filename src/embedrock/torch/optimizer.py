@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from embedrock import arguments
 from embedrock.errors import InvalidArgumentError
@@ -36,6 +37,16 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply all that was recorded since `zero_grad`, in one update."""
+        hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+        own_hooks = self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks
+        if any(hooks) or any(own_hooks) or torch.autograd._profiler_enabled():
+            return self.profile_hook_step(TableOptimizer._step)(self, closure)
+        return self._step(closure)
+
+    # Torch would wrap every step for hooks and the profiler, which costs a tenth of a step on a small batch.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure and torch.enable_grad()(closure)()
         self._tables._step(self._rates())
         return loss

@@ -1,6 +1,7 @@
 """Gradients of per-id weights. The rows are fetched one by one and combined again in torch, which differentiates it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +18,12 @@ def learned(batch: AnyBatch) -> list[str]:
     return [name for name, x in batch.items() if isinstance(x, Ragged) and getattr(x.weights, "requires_grad", False)]
 
 
-def carriers(driver: Driver, batch: AnyBatch, names: list[str]) -> Mapping[str, torch.Tensor]:
+def carriers(driver: Driver, batch: AnyBatch, names: list[str], device: torch.device) -> Mapping[str, torch.Tensor]:
     """For each of these features, zeros that depend on its weights as its activations do."""
     features, valid = batches.select(batch, names), {}
+    on_host: Any = batches.to_numpy({name: Ragged(x.values, x.offsets) for name, x in features.items()}, copy=False)
     for name, bags in features.items():
-        ids, offsets = np.asarray(bags.values), np.asarray(bags.offsets)
+        ids, offsets = np.asarray(on_host[name].values), np.asarray(on_host[name].offsets)
         table = driver.local.features[name].table
         kept = (ids >= 0) & (ids < table.vocabulary_size) | (table.keys is not None)
         valid[name] = ids[kept], np.append(0, np.cumsum(kept))[offsets], bags.weights[torch.from_numpy(kept)].float()
@@ -31,10 +33,11 @@ def carriers(driver: Driver, batch: AnyBatch, names: list[str]) -> Mapping[str, 
     singles = {name: Ragged(ids, np.minimum(bounds, len(ids))) for name, (ids, _, _) in valid.items()}
     rows, _, _ = driver.lookup(singles, keep=False)
     zeros = {}
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(device.type, enabled=False):
         for name, (ids, offsets, weights) in valid.items():
             combiner = driver.local.features[name].table.combiner
-            combined = _combine(torch.from_numpy(rows[name][: len(ids)]), torch.from_numpy(offsets), weights, combiner)
+            found, starts = (torch.as_tensor(x, device=device) for x in (rows[name][: len(ids)], offsets))
+            combined = _combine(found, starts, weights.to(device), combiner)
             zeros[name] = combined - combined.detach()
     return zeros
 
@@ -42,7 +45,7 @@ def carriers(driver: Driver, batch: AnyBatch, names: list[str]) -> Mapping[str, 
 def _combine(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor, combiner: str) -> torch.Tensor:
     bags = torch.repeat_interleave(offsets.diff())
     options = {"mode": "sum", "per_sample_weights": weights, "include_last_offset": True}
-    sums = torch.nn.functional.embedding_bag(torch.arange(len(rows)), rows, offsets, **options)  # type: ignore[arg-type]
+    sums = torch.nn.functional.embedding_bag(torch.arange(len(rows), device=rows.device), rows, offsets, **options)  # type: ignore[arg-type]
     if combiner == "sum":
         return sums
     totals = weights.new_zeros(len(sums)).index_add(0, bags, weights if combiner == "mean" else weights * weights)
