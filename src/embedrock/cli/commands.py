@@ -67,6 +67,7 @@ def train(
     out: Out = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
     checkpoint_every: Annotated[float, typer.Option(help="Seconds between checkpoints within an epoch.")] = 300,
+    rank_timeout: Annotated[float, typer.Option(help="Under torchrun, seconds to wait for another rank.")] = 600,
     device: Device = "cpu",
     as_json: Json = False,
     label: Annotated[str | None, _column_flag("The column to predict, if it is not label or click.", "COLUMN")] = None,
@@ -98,6 +99,7 @@ def train(
     seed: Annotated[int | None, _training_flag("Decides every random choice.", Settings.seed)] = None,
 ) -> None:
     """Train a model. Columns are typed by looking at them."""
+    from embedrock.models import ranks as launch
     from embedrock.models import training
 
     _check_one_file_a_flag(files)
@@ -109,9 +111,15 @@ def train(
         "layers": None if layers is None else _widths(layers),
     }
     job = training.Job(files, valid or None, test or None, out, resume, checkpoint_every, decimal, device, options)
-    with Terminal() as terminal:
+    with launch.launched(device, rank_timeout) as ranks, Terminal() as terminal:
+        if not ranks.is_first:
+            try:
+                training.run(job, terminal, ranks)
+            except InvalidArgumentError:  # the first rank has it too, and says so
+                raise typer.Exit(2) from None
+            return
         try:
-            results = training.run(job, terminal).results
+            results = training.run(job, terminal, ranks).results
         except KeyboardInterrupt:
             terminal.tell("Interrupted." + (" Add --resume to continue from the last checkpoint." if out else ""))
             raise

@@ -21,7 +21,7 @@ from embedrock.models.tables import Tables
 
 SECTION = "model"
 _VERSION = 1
-_PREDICTION_BATCH = 2048
+PREDICTION_BATCH = 2048
 
 
 class Learner:
@@ -35,11 +35,19 @@ class Learner:
         self._dense = Dense(settings, self.task, len(encoder.features), device)
 
     @classmethod
-    def new(cls, encoder: Encoder, settings: Settings, mean: float, deviation: float, device: str) -> "Learner":
+    def new(
+        cls,
+        encoder: Encoder,
+        settings: Settings,
+        mean: float,
+        deviation: float,
+        device: str,
+        engine: Embedding | None = None,
+    ) -> "Learner":
         """`mean` and `deviation` are those of the training labels. It starts as the best constant prediction."""
         if encoder.label.task == "regression":
-            return cls(encoder, settings, Output("regression", mean, deviation), device)
-        learner = cls(encoder, settings, Output("binary", 0, 1), device)
+            return cls(encoder, settings, Output("regression", mean, deviation), device, engine)
+        learner = cls(encoder, settings, Output("binary", 0, 1), device, engine)
         learner._dense.variables["parameters"]["bias"][:] = math.log(mean / (1 - mean))
         return learner
 
@@ -53,6 +61,9 @@ class Learner:
         rate = rate_scale * self.settings.learning_rate
         loss, gradient = self._dense.step(self._engine.lookup(batch).array, targets, count, rate)
         self._engine.apply_gradients(batch, gradient, learning_rates=self._tables.rates(rate_scale))
+        return self._in_label_units(loss)
+
+    def _in_label_units(self, loss: float) -> float:
         return loss if self.task == "binary" else 2 * loss * self.output.scale**2
 
     def predict(self, parts: Iterable[Examples]) -> Iterator[np.ndarray]:
@@ -67,25 +78,32 @@ class Learner:
         return Scored(self.task, labels, self.output.apply(logits))
 
     def _logits(self, parts: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for examples in in_batches(parts, _PREDICTION_BATCH):
+        for examples in in_batches(parts, PREDICTION_BATCH):
             logits = self._dense.logits(self._engine.lookup(self._tables.batch(examples)).array)
             yield examples.labels.copy(), logits  # a view of the labels would keep their whole chunk alive
 
     def write(self, writer: checkpoint.Writer, forms: Mapping[str, Form] | None = None) -> None:
         """With `forms`, the tables are exported."""
-        description, lookups = self.encoder.to_stored()
         persistence.write(self._engine, writer, forms)
+        self.write_beside_tables(writer)
+
+    def write_beside_tables(self, writer: checkpoint.Writer) -> None:
+        description, lookups = self.encoder.to_stored()
         arrays = {"columns": lookups, "dense": self._dense.arrays}
         writer.add_arrays({f"{group}/{name}": array for group in arrays for name, array in arrays[group].items()})
         parts = {"settings": dataclasses.asdict(self.settings), "output": dataclasses.asdict(self.output)}
         writer.add_section(SECTION, {"version": _VERSION, **description, **parts})
 
     @classmethod
-    def read(cls, reader: checkpoint.Reader, device: str, *, mapped: bool = False) -> "Learner":
+    def read(
+        cls, reader: checkpoint.Reader, device: str, *, mapped: bool = False, engine: Embedding | None = None
+    ) -> "Learner":
+        """An `engine` is the checkpoint's tables, read already."""
         section = read_section(reader)
         used = (column["name"] for column in section["columns"] if column["kind"] != "ignored")
         encoder = Encoder.from_stored(section, {name: reader.read(f"columns/{name}") for name in used})
-        engine = persistence.read_mapped(reader, device) if mapped else persistence.read(reader, device=device)
+        if engine is None:
+            engine = persistence.read_mapped(reader, device) if mapped else persistence.read(reader, device=device)
         learner = cls(encoder, Settings(**section["settings"]), Output(**section["output"]), device, engine)
         for name, array in learner._dense.arrays.items():
             array[...] = reader.read(f"dense/{name}")

@@ -19,3 +19,10 @@ class Listener:
 
     def epoch(self, record: Mapping[str, Any]) -> None:
         """An epoch has ended, with this entry of the history."""
+
+
+class Silent(Listener):
+    """For the ranks after the first, which would only repeat it."""
+
+    def warn(self, message: str) -> None:
+        pass

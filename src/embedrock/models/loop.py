@@ -15,6 +15,7 @@ from embedrock.models.folder import RunFolder
 from embedrock.models.learner import Learner
 from embedrock.models.listener import Listener
 from embedrock.models.metrics import merit
+from embedrock.models.ranks import Ranks
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Loop:
     dataset: Dataset
     folder: RunFolder
     listener: Listener
+    ranks: Ranks
     save: Callable[[Path, Learner, Progress], None]
     checkpoint_every: float | None  # seconds; None keeps no checkpoint but that of the best epoch
 
@@ -70,7 +72,7 @@ class Loop:
             progress.epoch_steps += 1
             progress.epoch_loss += loss
             progress.seconds += time.perf_counter() - clock
-            if self.checkpoint_every is not None and clock - saved >= self.checkpoint_every:
+            if self.checkpoint_every is not None and self.ranks.from_first(clock - saved >= self.checkpoint_every):
                 self.save(self.folder.latest, learner, progress)
                 saved = time.perf_counter()
             self.listener.progress(f"epoch {epoch}", progress.epoch_steps / total)

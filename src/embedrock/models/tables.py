@@ -40,6 +40,9 @@ class Tables:
         return self._settings.dim if group == "vectors" else 1
 
     def build(self, device: str) -> Embedding:
+        return Embedding(self.features(), seed=self._settings.seed, device=device)
+
+    def features(self) -> dict[str, FeatureConfig]:
         settings, features = self._settings, {}
         for tag, group in enumerate(self._groups):
             optimizer = self._optimizer(group, tag)
@@ -54,7 +57,7 @@ class Tables:
                     dtype=settings.table_dtype,  # type: ignore[arg-type]
                 )
                 features[table.name] = FeatureConfig(table)
-        return Embedding(features, seed=settings.seed, device=device)
+        return features
 
     def _optimizer(self, group: str, tag: int) -> Optimizer:
         """The chosen optimizer trains the first group. Weights that sit beside vectors always have FTRL."""

@@ -17,9 +17,10 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.models import folder
 from embedrock.models.folder import RunFolder
 from embedrock.models.learner import Learner, read_section
-from embedrock.models.listener import Listener
+from embedrock.models.listener import Listener, Silent
 from embedrock.models.loop import Loop, Progress
 from embedrock.models.model import Model
+from embedrock.models.ranks import Ranks
 from embedrock.models.settings import Settings, flag
 
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience")
@@ -63,18 +64,21 @@ class Job:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def run(job: Job, listener: Listener) -> Model:
+def run(job: Job, listener: Listener, ranks: Ranks | None = None) -> Model:
+    ranks = ranks or Ranks()
     if job.resume and job.out is None:
         raise InvalidArgumentError("--resume needs --out, the folder of the run to continue.")
     arguments.number("--checkpoint-every", job.checkpoint_every, at_least=0)
     backends.get_backend(job.device)  # an unknown device should fail before the files are read
-    with RunFolder.claim(job.out) as run_folder:
-        return _Run(job, run_folder, listener).finish()
+    with ranks.claim(job.out) as run_folder:
+        with ranks.together():
+            prepared = _Run(job, run_folder, listener if ranks.is_first else Silent(), ranks)
+        return prepared.finish()
 
 
 class _Run:
-    def __init__(self, job: Job, run_folder: RunFolder, listener: Listener) -> None:
-        self._job, self._folder, self._listener = job, run_folder, listener
+    def __init__(self, job: Job, run_folder: RunFolder, listener: Listener, ranks: Ranks) -> None:
+        self._job, self._folder, self._listener, self._ranks = job, run_folder, listener, ranks
         self._warnings: list[str] = []
         self._started = time.perf_counter()
         self._source = run_folder.newest() if job.resume else None
@@ -93,16 +97,19 @@ class _Run:
         listener.columns(dataclasses.asdict(self._dataset.encoder.label), _describe_columns(self._dataset))
 
     def finish(self) -> Model:
+        self._ranks.check_same("rows", [self._dataset.fingerprint, sum(map(len, self._test or ()))])
+        self._ranks.check_same("options", repr((self._settings, self._choices, self._job.out is None, self._source)))
         learner, progress = self._train()
         scored = learner.score(self._dataset.valid if self._test is None else self._test)
         results = self._results(learner, progress, None if self._test is None else scored.metrics())
         if self._job.out is not None:
             from embedrock.models.report import render_report  # Matplotlib takes most of a second to import
 
-            page = render_report(results, scored)
+            page = render_report(results, scored) if self._ranks.is_first else None
             self._save(self._folder.path, learner, progress, results=results)
-            self._folder.write_report(page)
-            self._folder.discard_unfinished()
+            if page is not None:
+                self._folder.write_report(page)
+                self._folder.discard_unfinished()
         return Model(learner, results, self._listener)
 
     def _train(self) -> tuple[Learner, Progress]:
@@ -110,7 +117,12 @@ class _Run:
         learner, progress = self._start() if self._source is None else self._resume(self._source)
         every = None if self._job.out is None else self._job.checkpoint_every
         loop = Loop(
-            dataset=self._dataset, folder=self._folder, listener=self._listener, save=self._save, checkpoint_every=every
+            dataset=self._dataset,
+            folder=self._folder,
+            listener=self._listener,
+            ranks=self._ranks,
+            save=self._save,
+            checkpoint_every=every,
         )
         loop.run(learner, progress)
         if progress.stalls or progress.epoch_steps:
@@ -119,10 +131,9 @@ class _Run:
         return learner, progress
 
     def _start(self) -> tuple[Learner, Progress]:
-        dataset = self._dataset
-        learner = Learner.new(
-            dataset.encoder, self._settings, dataset.label_mean, dataset.label_deviation, self._job.device
-        )
+        learner = self._ranks.new_learner(self._dataset, self._settings, self._job.device)
+        if not self._ranks.is_first:
+            return learner, Progress()
         if self._folder.newest() not in (None, self._folder.path):
             self._warn(
                 f"Starting afresh in {self._folder.path}, where --resume would have continued an unfinished run."
@@ -185,10 +196,10 @@ class _Run:
 
     def _save(self, path: Path, learner: Learner, progress: Progress, **more: Any) -> None:
         parts = {"progress": dataclasses.asdict(progress), "choices": dataclasses.asdict(self._choices)}
-        folder.save(path, learner, {"fingerprint": self._dataset.fingerprint, **parts, **more})
+        self._ranks.save(path, learner, {"fingerprint": self._dataset.fingerprint, **parts, **more})
 
     def _load(self, path: Path) -> Learner:
-        learner = folder.load(path, self._job.device)
+        learner = self._ranks.load(path, self._job.device)
         learner.settings = self._settings
         return learner
 

@@ -77,6 +77,18 @@ def together(exchange: Exchange) -> Iterator[None]:
     gather(exchange, None, failure)
 
 
+def add_over_ranks(exchange: Exchange, vector: np.ndarray) -> np.ndarray:
+    """The sum of all ranks' vectors. Each rank adds one part and hands it round, so that all get the same bits."""
+    size = exchange.size
+    parts = [len(range(rank, len(vector), size)) for rank in range(size)]
+    own = (
+        exchange.all_to_all(vector, parts, [parts[exchange.rank]] * size)
+        .reshape(size, parts[exchange.rank])
+        .sum(axis=0)
+    )
+    return exchange.all_to_all(np.tile(own, size), [len(own)] * size, parts)
+
+
 def split(vector: np.ndarray, lengths: Sequence[int]) -> list[np.ndarray]:
     """Consecutive views, in a fifth of the time of `np.split`."""
     end = 0

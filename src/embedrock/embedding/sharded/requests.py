@@ -1,12 +1,12 @@
 """The asking side: cut a batch into shares by rank, add up the answers, and give each share its gradient."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 
+from embedrock.backends import get_backend
 from embedrock.backends.protocol import Bags, RejectedBags
 from embedrock.dtypes import float32, int32, int64
 from embedrock.embedding.config import FeatureConfig, tables_of
@@ -53,12 +53,39 @@ class _Band:
         for name, span in self.spans.items():
             self.first_cells[name] = self.cells_per_example
             self.cells_per_example += (span.columns.stop - span.columns.start) // dim
+        self.width = self.cells_per_example * dim
         self.scales = np.ones(size * self.cells_per_example, float32)
         """For each cell, one over the combiner's divisor, or 0 where that is 0."""
 
-    @functools.cached_property
-    def columns(self) -> np.ndarray:
-        return np.concatenate([np.arange(span.columns.start, span.columns.stop) for span in self.spans.values()])
+    def columns(self) -> Iterator[tuple[slice, slice]]:
+        """Each feature's columns among all activations, and within the band."""
+        for name, span in self.spans.items():
+            first = self.first_cells[name] * self.dim
+            yield span.columns, slice(first, first + span.columns.stop - span.columns.start)
+
+    def add_up(self, sums: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """Add each share's sum to its cell, and divide as the combiner says."""
+        shares = np.full(len(self.scales), -1)
+        shares[cells] = np.arange(len(cells))
+        if (
+            len(cells) == len(shares) and (shares >= 0).all()
+        ):  # one share a cell, as with single ids: a fifth of the time
+            return _gather(sums, shares, self.scales)
+        entries = self.scales.take(cells), cells, np.arange(len(cells) + 1)
+        return np.asarray(scipy.sparse.csc_array(entries, shape=(len(shares), len(cells))) @ sums)
+
+    def hand_out(self, gradients: np.ndarray, cells: np.ndarray, factor: float) -> np.ndarray:
+        return _gather(gradients, cells, self.scales.take(cells) * float32.type(factor))
+
+
+@np.errstate(all="ignore")
+def _gather(matrix: np.ndarray, rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    result = matrix.take(rows, 0, _empty(len(rows), matrix.shape[1]), "clip")  # the default mode copies twice
+    if len(rows) and scales.min() != scales.max():
+        result *= scales[:, None]
+    elif len(rows) and scales[0] != 1:
+        result *= scales[0]
+    return result
 
 
 class Request:
@@ -95,18 +122,19 @@ class Request:
         shape, bands = (self.size, self.arrangement.width), self._bands.values()
         if len(bands) == 1:
             (band,) = bands
-            return np.asarray(self._adder(band) @ answers.reshape(-1, band.dim)).reshape(shape)
+            return band.add_up(answers.reshape(-1, band.dim), self._cells).reshape(shape)
         lengths = np.stack([self._shares_of(band) * band.dim for band in bands], axis=1)
-        pieces, result = split(answers, lengths.ravel().tolist()), np.empty(shape, float32)
+        pieces, result = split(answers, lengths.ravel().tolist()), _empty(*shape)
         for number, band in enumerate(bands):
-            sums = np.concatenate(pieces[number :: len(bands)]).reshape(-1, band.dim)
-            result[:, band.columns] = (self._adder(band) @ sums).reshape(self.size, len(band.columns))
+            sums = band.add_up(np.concatenate(pieces[number :: len(bands)]).reshape(-1, band.dim), self._cells_of(band))
+            for span, columns in band.columns():
+                result[:, span] = sums.reshape(self.size, band.width)[:, columns]
         return result
 
     def spread(self, gradients: Gradients, factor: float) -> list[np.ndarray]:
         """The transpose of `combine`, times `factor`: for each dim, the gradients of its shares, rank after rank."""
         return [
-            (self._adder(band, factor).T @ self._cell_gradients(band, gradients)).ravel()
+            band.hand_out(self._cell_gradients(band, gradients), self._cells_of(band), factor).ravel()
             for band in self._bands.values()
         ]
 
@@ -145,20 +173,24 @@ class Request:
 
     def _cut(self, features: Sequence[_Occurrences]) -> None:
         """Order the ids by destination. The sort is stable, so the ids of a share end up next to each other."""
-        directory = self._directory
-        destinations = np.concatenate([found.destinations for found in features])
-        order = np.argsort(destinations, kind="stable")
-        destinations, self._weights = destinations.take(order), _NONE
-        self._rows = np.concatenate([found.rows for found in features], dtype=directory.word).take(order)
-        cells = np.concatenate([found.cells for found in features]).take(order)
+        directory, features = self._directory, sorted(features, key=lambda found: found.destinations[:1].tolist())
+        destinations, weights = np.concatenate([found.destinations for found in features]), _NONE
+        rows = np.concatenate([found.rows for found in features], dtype=directory.word)
+        cells = np.concatenate([found.cells for found in features])
         if any(found.weights is not None for found in features):
-            weights = [np.ones(len(f.rows), float32) if f.weights is None else f.weights for f in features]
-            self._weights = np.concatenate(weights).take(order)
+            weights = np.concatenate(
+                [np.ones(len(f.rows), float32) if f.weights is None else f.weights for f in features]
+            )
+        if (destinations[1:] < destinations[:-1]).any():  # whole tables are in order already
+            order = np.argsort(destinations, kind="stable")
+            destinations, rows, cells = destinations.take(order), rows.take(order), cells.take(order)
+            weights = weights.take(order) if len(weights) else weights
+        self._rows, self._weights = rows, weights
 
-        begins = np.ones(len(order) + 1, bool)
+        begins = np.ones(len(rows) + 1, bool)
         begins[1:-1] = (cells[1:] != cells[:-1]) | (destinations[1:] != destinations[:-1])
         starts = np.flatnonzero(begins)
-        self._lengths = np.diff(starts).astype(directory.word) if len(starts) <= len(order) else _NONE
+        self._lengths = np.diff(starts).astype(directory.word) if len(starts) <= len(rows) else _NONE
         self._cells = cells.take(starts[:-1]) if len(self._lengths) else cells
 
         shape = directory.ranks, len(directory.positions)
@@ -170,25 +202,29 @@ class Request:
         """For each rank."""
         return np.asarray(self._share_counts @ (self._directory.dims == band.dim))
 
-    def _adder(self, band: _Band, factor: float = 1.0) -> scipy.sparse.csc_array:
-        """The `[cells, shares]` matrix that adds each share to its cell, divided as the combiner says."""
-        cells = self._cells
-        if len(self._bands) > 1:
-            in_band = np.tile(self._directory.dims == band.dim, self._directory.ranks)
-            cells = cells[np.repeat(in_band, self._share_counts.ravel())]
-        entries = band.scales.take(cells) * float32.type(factor), cells, np.arange(len(cells) + 1)
-        return scipy.sparse.csc_array(entries, shape=(len(band.scales), len(cells)))
+    def _cells_of(self, band: _Band) -> np.ndarray:
+        """The cell of each of the band's shares."""
+        if len(self._bands) == 1:
+            return self._cells
+        in_band = np.tile(self._directory.dims == band.dim, self._directory.ranks)
+        return self._cells[np.repeat(in_band, self._share_counts.ravel())]
 
     def _cell_gradients(self, band: _Band, gradients: Gradients) -> np.ndarray:
-        if gradients.features is None:
-            (matrix,) = gradients.matrices
-            return np.asarray(matrix if len(self._bands) == 1 else matrix.take(band.columns, 1)).reshape(-1, band.dim)
-        matrix = np.zeros((self.size, band.cells_per_example * band.dim), float32)  # frozen tables need none
-        for name, gradient in zip(gradients.features, gradients.matrices, strict=True):
-            if name in band.spans:
-                first = band.first_cells[name] * band.dim
-                matrix[:, first : first + gradient.shape[1]] = gradient
+        if gradients.features is None and len(self._bands) == 1:
+            return np.asarray(gradients.matrices[0]).reshape(-1, band.dim)
+        given, matrix = (
+            dict(zip(gradients.features or (), gradients.matrices, strict=False)),
+            _empty(self.size, band.width),
+        )
+        for name, (span, columns) in zip(band.spans, band.columns(), strict=True):
+            # A frozen table's features need no gradient.
+            matrix[:, columns] = gradients.matrices[0][:, span] if gradients.features is None else given.get(name, 0)
         return matrix.reshape(-1, band.dim)
+
+
+def _empty(rows: int, width: int) -> np.ndarray:
+    """Recycled memory: faulting in a fresh matrix takes longer than filling it."""
+    return np.asarray(get_backend("cpu").empty(rows, width, float32))
 
 
 def _unpack(bags: Bags, position: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
@@ -199,7 +235,8 @@ def _unpack(bags: Bags, position: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
         begin, end = offsets[0], offsets[-1]
         if begin < 0 or end > len(bags.ids) or (offsets[1:] < offsets[:-1]).any():
             raise RejectedBags
-        examples = np.repeat(examples, offsets[1:] - offsets[:-1])
+        lengths = offsets[1:] - offsets[:-1]
+        examples = examples if (lengths == 1).all() else np.repeat(examples, lengths)
     return bags.ids[begin:end], examples, None if bags.weights is None else bags.weights[begin:end]
 
 

@@ -1,0 +1,97 @@
+"""`embedrock train` in several processes."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click_logs import make_rows, write
+from ranks import on_ranks, outcomes
+
+import embedrock as er
+from embedrock import checkpoint
+from embedrock.models.listener import Listener
+from embedrock.models.sharded import ManyRanks
+from embedrock.models.training import Job, run
+
+OPTIONS = {"multi": {"tags": "|"}, "layers": [8], "dim": 4, "dropout": 0.0, "batch_size": 64}
+
+
+@pytest.fixture
+def data(tmp_path):
+    """The last batch of an epoch has one example, so that some ranks get none."""
+    return write(tmp_path / "train.csv", make_rows(577)), write(tmp_path / "valid.csv", make_rows(101, seed=1))
+
+
+def job(data, out, resume=False, **options):
+    return Job([data[0]], [data[1]], [data[1]], out, resume, options=OPTIONS | options)
+
+
+def in_threads(size, job):
+    return on_ranks(size, lambda exchange: run(job, Listener(), ManyRanks(exchange)).results)
+
+
+def test_ranks_train_the_model_of_one_process_and_another_number_resumes_it(data, tmp_path):
+    alone = run(job(data, None, epochs=2), Listener())
+    in_threads(3, job(data, tmp_path / "out", epochs=1))
+    for results in in_threads(2, job(data, tmp_path / "out", resume=True, epochs=2)):
+        assert results["test"] == pytest.approx(alone.results["test"], abs=1e-4)
+        assert results["history"][0]["train"] == pytest.approx(alone.results["history"][0]["train"], abs=1e-4)
+    np.testing.assert_allclose(er.Model.load(tmp_path / "out").predict(data[1]), alone.predict(data[1]), atol=1e-4)
+
+
+def test_ranks_keep_the_same_batch_norm_statistics(data):
+    def work(exchange):
+        return run(job(data, None, epochs=1, batch_norm=True), Listener(), ManyRanks(exchange))._learner._dense.arrays
+
+    first, second = on_ranks(2, work)
+    np.testing.assert_equal(first, second)
+    assert first["statistics/norm0/mean"].any()
+
+
+@pytest.mark.parametrize(("other", "message"), [("valid.csv", "different rows"), ("missing.csv", "missing.csv")])
+def test_a_rank_with_another_file_stops_all(other, message, data, tmp_path):
+    files = data, (tmp_path / other, data[1])
+    for error in outcomes(2, lambda exchange: run(job(files[exchange.rank], None), Listener(), ManyRanks(exchange))):
+        assert isinstance(error, er.InvalidArgumentError)
+        assert message in str(error)
+
+
+def children(pid):
+    found = []
+    for file in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            found += map(int, file.read_text().split())
+    return found
+
+
+def test_torchrun_restarts_after_a_kill_and_finishes_the_run(data, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    out = tmp_path / "out"
+    launcher = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port}"
+    flags = "--multi tags=| --layers 8 --dim 4 --dropout 0 --batch-size 64 --epochs 8 --patience 8 --resume --json"
+    files = data[0], "--valid", data[1], "--test", data[1], "--out", out
+    command = [sys.executable, "-m", "torch.distributed.run", *launcher.split(), "-m", "embedrock", "train", *files]
+    environment, pipes = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*command, *flags.split()], env=environment, text=True, **pipes) as torchrun:
+        try:
+            while torchrun.poll() is None and not checkpoint.exists(out / "unfinished" / "best"):
+                time.sleep(0.005)
+            for rank in children(torchrun.pid)[-1:]:
+                os.kill(rank, signal.SIGKILL)
+            output, errors = torchrun.communicate(timeout=300)
+        finally:
+            torchrun.terminate()
+    assert torchrun.returncode == 0, errors
+    assert errors.count("label: label") == 2, "rank 0 alone prints, once in each attempt"
+    assert errors.count("holds no run to resume") == 1
+    alone = run(job(data, None, epochs=8, patience=8), Listener())
+    assert json.loads(output)["test"] == pytest.approx(alone.results["test"], abs=1e-3)
