@@ -15,8 +15,8 @@ from embedrock.backends.cpu.llvm.lanes import bit_mask, lowest_bit, split_lanes
 from embedrock.dtypes import int32, int64, uint8, uint32
 
 ROUND = 8  # keys that go through a stage together
-LAG = 3 * ROUND  # keys between one stage and the next, which is how long a cache miss takes
-RING = 64  # at least as many as are in flight
+LAG = 6 * ROUND  # keys between one stage and the next; twice as many gained nothing
+RING = 128  # at least as many as are in flight
 
 
 @kernel

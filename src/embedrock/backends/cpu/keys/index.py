@@ -15,7 +15,7 @@ WAYS = 12
 ROWS_AT = 16
 LOAD = 7  # keys a bucket when the table is full: 9.1 bytes a key, and under 1% of them overflow
 ABSENT = -1
-AHEAD = 16
+AHEAD = 48  # most keys of a skewed batch are in the cache, and pass quickly
 SPLITMIX_STEP, SPLITMIX_ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
@@ -57,7 +57,7 @@ class Index:
         return self.k.max(hash.astype(uint8), 1)
 
     def prefetch(self, address: Expr) -> None:
-        Array(self.k, address).prefetch(Columns(0, 1))
+        Array(self.k, address).prefetch(Columns(0, 1), level=2)
 
     def find(self, key: Expr) -> Expr:
         """Its row, or ABSENT."""
