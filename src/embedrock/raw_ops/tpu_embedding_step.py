@@ -135,7 +135,7 @@ def SendTPUEmbeddingGradients(inputs: Sequence[Any], learning_rates: Sequence[An
             pipeline.received, pipeline.unanswered = None, 0
             raise InvalidArgumentError(
                 f"{count} training batches were received since the last Send, so these gradients could be for any of "
-                'them. Send before the next Recv, or enqueue a batch that gets no gradients with mode_override="inference".'
+                'them. Send before the next Recv, or enqueue with mode_override="inference" to send nothing.'
             )
         batch = pipeline.received
         if batch is None and pipeline.queue and pipeline.queue[0].mode == "backward_pass_only":
