@@ -36,6 +36,7 @@ FUNCTIONS = {
         for dtype in ("bool", "int8", "uint8", "int64", "uint64", "float16", "bfloat16", "float64")
     },
     "shifts": lambda x, y: right_shift(risc.astype(100 * x, np.int32), risc.astype(y, np.int32)),
+    "signed_zeros": lambda x, y: risc.where(y > 0, 1 / -x, 1 / risc.where(x > 0, x, -0.0)),
     "in_halves": lambda x, y: risc.sqrt(risc.astype(x, "bfloat16") * risc.astype(y, "bfloat16")),
     "logic": lambda x, y: risc.where((x > 0) & ~(y > 0) | (x == y), x, -np.inf),
     "wide_constants": lambda x, y: risc.where(np.arange(x.size) % 2 == 0, x * np.arange(x.size, dtype="f"), y),

@@ -42,6 +42,7 @@ class SegmentOp(Op):
             return backend.zeros(1, math.prod(shape), x.dtype).reshape(shape)
         matrix = x.reshape(len(x), math.prod(x.shape[1:]))
         if matrix.strides[1] != x.dtype.itemsize:
+            TensorType(x.dtype, x.shape).check_fits("Copying strided data")
             matrix = contiguous(matrix)
         try:
             return self._compute(backend, matrix, *ids.bags(backend)).reshape(shape)

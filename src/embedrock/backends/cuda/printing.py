@@ -34,7 +34,7 @@ EXACT = {
     "divide": "numbers.divide({}, {})",
     "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
-    "negative": "-{}",
+    "negative": "numbers.negative({})",
     "abs": "tl.abs({})",
     "sign": "tl.where({0} > 0, 1, tl.where({0} < 0, tl.full((), -1, tl.int8).to({0}.dtype), {0}))",
     "floor": "tl.floor({})",
@@ -139,9 +139,11 @@ class _Printer:
                 self.define(value, result)
 
     def _constant(self, array: np.ndarray) -> str:
+        if array.size == 1 and array.dtype in dtypes.FLOATS:  # by its bits, since `tl.full` drops the sign of -0.0
+            bits = array.view(f"uint{8 * array.itemsize}")
+            return f"{self._constant(bits)}.to({_type(array.dtype)}, bitcast=True)"
         if array.size == 1:
-            number = repr(array.item()) if np.isfinite(array) else f"float('{array.item()}')"
-            return f"tl.full((1, 1), {number}, {_type(array.dtype)})"
+            return f"tl.full((1, 1), {array.item()}, {_type(array.dtype)})"
         address, stored = len(self.constants), array.astype(np.int8) if array.dtype == bool else array
         self.constants += stored.tobytes() + bytes(-stored.nbytes % 8)
         pointer = f"(tl.load(table + CONSTANTS) + {address}).to(tl.pointer_type({_type(stored.dtype)}))"

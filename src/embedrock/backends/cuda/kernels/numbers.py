@@ -81,12 +81,22 @@ def floor_divmod(x, y):
     """Python's `divmod`. As in NumPy, dividing integers by zero gives zeros."""
     if x.dtype.is_floating():
         rest = x % y
-        quotient = tl.where(y == 0, x / y, tl.floor((x - rest) / y + 0.5))
+        quotient = tl.where(y == 0, x / y, (x - rest) / y)
     else:
         divisor = tl.where(y == 0, 1, y)
         quotient, rest = tl.where(y == 0, 0, x // divisor), x % divisor
     too_high = (rest != 0) & ((rest < 0) != (y < 0))
-    return tl.where(too_high, quotient - 1, quotient), tl.where(too_high, rest + y, rest)
+    quotient = tl.where(too_high, quotient - 1, quotient)
+    if x.dtype.is_floating():  # the nearest whole number; adding 0.5 first would round a large odd one up
+        whole = tl.floor(quotient)
+        quotient = tl.where(quotient - whole > 0.5, whole + 1, whole)
+    return quotient, tl.where(too_high, rest + y, rest)
+
+
+@triton.jit
+def negative(x):
+    """Triton's own is `0 - x`, which never gives -0.0."""
+    return x * -1.0 if x.dtype.is_floating() else -x
 
 
 @triton.jit
