@@ -82,7 +82,7 @@ def test_every_flag_reaches_the_run(run):
         ("train train.csv --test test.csv broken.csv", "broken.csv would be trained on"),
         ("train train.csv --layers wide", "--layers"),
         ("train train.csv --epochs many", "--epochs"),
-        ("train train.csv --device cuda", "device"),
+        ("train train.csv --device tpu", "device"),
         ("train train.csv --out test.csv", "is a file"),
         ("train train.csv --out .", "not a model's folder"),
         ("predict model broken.csv", "line 202"),
