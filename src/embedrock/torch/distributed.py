@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.algorithms.join import JoinHook
+from torch.distributed.rendezvous import rendezvous
 
 from embedrock import arguments, machine
 from embedrock.backends import get_backend, threads
@@ -44,9 +46,9 @@ def launched_group(timeout: float) -> Iterator[GroupExchange]:
     """Meet the other processes that torchrun has started, on gloo. A rank waits `timeout` seconds for another."""
     wait = datetime.timedelta(seconds=timeout)
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=wait))
+        store, rank, size = next(rendezvous("env://", timeout=wait))
         # torchrun may keep its store over a restart, and with it the addresses of the processes that died.
-        store = dist.PrefixStore(f"embedrock/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+        store = PrefixStore(f"embedrock/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=wait)
     except (RuntimeError, ValueError) as error:
         raise ExchangeError(f"Could not meet the other ranks: {error}") from error

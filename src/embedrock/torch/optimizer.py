@@ -39,7 +39,7 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
         """Apply all that was recorded since `zero_grad`, in one update."""
         hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
         own_hooks = self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks
-        if any(hooks) or any(own_hooks) or torch.autograd._profiler_enabled():
+        if any(hooks) or any(own_hooks) or torch._C._autograd._profiler_enabled():
             return self.profile_hook_step(TableOptimizer._step)(self, closure)
         return self._step(closure)
 

@@ -13,7 +13,8 @@ import torch
 
 from embedrock.backends.threads import Team, get_num_threads, lent_team
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Fewer are not worth waking a thread of ours, or waiting for one of torch's, which on a busy machine takes 4 ms.
 FEWEST_SHARED_IDS = 8192

@@ -207,7 +207,7 @@ class Request:
         if len(self._bands) == 1:
             return self._cells
         in_band = np.tile(self._directory.dims == band.dim, self._directory.ranks)
-        return self._cells[np.repeat(in_band, self._share_counts.ravel())]
+        return self._cells.compress(np.repeat(in_band, self._share_counts.ravel()))
 
     def _cell_gradients(self, band: _Band, gradients: Gradients) -> np.ndarray:
         if gradients.features is None and len(self._bands) == 1:
