@@ -23,7 +23,7 @@ def integer(name: str, value: Any, **bounds: float) -> int:
 
 def number(name: str, value: Any, **bounds: float) -> float:
     """A value that is finite in float32. `bounds` are as for `integer`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= _LARGEST_FLOAT32:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _is_finite(value):
         raise InvalidArgumentError(f"{name} must be a finite number, but is {value!r}.")
     _check_bounds(name, float(value), bounds)
     if bounds.get("above") == 0 and np.float32(value) == 0:
@@ -46,6 +46,10 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 def instance(name: str, value: Any, kind: Any, described: str) -> None:
     if not isinstance(value, kind):
         raise InvalidArgumentError(f"{name} must be {described}, but is {_brief(value)}.")
+
+
+def _is_finite(value: Any) -> bool:
+    return abs(value if isinstance(value, int) else float(value)) <= _LARGEST_FLOAT32  # float() overflows on a huge int
 
 
 def _brief(value: Any) -> str:

@@ -21,7 +21,7 @@ class RuleInputs(NamedTuple, Generic[T]):
     """What a rule may read. It costs nothing for those it ignores."""
 
     learning_rate: T
-    count: T
+    count: T  # type: ignore[assignment]
     """The table's steps so far, this one included, as a float32."""
     key: T
     row: T
@@ -32,7 +32,7 @@ class RuleInputs(NamedTuple, Generic[T]):
     """The row's parameters, then its slots."""
 
     def flatten(self) -> tuple[T, ...]:
-        return (*self[:-1], *self.arrays)  # type: ignore[arg-type]
+        return (*self[:-1], *self.arrays)
 
 
 @dataclass(frozen=True)
