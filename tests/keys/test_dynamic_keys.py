@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import os
 
 import numpy as np
@@ -135,7 +136,10 @@ def test_strings_have_the_published_hash_in_every_container():
     np.testing.assert_array_equal(keys, er.DynamicKeys.hash(words))
     encoded = [word.encode() for word in words]
     arrays = [np.array(words, dtype) for dtype in (str, object, np.dtypes.StringDType())]
-    for form in [*arrays, encoded, np.array(encoded), pa.array(words), keys.view(np.uint64), keys.tolist()]:
+    strings = [*arrays, encoded, np.array(encoded), pa.array(words), pa.chunked_array([words[:1], words[1:]])]
+    for form in strings:
+        np.testing.assert_array_equal(er.DynamicKeys.hash(form), keys)
+    for form in [*strings, keys.view(np.uint64), list(keys.view(np.uint64)), keys.tolist()]:
         for batch in ({"x": form}, {"x": er.Ragged(form, np.arange(5))}, er.Batch(["x"], form, None)):
             np.testing.assert_array_equal(engine.lookup(batch).array, expected)
 
@@ -180,6 +184,7 @@ def test_a_bad_load_changes_nothing(state, message):
         (lambda: er.DynamicKeys(min_count=0), "min_count must be at least 1"),
         (lambda: er.DynamicKeys(evict="fifo"), "evict must be 'lru', 'lfu' or None"),
         (lambda: er.DynamicKeys.hash("abc"), "list or a vector"),
+        (lambda: er.DynamicKeys.hash({"a", "b"}), "list or a vector"),
         (lambda: er.TableConfig("t", vocabulary_size=4, dim=4, keys=True), "keys must be an er.DynamicKeys"),
         (lambda: table_of(2**31), "With DynamicKeys, vocabulary_size must be at most"),
         (lambda: er.FeatureConfig(table_of(), invalid_ids="drop"), "every id is a key"),
@@ -215,3 +220,44 @@ def test_an_update_is_right_whatever_happened_since_the_lookup_of_its_batch():
             yield train(engine, keys).retrieve("t")
 
     np.testing.assert_equal(list(run("cpu")), list(run("reference")))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_keys_past_the_end_of_a_sequence_are_not_sightings(dtype, device):
+    options = {"dim": 1, "optimizer": UNIT_SGD, "combiner": "sum", "initializer": er.initializers.Constant(0)}
+    keyed = er.TableConfig("t", vocabulary_size=6, keys=er.DynamicKeys(evict=None), **options)
+    features = {
+        "seq": er.FeatureConfig(keyed, max_sequence_length=2),
+        "bag": er.FeatureConfig(keyed),
+        "plain": er.FeatureConfig(er.TableConfig("p", vocabulary_size=2, **options)),
+    }
+    engine, gradient = er.Embedding(features, device=device), np.float32([[1, 2, 3, 4], [5, 6, 7, 8]])
+    ids = np.array([10, 20, 97, 98, 30, 40, 50, 60, 0, 1], dtype)
+    with pytest.raises(er.InvalidArgumentError, match="never decrease"):
+        engine.apply_gradients(er.Batch(["seq", "bag"], ids, np.array([0, 5, 4, 8, 10], dtype)), gradient[:, :3])
+    batch = er.Batch(list(features), ids, np.array([0, 4, 5, 8, 8, 9, 10], dtype))
+    engine.lookup(batch)
+    engine.apply_gradients(batch, gradient)
+    assert engine.retrieve("t")["keys"].tolist() == [10, 20, 30, 40, 50, 60]
+    assert engine.retrieve("t")["parameters"][:, 0].tolist() == [-1, -2, -5, -3, -3, -3]
+    assert engine.retrieve("p")["parameters"][:, 0].tolist() == [-4, -8]
+
+
+def test_simulated_quantization_leaves_unknown_keys_at_zero(device):
+    levels = er.QuantizationConfig(num_buckets=2, lower=-1, upper=1)
+    engine = engine_of(dataclasses.replace(table_of(dim=2), quantization_config=levels), device)
+    engine.load("t", {"keys": [5], "parameters": [[0.25, -0.25]]})
+    assert engine.lookup({"x": [5, 99]}).array.tolist() == [[1, -1], [0, 0]]
+
+
+def test_the_history_of_an_lfu_table_goes_on_by_recency_in_an_lru_table():
+    state = everything(train(engine_of(table_of(2, evict="lfu")), [1, 1, 1], [2]))[0]["t"]
+    engine = engine_of(table_of(2, evict="lru"))
+    engine.load("t", state)
+    assert train(engine, [3]).retrieve("t")["keys"].tolist() == [3, 2]
+
+
+def test_keys_that_waited_for_another_min_count_are_refused():
+    state = everything(train(engine_of(table_of(min_count=2)), np.arange(50)))[0]["t"]
+    with pytest.raises(er.InvalidArgumentError, match="or its min_count"):
+        engine_of(table_of(min_count=4)).load("t", state)

@@ -105,3 +105,19 @@ def test_a_full_table_on_one_rank_raises_on_all_with_nothing_changed():
 def test_splitting_a_table_with_keys_is_refused_by_name():
     for error in outcomes(2, lambda exchange: ShardedEmbedding(FEATURES, exchange, placement={"users": "rows"})):
         assert "Table 'users' has DynamicKeys, so it cannot be split" in str(error)
+
+
+def test_ranks_admit_the_keys_of_a_cut_sequence_as_one_process_does():
+    features = {"user": er.FeatureConfig(USERS, max_sequence_length=2)}
+    batch = {"user": er.Ragged(["a", "b", "c"], np.array([0, 3]))}
+
+    def work(exchange):
+        engine = ShardedEmbedding(features, exchange, placement={"users": 0})
+        engine.apply_gradients(batch, ones(1, 8))
+        return engine.retrieve("users")["keys"]
+
+    alone = er.Embedding(features)
+    for _ in range(2):
+        alone.apply_gradients(batch, ones(1, 8))
+    np.testing.assert_array_equal(on_ranks(2, work)[0], alone.retrieve("users")["keys"])
+    assert alone.key_counts["users"]["held"] == 2

@@ -38,7 +38,13 @@ def test_tables_larger_than_the_memory_train_and_resume_with_the_same_bits(tmp_p
         er.Embedding(FEATURES, device=device)
     trained(er.Embedding(FEATURES, device=device, directory=tmp_path / "rows"), range(3)).save(tmp_path / "run")
     engine = er.Embedding.restore(tmp_path / "run", device=device, directory=tmp_path / "rows")
-    np.testing.assert_equal(state_of(trained(engine, range(3, 6))), expected)
+    trained(engine, range(3, 6))
+    for copy_all in (lambda: engine.retrieve("adam"), lambda: copy.deepcopy(engine)):
+        with pytest.raises(er.InvalidArgumentError, match="A copy of 3,000 rows of table 'adam' needs 612,000 bytes"):
+            copy_all()
+    assert len(engine.retrieve("adam", num_shards=10)["parameters"]) == 300
+    monkeypatch.undo()
+    np.testing.assert_equal(state_of(engine), expected)
 
 
 def test_engines_share_a_directory_and_each_takes_only_its_own_file_away(tmp_path):
@@ -73,7 +79,7 @@ def test_after_a_kill_the_checkpoint_is_the_state_and_the_file_is_cleared_away(t
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_forked_child_can_read_but_cannot_train_its_parents_tables(tmp_path):
+def test_a_forked_child_can_read_but_cannot_train_or_save_its_parents_tables(tmp_path):
     engine = trained(er.Embedding(FEATURES, directory=tmp_path), [0])
     plain = er.Embedding({"adam": FEATURES["adam"]}, directory=tmp_path)
     before = state_of(engine), state_of(plain)
@@ -84,6 +90,9 @@ def test_a_forked_child_can_read_but_cannot_train_its_parents_tables(tmp_path):
             for call in (
                 lambda: plain.apply_gradients({"adam": [0]}, ones(1, 17)),
                 lambda: engine.lookup({"keyed": [0]}),
+                lambda: plain.save(tmp_path / "torn"),
+                lambda: plain.export(tmp_path / "torn"),
+                lambda: copy.deepcopy(plain),
             ):
                 with pytest.raises(er.InvalidArgumentError, match="forked from"):
                     call()

@@ -124,6 +124,8 @@ def test_an_export_never_replaces_a_training_checkpoint(tmp_path):
     engine.save(tmp_path)
     with pytest.raises(er.InvalidArgumentError, match="training can continue from"):
         engine.export(tmp_path, dtype="int8")
+    with pytest.raises(er.InvalidArgumentError, match="training can continue from"):
+        er.Embedding.restore(tmp_path, read_only=True).save(tmp_path)
     np.testing.assert_equal(er.Embedding.restore(tmp_path).retrieve("t17"), engine.retrieve("t17"))
 
 

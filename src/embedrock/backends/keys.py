@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from embedrock.backends.protocol import Backend, Bags, Buffer, Route, Table
+from embedrock.backends.protocol import Backend, Bags, Buffer, RejectedBags, Route, Table
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, float32, int32, int64, uint32
 from embedrock.errors import InvalidArgumentError
@@ -132,6 +132,10 @@ class KeyedPlan:
         self._plan = backend.plan(by_rows, float32, update=update)
         plain = [route for route in routes if route.table not in keyed]
         self._plain = backend.plan(plain, float32, update=update) if plain else None
+        self._sequences: dict[int, list[Route]] = {}
+        for route in routes:
+            if update and route.sequence_length and route.table in keyed:
+                self._sequences.setdefault(route.part, []).append(route)
 
     def check(self, parts: Sequence[Bags]) -> None:
         self._surveyed(parts)
@@ -151,8 +155,24 @@ class KeyedPlan:
         return self._by_rows(parts, self._translator.survey)
 
     def _by_rows(self, parts: Sequence[Bags], translate: Callable[[Sequence[Bags]], list[np.ndarray]]) -> list[Bags]:
-        keys = [parts[number] for number in self._parts]
+        keys = [_cut(parts[n], self._sequences[n]) if n in self._sequences else parts[n] for n in self._parts]
         keys = [bags if bags.ids.dtype == int64 else bags._replace(ids=bags.ids.astype(int64)) for bags in keys]
         pairs = zip(keys, translate(keys), strict=True)
         translated = [Bags(bags.size, rows, bags.offsets, bags.weights) for bags, rows in pairs]
         return [*translated, *parts] if self._plain else translated
+
+
+def _cut(bags: Bags, sequences: Sequence[Route]) -> Bags:
+    """`bags` without the ids past the end of a sequence. Nothing reads them, so they must not admit or evict."""
+    size, ids, offsets, _ = bags
+    assert offsets is not None
+    if (offsets[1:] < offsets[:-1]).any():
+        raise RejectedBags
+    counts, kept = np.diff(offsets), np.zeros_like(offsets)
+    for route in sequences:
+        own = counts[route.position * size : (route.position + 1) * size]
+        np.minimum(own, route.sequence_length, out=own)
+    np.cumsum(counts, out=kept[1:])
+    if kept[-1] == len(ids):
+        return bags
+    return Bags(size, ids[np.repeat((offsets - kept)[:-1], counts) + np.arange(kept[-1])], kept, None)

@@ -1,7 +1,7 @@
 """Raw keys as a user meets them: the configuration, strings, and the arrays that hold a table's keys."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,9 +41,11 @@ class DynamicKeys:
         """The int64 key of each string: XXH64, with seed 0, of its UTF-8. Bytes are hashed as they are."""
         from xxhash import xxh64_intdigest
 
-        if isinstance(strings, str | bytes) or not isinstance(strings, Collection) or getattr(strings, "ndim", 1) != 1:
+        items: Any = strings
+        if hasattr(items, "__array__") and (array := np.asanyarray(items)).ndim == 1:
+            items = array.tolist()
+        if isinstance(items, str | bytes) or not isinstance(items, Sequence):
             raise InvalidArgumentError(f"strings must come in a list or a vector, not a {type(strings).__name__}.")
-        items = strings.tolist() if hasattr(strings, "tolist") else strings
         try:
             hashes = np.fromiter(map(xxh64_intdigest, map(str.encode, items)), uint64, len(items))
         except (TypeError, UnicodeError):
@@ -57,13 +59,17 @@ def _encoded(position: int, item: Any) -> bytes:
     return item if isinstance(item, bytes) else item.encode(errors="surrogatepass")
 
 
+def _is_64_bits(key: Any) -> bool:
+    return -(2**63) <= key < 2**64 if type(key) is int else isinstance(key, np.integer)
+
+
 def as_keys(x: Any) -> Any:
     """Strings and unsigned integers as int64. All else is left for the ordinary checks."""
     if isinstance(x, list | tuple):
         if x and isinstance(x[0], str | bytes):
             return DynamicKeys.hash(x)
-        if all(type(key) is int and -(2**63) <= key < 2**64 for key in x):  # NumPy would round a mixture to float64
-            return np.array([key % 2**64 for key in x], uint64).view(int64)
+        if all(map(_is_64_bits, x)):  # NumPy would round a mixture of signed and unsigned to float64
+            return np.array([int(key) % 2**64 for key in x], uint64).view(int64)
         if any(isinstance(key, str | bytes) for key in x):
             return DynamicKeys.hash(x)
     elif hasattr(x, "__array__") and not isinstance(x, np.ma.MaskedArray):
@@ -130,11 +136,14 @@ def checked_keys(keys: KeyMap, state: Mapping[str, Any]) -> dict[str, np.ndarray
         0 <= counters[0] < 1 << CLOCK_BITS
         and counters[1] == len(ids)
         and ((usage >= 0) & (usage >> CLOCK_BITS <= MAX_USES) & (usage % (1 << CLOCK_BITS) <= counters[0])).all()
+        and (waiting & keys.policy.count_mask < keys.policy.min_count).all()
     ):
         raise InvalidArgumentError(
             f"{list(HISTORY)} of {table} do not go with its keys, its vocabulary_size or its min_count. "
             "Leave them out to start counting afresh."
         )
+    if keys.policy.evict != "lfu":  # counts of uses would outweigh recency
+        history[USAGE] = usage % (1 << CLOCK_BITS)
     return {KEYS: ids} | history
 
 

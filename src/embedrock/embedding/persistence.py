@@ -23,6 +23,8 @@ ChooseRows: TypeAlias = Callable[[Mapping[str, FeatureConfig]], Mapping[str, ran
 
 def save(engine: Embedding, path: str | os.PathLike[str]) -> None:
     with checkpoint.writing(path) as writer:
+        if isinstance(engine._tables.storage, Mapped):  # it has dropped the slots, as an export does
+            check_replaceable_by_export(path)
         write(engine, writer)
 
 
@@ -43,8 +45,8 @@ def check_replaceable_by_export(path: str | os.PathLike[str]) -> None:
         with checkpoint.reading(path) as reader:
             if any(entry["config"].get("optimizer") for entry in reader.sections.get(SECTION, {}).get("tables", ())):
                 raise InvalidArgumentError(
-                    f"{reader.path} holds a checkpoint that training can continue from, which an export would "
-                    "replace. Choose another folder."
+                    f"{reader.path} holds a checkpoint that training can continue from, which tables without slots "
+                    "would replace. Choose another folder."
                 )
 
 
@@ -74,8 +76,7 @@ def write(engine: Embedding, writer: checkpoint.Writer, forms: Mapping[str, Form
 
 def streams(engine: Embedding, forms: Mapping[str, Form] | None = None) -> dict[str, checkpoint.Stream]:
     """This process's rows of each table and of its slots, under their names in a checkpoint."""
-    if engine._keyed:
-        engine._tables.storage.check_keys_readable()
+    engine._tables.storage.check_steady()
     return {
         array: stream
         for name, form in (forms or _own_forms(engine)).items()

@@ -53,6 +53,9 @@ class Storage:
     def check_keys_readable(self) -> None:
         pass
 
+    def check_steady(self) -> None:
+        """Raise if the rows can change while the lock is held, so that a copy might mix several steps."""
+
 
 class Mapped(Storage):
     """Parameters that are mapped from a checkpoint already."""
@@ -105,10 +108,11 @@ class InFile(Storage):
         if os.getpid() != self._owner:
             raise InvalidArgumentError(
                 f"The tables in {self._directory} belong to the process that this one was forked from. Here they "
-                "cannot be changed, nor read if they have DynamicKeys. Restore a checkpoint instead."
+                "cannot be changed or saved, nor read if they have DynamicKeys. Restore a checkpoint instead."
             )
 
     check_keys_readable = check_writable  # the rows follow the parent's evictions, but this copy of the keys does not
+    check_steady = check_writable
 
     def _map(self, size: int) -> mmap.mmap:
         folder.create(self._directory)

@@ -9,7 +9,7 @@ from typing import Any, cast
 import ml_dtypes
 import numpy as np
 
-from embedrock import arguments
+from embedrock import arguments, risc
 from embedrock.backends import protocol
 from embedrock.backends.keys import HostBackend, Keyed, KeyedPlan, KeyMap, KeyPolicy
 from embedrock.backends.protocol import Backend, Bags, Buffer, Plan, Route
@@ -50,14 +50,9 @@ class Table:
         self.widths = rules.widths
         """Of "parameters" and then of each slot."""
         self.counts_every_call = config.optimizer is not None and config.optimizer._counts_every_call
-        self._arrays, quantization = dict(zip(self.widths, memory.arrays, strict=True)), config.quantization_config
+        self._arrays = dict(zip(self.widths, memory.arrays, strict=True))
         self.frozen = dataclasses.replace(
-            memory,
-            transform=None
-            if quantization is None
-            else Rule.trace(lambda row: [quantization._round(row.arrays[0])], [config.dim]),
-            number=number,
-            key=_key(seed, config.name),
+            memory, transform=_transform(config), number=number, key=_key(seed, config.name)
         )
         """The table as lookups see it."""
         self.stored = dataclasses.replace(self.frozen, rule=rules.update(as_dtype(config.dtype), held.start))
@@ -111,6 +106,18 @@ class Table:
         usual = initializers.TruncatedNormal() if value is None else initializers.Constant(value)
         uniform = unit_interval(random_bits(random_bits(inputs.key, inputs.row + self.held.start), inputs.column))
         return (self.config.initializer or usual)._sample(uniform, self.config.dim)
+
+
+def _transform(config: TableConfig) -> Rule | None:
+    """Unknown keys read a row of zeros, which must stay zeros even if that is not among the levels."""
+    if (quantization := config.quantization_config) is None:
+        return None
+
+    def rounded(inputs: RuleInputs[Value]) -> list[Tensor]:
+        levels = quantization._round(stored := inputs.arrays[0])
+        return [levels if config.keys is None else risc.where(risc.equal(stored, 0), stored, levels)]
+
+    return Rule.trace(rounded, [config.dim])
 
 
 def _key(seed: int, name: str) -> int:
@@ -181,6 +188,8 @@ class Tables(Mapping[str, Table]):
 
     def retrieve(self, table: Table, rows: range, *, history: bool = False) -> dict[str, np.ndarray]:
         """A table with keys gives all its rows, whatever `rows` are, and with `history` all else about its keys."""
+        if history:
+            self.storage.check_steady()
         with self.lock:
             arrays = {}
             if table.keys is not None:
@@ -188,6 +197,8 @@ class Tables(Mapping[str, Table]):
                 views = read_keys(table.keys, history=history and table.config.optimizer is not None)
                 arrays = {name: array.copy() for name, array in views.items()}
                 rows = table.in_use
+            if self.storage.option:
+                _check_copy(table, rows, self.backend)
             return arrays | {name: table.read(name, rows).astype(float32, copy=False) for name in table.widths}
 
     def checked(self, table: Table, rows: range, state: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -259,6 +270,16 @@ def _need(config: TableConfig, rules: Rules, held: range) -> Need:
 def _check_device(config: TableConfig, backend: Backend, storage: Storage) -> None:
     if (option := storage.option or (config.keys and "DynamicKeys")) and not backend.on_host:
         raise InvalidArgumentError(f"Table {config.name!r}: {option} does not work on a GPU yet. Use device='cpu'.")
+
+
+def _check_copy(table: Table, rows: range, backend: Backend) -> None:
+    """A table in a file may exceed the memory, and then copying it would kill the process."""
+    size = len(rows) * sum(table.widths.values()) * float32.itemsize
+    if size > (available := backend.available_memory()):
+        raise InvalidArgumentError(
+            f"A copy of {len(rows):,} rows of table {table.config.name!r} needs {size:,} bytes of memory, but "
+            f"{available:,} are available. save() and export() make no copy."
+        )
 
 
 def _check_memory(configs: Sequence[TableConfig], sizes: Mapping[str, int], backend: Backend) -> None:
