@@ -11,6 +11,7 @@ from device_tensors import to_device, to_host
 from engines import counting_rows, engine_of, ones, ragged, state_of
 
 import embedrock as er
+from embedrock.backends import get_backend
 
 ADAGRAD = er.optimizers.Adagrad(learning_rate=0.5)
 
@@ -36,6 +37,35 @@ def test_tensors_give_tensors_and_arrays_give_arrays():
         cpu.apply_gradients(batch, gradient[view])
     assert not gpu.apply_gradients(moved(batch), to_device(ones(3, 8) * np.inf), skip_nonfinite=True)
     np.testing.assert_allclose(gpu.retrieve("t")["parameters"], cpu.retrieve("t")["parameters"], rtol=1e-6)
+
+
+def test_autograd_notices_that_out_was_overwritten():
+    engine, out = engine_of(device="cuda"), to_device(ones(1, 4))
+    loss = (out * to_device(ones(1, 4)).requires_grad_()).sum()
+    engine.lookup({"x": to_device([3])}, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert to_host(engine.lookup({"x": to_device([3])}).array).tolist() == [[4] * 4]
+
+
+def test_a_rule_that_fails_to_compile_leaves_the_other_tables_alone(monkeypatch):
+    optimizers = {"a": er.optimizers.SGD(), "b": ADAGRAD}
+    tables = [er.TableConfig(name, vocabulary_size=2, dim=1, optimizer=rule) for name, rule in optimizers.items()]
+    engine = er.Embedding({table.name: er.FeatureConfig(table) for table in tables}, device="cuda")
+    before, gpu, rules = state_of(engine), get_backend("cuda").gpu, []
+
+    def launch(*arguments, real=gpu.launch, **constants):
+        if constants.get("RULE") is not None:
+            rules.append(constants["RULE"])
+        if len(rules) == 2:
+            raise RuntimeError("out of registers")
+        real(*arguments, **constants)
+
+    monkeypatch.setattr(gpu, "launch", launch)
+    with pytest.raises(RuntimeError, match="out of registers"):
+        engine.apply_gradients({"a": [0], "b": [0]}, ones(1, 2))
+    np.testing.assert_equal(state_of(engine), before)
 
 
 def test_out_may_be_some_columns_of_a_tensor_and_is_left_alone_by_a_bad_batch():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from embedrock.backends.cuda.gpu import Gpu, triton_type
 from embedrock.backends.cuda.plan import Call, CudaPlan, Routes
@@ -54,6 +55,8 @@ class LookupPlan(CudaPlan):
                 call.combine(members, dim, VECTOR=min(vector, widest), **constants)
             dropped = call.finish()
         for out, result in zip(outs, results, strict=True):
-            if out is not result:
+            if out is result:  # so that autograd refuses a backward that needs the values that were there
+                torch.autograd.graph.increment_version(result.tensor)
+            else:
                 out[...] = np.asarray(result)
         return dropped[self._places] if dropped.any() else None

@@ -100,6 +100,8 @@ class UpdatePlan(CudaPlan):
         self._divides = any(
             route.combiner != "sum" and (route.format.offsets is not None or route.format.weighted) for route in routes
         )
+        self._compiled: set[int] = set()
+        """The vector widths for which every group's kernels have run."""
         super().__init__(gpu, Routes(routes, dtype, [first_keys.get(route.table, -1) for route in routes]))
 
     def update(self, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray) -> None:
@@ -109,9 +111,18 @@ class UpdatePlan(CudaPlan):
             edges, *sent = call.others
             terms = self._sorted_terms(call, edges[: len(self._edges)])
             vector = min(self._vector, vector_of(call.matrices))
-            for group, on_host, tables in zip(self._groups, records, sent, strict=True):
-                self._step(call, group, tables, on_host.shape, terms, min(vector, group.vector))
-                terms = terms._replace(bounds=terms.bounds[len(on_host) :])
+
+            def step_all(status: torch.Tensor) -> None:
+                own = terms
+                for group, on_host, tables in zip(self._groups, records, sent, strict=True):
+                    self._step(call, status, group, tables, on_host.shape, own, min(vector, group.vector))
+                    own = own._replace(bounds=own.bounds[len(on_host) :])
+
+            if len(self._groups) > 1 and vector not in self._compiled:
+                # A first launch compiles, for seconds. An error or a Ctrl-C then must not find some tables updated.
+                step_all(torch.ones_like(call.status))
+                self._compiled.add(vector)
+            step_all(call.status)
             call.finish()
 
     def _sorted_terms(self, call: Call, edges: torch.Tensor) -> Terms:
@@ -138,7 +149,14 @@ class UpdatePlan(CudaPlan):
         return Terms(keys, order, sources, scales, bounds, run_of, run_starts, subtotals)
 
     def _step(
-        self, call: Call, group: Group, tables: torch.Tensor, shape: tuple[int, ...], terms: Terms, vector: int
+        self,
+        call: Call,
+        status: torch.Tensor,
+        group: Group,
+        tables: torch.Tensor,
+        shape: tuple[int, ...],
+        terms: Terms,
+        vector: int,
     ) -> None:
         gpu, chunks, every_row = self._gpu, call.id_count // CHUNK.value, group.rule.every_row
         shared = {"TABLE_WORDS": shape[1], "GRADIENT": triton_type(self._routes.dtype), "VECTOR": vector}
@@ -150,4 +168,4 @@ class UpdatePlan(CudaPlan):
         ):
             cut = group.tiling(count)
             grid = cut.looping_grid(count, shape[0])
-            gpu.launch(step_rows, grid, tables, call.status, *terms, **constants, **shared, **cut.constants)
+            gpu.launch(step_rows, grid, tables, status, *terms, **constants, **shared, **cut.constants)
