@@ -185,3 +185,10 @@ if __name__ == "__main__":  # a process of its own, since nothing undoes Configu
     assert (ThreadPoolExecutor().submit(retrieve_b).result() == 1).all()
     with engine_for().as_default():
         assert (retrieve_b() != 1).all()
+
+
+def test_a_table_with_raw_keys_is_refused():
+    table = er.TableConfig("t", vocabulary_size=4, dim=2, optimizer=er.optimizers.Adagrad(), keys=er.DynamicKeys())
+    engine = er.Embedding({"x": er.FeatureConfig(table)})
+    with engine.as_default(), pytest.raises(er.InvalidArgumentError, match="DynamicKeys"):
+        er.raw_ops.RetrieveTPUEmbeddingAdagradParameters(table_id=0, num_shards=1, shard_id=0)

@@ -50,6 +50,8 @@ def _find_shard(
     """The engine, the table's name, and the keywords of `load` and `retrieve`. Every op takes these attributes."""
     engine = engine_in_force(config)
     table = _find_table(engine, arguments.integer("table_id", table_id), table_name)
+    if table.keys is not None:
+        raise InvalidArgumentError(f"Table {table.name!r} has DynamicKeys: use engine.load and engine.retrieve.")
     if (actual := type(table.optimizer)) is not optimizer:  # exactly: ProximalAdagrad is a subclass of Adagrad
         found = "has no optimizer" if table.optimizer is None else f"uses the optimizer {actual.__name__}"
         instead = f"the {_SPELLINGS[actual]} ops" if actual in _SPELLINGS else "engine.load and engine.retrieve"
