@@ -1,17 +1,21 @@
+import io
 import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from click_logs import changed, make_rows, to_csv, write
 
 import embedrock as er
 from embedrock.data.chunks import Cells, Chunk
+from embedrock.data.columns import split_lists
 from embedrock.data.encoder import Surprises
 from embedrock.data.examples import Examples
 from embedrock.data.files import Files
 from embedrock.data.hashing import hash_text
 from embedrock.data.numbers import read_numbers
+from embedrock.data.synthetic import write_click_log
 from embedrock.data.vocabulary import MISSING, RARE
 
 COUNT = 5000
@@ -47,6 +51,8 @@ def encode(dataset, path, content):
         ("x", random.choice(random.integers(10**9, size=300), COUNT), "integer id"),
         ("x", [f"{code:05}" for code in random.integers(20, size=COUNT)], "integer id"),
         ("x", 10**18 + random.integers(5, size=COUNT), "integer id"),
+        ("account_num", 10**18 + random.integers(5, size=COUNT), "integer id"),
+        ("x", np.where(np.arange(COUNT) % 3, np.arange(COUNT) / 7, "?"), "number"),
         ("shopId", random.integers(5, size=COUNT), "integer id"),
         ("price", random.integers(500, size=COUNT), "number"),
         ("x", ["|".join(random.choice(WORDS, random.integers(1, 4))) for _ in range(COUNT)], "list"),
@@ -165,6 +171,91 @@ def test_a_blank_line_is_an_example_in_a_file_of_one_column(load, tmp_path):
 def test_a_column_that_the_model_needs_must_be_there(load, tmp_path):
     with pytest.raises(er.InvalidArgumentError, match="has no column 'city'"):
         encode(load(make_rows()), tmp_path / "new", to_csv(make_rows()).replace("city", "town", 1))
+
+
+def parquet(**columns):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pa.table(columns), file)
+    return file.getvalue()
+
+
+def test_an_id_that_met_a_float_keeps_its_row_or_is_warned_of(load, tmp_path, warned):
+    dataset = load(table(user=[100000, 123456789012] * 20))
+    exact = encode(dataset, tmp_path / "new", "user\n100000\n123456789012\n")[0].ids.tolist()
+    for content in ("user\n1e+05\n123456789012.0\n", parquet(user=[1e5, 123456789012.0])):
+        assert encode(dataset, tmp_path / "new", content)[0].ids.tolist() == exact
+    assert warned == []
+    load(table(user=["1.23457E+11", "7"] * 20))
+    assert "'1.23457E+11', which were rounded" in warned[0]
+
+
+def test_bytes_keep_their_row_whatever_rows_are_beside_them(load, tmp_path):
+    dataset = load(parquet(label=[0, 1] * 10, x=[b"ab", b"\xff"] * 10))
+    assert encode(dataset, tmp_path / "new", parquet(x=[b"ab"]))[1].unseen == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "items"),
+    [
+        ("""["New York, NY", "a|b", "it's", "]"]""", ["New York, NY", "a|b", "it's", "]"]),
+        ("['a b' 'c'\n 'd']", ["a b", "c", "d"]),
+        ("[ 1 20  3]", ["1", "20", "3"]),
+        ("{red wine, beer}", ["red wine", "beer"]),
+        ("('a',)", ["a"]),
+        ("[a|b]", ["a", "b"]),
+        ("(new)|sale|(last)", ["(new)", "sale", "(last)"]),
+        ("[x]|[y]", ["[x]", "[y]"]),
+        ("[]", []),
+    ],
+)
+def test_a_list_is_split_at_its_items_alone(text, items):
+    assert split_lists(pa.array([text]), "|")[0].texts().to_pylist() == items
+
+
+@pytest.mark.parametrize("trailer", ["", "\t"])
+@pytest.mark.parametrize("first", ["\t" * 38, "\t" * 13 + "68fd1e64" + "\t" * 25], ids=["blank", "sparse"])
+def test_criteos_layout_without_labels_keeps_every_row_and_column(load, tmp_path, first, trailer):
+    file = io.BytesIO()
+    write_click_log(file, 50, seed=0, sizes=[3] * 26)
+    dataset = load(file.getvalue())
+    lines = [first, *(line.split("\t", 1)[1] for line in file.getvalue().decode().splitlines())]
+    examples, _ = encode(dataset, tmp_path / "new", "".join(f"{line}{trailer}\n" for line in lines))
+    assert examples.ids[1:].tolist() == encode(dataset, tmp_path / "new", file.getvalue())[0].ids.tolist()
+
+
+def test_columns_without_a_header_cannot_shift(load, tmp_path):
+    dataset = load("1,5,7\n0,6,8\n" * 10, label="column1", ignore=["column3"])
+    assert encode(dataset, tmp_path / "new", ",5,7\n,6,8\n")[0].ids.tolist() == [[2], [3]]
+    with pytest.raises(er.InvalidArgumentError, match="no header and 2 columns, but the training file had 3"):
+        encode(dataset, tmp_path / "new", "5,7\n6,8\n")
+    label_last = load("5,7,1\n6,8,0\n" * 10, label="column3")
+    assert encode(label_last, tmp_path / "new", "5,7\n6,8\n")[0].ids.tolist() == [[2, 2], [3, 3]]
+
+
+def test_an_empty_label_column_costs_no_row_its_prediction(load, tmp_path):
+    dataset = load(table(x=["a", "b"] * 20))
+    assert encode(dataset, tmp_path / "new", "label,x\n,c\n,\n,NA\n")[0].ids.tolist() == [[RARE], [MISSING], [MISSING]]
+
+
+def test_names_match_one_column_each_wherever_they_stand(load, tmp_path):
+    dataset = load("# of x,a,A,label\n" + "p,q,r,0\ns,t,u,1\n" * 10)
+    assert encode(dataset, tmp_path / "new", "A,a,# of x\nr,q,p\n")[1].unseen == {}
+    with pytest.raises(er.InvalidArgumentError, match="has no column 'A'"):
+        encode(dataset, tmp_path / "new", "a,# of x\nq,p\n")
+
+
+def test_a_model_remembers_its_decimal_mark(load, tmp_path):
+    rows = table(x=["2,5", "1.234"] * 20)
+    assert encode(load(rows, decimal=","), tmp_path / "new", "x\n1.234\n")[0].ids.tolist() == [[3]]
+    assert encode(load(rows), tmp_path / "new", "x\n2.5\n1.234\n")[0].ids.tolist() == [[2], [2]]
+    with pytest.raises(er.InvalidArgumentError, match=r"line 2: column 'x' has '1.234'.*--decimal"):
+        encode(load(rows), tmp_path / "new", "x\n1.234\n")
+
+
+def test_rows_to_measure_on_cannot_mix_minus_one_with_zero(load, tmp_path):
+    files = Files(write(tmp_path / "new", "label,x\n0,a\n-1,b\n"), warn=print)
+    with pytest.raises(er.InvalidArgumentError, match="line 3: column 'label' has '-1', and other rows have 0"):
+        list(load(table(x=["a", "b"] * 20)).encoder.read(files, Surprises(), labelled=True))
 
 
 def test_the_hash_of_a_value_never_changes():

@@ -11,6 +11,7 @@ from click_logs import changed, make_rows, to_csv
 
 import embedrock as er
 from embedrock.data import text
+from embedrock.data.files import Files
 from embedrock.data.synthetic import write_click_log
 
 ROWS = make_rows()
@@ -82,6 +83,8 @@ SAME_TABLE = {
     "True/False": labelled("False", "tRuE"),
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
+    "bzip2 at its fastest": bz2.compress(CLEAN.encode(), 1),
+    "lists as NumPy prints them": to_csv(changed(ROWS, tags=lambda tags: str(tags.split("|")).replace(",", ""))),
     "Parquet": parquet(TYPED),
     "gzipped Parquet": gzip.compress(parquet(TYPED)),
     "JSON Lines": JSON_LINES,
@@ -163,6 +166,41 @@ def test_other_files_without_a_header_get_numbered_columns(load):
 def test_a_broken_file_is_refused_with_its_line_and_cause(load, content, message):
     with pytest.raises(er.InvalidArgumentError, match=message):
         load(content)
+
+
+@pytest.mark.parametrize("title", ["Label\n", "Label,,,,\n", "target,label\nsource,shop\n\n"])
+def test_a_title_that_names_the_label_is_not_the_header(load, title):
+    assert load(title + CLEAN, label="label").fingerprint == load(CLEAN).fingerprint
+
+
+def test_windows_1252_is_recognised_whatever_its_first_accent(load):
+    assert load(CLEAN.replace("tags", "naïve", 1).encode("cp1252")).encoder.columns[-1].name == "naïve"
+
+
+def test_a_header_with_a_nameless_column_may_repeat(load):
+    numbered = f",{HEADER}\n" + "".join(f"{index},{line}\n" for index, line in enumerate(BODY.splitlines()))
+    assert len(load(numbered * 2).train) == 1080
+
+
+def test_parquet_columns_of_one_name_are_refused(load):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pa.table([[0], ["a"], ["b"]], names=["label", "x", "x"]), file)
+    with pytest.raises(er.InvalidArgumentError, match="2 columns are named 'x'"):
+        load(file.getvalue())
+
+
+def test_what_a_folder_holds_besides_data_is_skipped_aloud(tmp_path, warned):
+    (tmp_path / "day=2").mkdir()
+    for name, content in {"a": CLEAN, "b": "", "_SUCCESS": ""}.items():
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    assert Files(tmp_path, warn=warned.append).paths == [str(tmp_path / "a")]
+    assert warned[0].endswith("'b', 'day=2'.")
+
+
+@pytest.mark.parametrize("path", ["", "~$data.csv", "x" * 300, "a\0b"], ids=["empty", "tilde", "long", "zero"])
+def test_a_path_that_cannot_be_is_bad_input(path):
+    with pytest.raises(er.InvalidArgumentError, match=r"does not exist|cannot be read"):
+        Files(path, warn=print)
 
 
 def test_the_limits_on_lines_and_columns_are_enforced(load):

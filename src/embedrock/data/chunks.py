@@ -1,7 +1,7 @@
 """What every reader yields: runs of rows as text, each row with its place in its file."""
 
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,7 +64,7 @@ class Chunk:
     unit: str  # what `places` counts, from 1: "line" or "row"
     places: np.ndarray
     columns: dict[str, Cells]
-    decimal: str | None = None  # the file's decimal mark, where it is known
+    decimal: str | None = None  # the file's decimal mark where it is known, or `numbers.ASK`
 
     def __len__(self) -> int:
         return len(self.places)
@@ -100,19 +100,21 @@ def quote_all(texts: Iterable[str]) -> str:
 
 
 def fold(name: str) -> str:
-    """A column's name without what people vary: letter case, and spaces against underscores."""
-    return "_".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    """A column's name without what people vary: letter case, spaces against underscores, and a comment's `#`."""
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().lstrip("# ").replace("_", " ").split())
 
 
-def match_names(wanted: Iterable[str], present: list[str], path: str) -> dict[str, int]:
+def match_names(wanted: Collection[str], present: list[str], path: str) -> dict[str, int]:
     """The position in `present` of each wanted name that is there. An exact spelling wins over a folded one."""
     exact = {name: position for position, name in enumerate(present)}
     folded: dict[str, list[int]] = {}
+    taken = set(wanted)
     for position, name in enumerate(present):
-        folded.setdefault(fold(name), []).append(position)
+        if name not in taken:
+            folded.setdefault(fold(name), []).append(position)
     positions = {}
     for name in wanted:
-        candidates = [exact[name]] if name in exact else folded.get(fold(name), [])
+        candidates = [exact[name]] if name in exact else folded.pop(fold(name), [])  # a column serves once
         if len(candidates) > 1:
             raise InvalidArgumentError(
                 f"{path}: {quote(name)} could be any of the columns {quote_all(present[i] for i in candidates)}."

@@ -1,5 +1,6 @@
 """From training files to examples on disk. The text is parsed once; later passes read the parsed chunks back."""
 
+import dataclasses
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from embedrock.data.examples import Examples
 from embedrock.data.files import Files
 from embedrock.data.fitting import ColumnChoices, ColumnSummary, fit_encoder
 from embedrock.data.hashing import hash_rows
+from embedrock.data.numbers import ASK
 from embedrock.data.storage import ShuffledStore, Spool
 from embedrock.errors import InvalidArgumentError
 
@@ -29,7 +31,7 @@ class Dataset:
     valid: Spool[Examples]
     label_mean: float
     label_deviation: float
-    fingerprint: str  # of the encoded training rows
+    fingerprint: str  # of the encoded training rows, and those of the validation files
 
 
 def prepare(
@@ -42,10 +44,11 @@ def prepare(
     advance: Callable[[float], None],
 ) -> Dataset:
     """`advance` hears what share of the work after parsing is done."""
-    parsed, rows = Spool[Chunk](), 0
+    parsed, rows, decimal = Spool[Chunk](), 0, train.decimal
     for chunk in train.read_all(choices.label):
         parsed.append(chunk)
         rows += len(chunk)
+        decimal = decimal or (ASK if chunk.decimal == "," else None)
     if rows < (_HELD_OUT if valid is None else 1):
         needed = f", too few to keep a tenth for validation. Give {_HELD_OUT} or more, or --valid" if rows else ""
         raise InvalidArgumentError(f"{train} has {rows} row(s) of data{needed}.")
@@ -70,6 +73,7 @@ def prepare(
 
     train_rows = rows - (rows // _HELD_OUT if valid is None else 0)
     encoder, summaries = fit_encoder(training_chunks, train_rows, choices, warn)
+    encoder = dataclasses.replace(encoder, decimal=decimal)
 
     row_bytes = 4 * sum(16 if column.kind == "list" else 1 for column in encoder.features) + 4  # a guess for lists
     store, held_out = ShuffledStore(train_rows * row_bytes, seed + 1), Spool[Examples]()
@@ -91,6 +95,8 @@ def prepare(
         )
     if valid is not None:
         held_out = spool_labelled(valid, encoder, warn)
+        for examples in held_out:
+            digest.add(examples)
     return Dataset(encoder, summaries, store, held_out, moments.mean, moments.deviation, digest.hex())
 
 

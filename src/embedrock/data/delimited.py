@@ -27,6 +27,8 @@ class DelimitedReader:
         self._path, self._warn = path, warn
         self._layout = layout = find_layout(first.data, path, expected)
         self.names = layout.names
+        written = _as_headings(Cells.of(pa.array(layout.header, pa.string())).texts()).to_pylist()
+        self._headings = {name: heading for name, heading in zip(self.names, written, strict=False) if heading}
         if layout.title_lines:
             warn(f"{path}: skipped {layout.title_lines} line(s) of text above the table.")
         body = first.data.split(b"\n", layout.body_start)[-1]
@@ -116,12 +118,17 @@ class DelimitedReader:
 
     def _without_headers(self, chunk: Chunk) -> Chunk:
         """Files that were joined end to end repeat their header."""
-        if not self._layout.has_header or len(self.names) == 1:
+        if not self._headings or len(self.names) == 1:
             return chunk
         repeats = np.ones(len(chunk), bool)
-        for name, cells in reversed(chunk.columns.items()):
-            repeats &= to_mask(pc.equal(pc.utf8_ltrim(cells.values, "\ufeff"), name))[cells.codes]
+        for name, heading in reversed(self._headings.items()):
+            cells = chunk.columns[name]
+            repeats &= to_mask(pc.equal(_as_headings(cells.values), heading))[cells.codes]
             if not repeats.any():
                 return chunk
         self._warn(f"{self._path}, line {chunk.places[repeats.argmax()]}: skipped a repeat of the header.")
         return chunk.take(np.flatnonzero(~repeats))
+
+
+def _as_headings(texts: pa.StringArray) -> pa.StringArray:
+    return pc.utf8_lower(pc.utf8_ltrim(texts, "\ufeff# "))

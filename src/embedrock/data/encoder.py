@@ -42,6 +42,7 @@ class Encoder:
     label: Label
     columns: Sequence[Column]  # in the file's order, ignored ones too
     lookups: Mapping[str, np.ndarray]  # by column: the edges of its buckets, or the sorted hashes of its values
+    decimal: str | None = None  # for files that do not show their decimal mark
 
     @property
     def features(self) -> list[Column]:
@@ -55,7 +56,8 @@ class Encoder:
     def read(self, files: Files, surprises: Surprises, *, labelled: bool) -> Iterator[Examples]:
         """Encode files as they are read. Without `labelled`, the labels are not needed and come back as zeros."""
         names = [column.name for column in self.features] + [self.label.name] * labelled
-        return self.encode(files.read(names, self.label.name), surprises)
+        trained = [self.label.name, *(column.name for column in self.columns)]
+        return self.encode(files.read(names, self.label.name, trained, self.decimal), surprises)
 
     def encode(self, chunks: Iterable[Chunk], surprises: Surprises) -> Iterator[Examples]:
         for examples, met in map_ahead(self._encode_chunk, chunks):
@@ -105,11 +107,14 @@ class Encoder:
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """A description for JSON, and arrays by name."""
         columns = [dataclasses.asdict(column) for column in self.columns]
-        return {"label": dataclasses.asdict(self.label), "columns": columns}, dict(self.lookups)
+        return {"label": dataclasses.asdict(self.label), "columns": columns, "decimal": self.decimal}, dict(
+            self.lookups
+        )
 
     @classmethod
     def from_stored(cls, description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Encoder":
-        return cls(Label(**description["label"]), [Column(**column) for column in description["columns"]], arrays)
+        columns = [Column(**column) for column in description["columns"]]
+        return cls(Label(**description["label"]), columns, arrays, description.get("decimal"))
 
 
 def keys_of(cells: Cells, kind: Kind) -> np.ndarray:

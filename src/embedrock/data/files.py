@@ -17,6 +17,7 @@ from embedrock.data import parquet
 from embedrock.data.chunks import Chunk, Warn, match_names, quote_all
 from embedrock.data.delimited import DelimitedReader
 from embedrock.data.json_lines import JsonLinesReader
+from embedrock.data.layout import numbered_names
 from embedrock.data.numbers import find_decimal_mark
 from embedrock.data.text import READ_ERRORS, decompressed, read_blocks
 from embedrock.errors import InvalidArgumentError
@@ -39,8 +40,8 @@ class Files:
     ) -> None:
         if decimal not in (None, ".", ","):
             raise InvalidArgumentError(f"--decimal is '.' or ',', not {decimal!r}.")
-        self.paths = _expand(paths)
-        self._warn, self._decimal, self._advance = warn, decimal, advance
+        self.paths = _expand(paths, warn)
+        self._warn, self.decimal, self._advance = warn, decimal, advance
 
     def __str__(self) -> str:
         return self.paths[0] + (f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else "")
@@ -56,15 +57,21 @@ class Files:
                     self._warn(f"{path}: ignored {quote_all(extra)}, which {self.paths[0]} does not have.")
                 yield from self._select(reader, self._without_blank_rows(chunks), names, path)
 
-    def read(self, names: Sequence[str], label: str) -> Iterator[Chunk]:
-        """The columns `names`. A row of empty cells is an example only in a file that has no `label` column."""
+    def read(self, names: Sequence[str], label: str, trained: Collection[str], decimal: str | None) -> Iterator[Chunk]:
+        """The columns `names`, for a model that was `trained` on those. `decimal` serves where a file shows no mark.
+
+        A row of empty cells is an example only in a file that has no labels.
+        """
         for path in self.paths:
             with self._open(path, names) as (reader, chunks):
-                if match_names([label], reader.names, path):
-                    chunks = self._without_blank_rows(chunks)
-                yield from self._select(reader, chunks, names, path)
+                _check_positions(reader.names, trained, label, path)
+                if (position := match_names([label, *names], reader.names, path).get(label)) is not None:
+                    chunks = self._without_blank_rows(chunks, None if label in names else reader.names[position])
+                yield from self._select(reader, chunks, names, path, decimal)
 
-    def _select(self, reader: Reader, chunks: Iterator[Chunk], names: Sequence[str], path: str) -> Iterator[Chunk]:
+    def _select(
+        self, reader: Reader, chunks: Iterator[Chunk], names: Sequence[str], path: str, fallback: str | None = None
+    ) -> Iterator[Chunk]:
         found = match_names(names, reader.names, path)
         if absent := [name for name in names if name not in found]:
             if not (reader.omits_missing and found):
@@ -75,17 +82,20 @@ class Files:
                 f"{path}: the start of the file has no {quote_all(absent)}; where absent, they count as missing."
             )
         own_names = {name: reader.names[found[name]] if name in found else name for name in names}
-        decimal = self._decimal
+        decimal = self.decimal
         for index, chunk in enumerate(filter(len, chunks)):
             if index == 0:
-                decimal = decimal or chunk.decimal or find_decimal_mark(chunk.columns.values())
+                decimal = decimal or chunk.decimal or find_decimal_mark(chunk.columns.values()) or fallback
             columns = {name: chunk.columns[own] for name, own in own_names.items()}
             yield dataclasses.replace(chunk, columns=columns, decimal=decimal)
 
-    def _without_blank_rows(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    def _without_blank_rows(self, chunks: Iterator[Chunk], label: str | None = None) -> Iterator[Chunk]:
+        """With a `label`, rows are kept for as long as that column is empty: it is then a mere placeholder."""
         skipped, first = 0, ""
         for chunk in chunks:
-            blank = np.ones(len(chunk), bool)
+            if label is not None and not chunk.columns[label].missing[chunk.columns[label].codes].all():
+                label = None
+            blank = np.full(len(chunk), label is None)
             for cells in chunk.columns.values():
                 blank &= cells.missing[cells.codes]
                 if not blank.any():
@@ -134,7 +144,18 @@ class Files:
             yield chunk
 
 
-def _expand(paths: Paths) -> list[str]:
+def _check_positions(names: list[str], trained: Collection[str], label: str, path: str) -> None:
+    """Without headers, a column more or less would shift the others into their neighbours' places."""
+    expected = numbered_names(len(trained))
+    fits = names == expected or [*names, label] == expected
+    if not fits and names == numbered_names(len(names)) and set(trained) == set(expected):
+        raise InvalidArgumentError(
+            f"{path} has no header and {len(names)} columns, but the training file had {len(expected)}. "
+            "Give it the same columns in the same order. To predict, the label's may be empty."
+        )
+
+
+def _expand(paths: Paths, warn: Warn) -> list[str]:
     found = []
     for given in paths if isinstance(paths, list | tuple) else [paths]:
         if not isinstance(given, str | os.PathLike):
@@ -142,16 +163,24 @@ def _expand(paths: Paths) -> list[str]:
                 f"Data is given as the path of a file, or a list of paths, but this is a {type(given).__name__}. "
                 "Save a table as Parquet first."
             )
-        path = Path(given).expanduser()
-        if path.is_dir():  # Spark and its kin leave markers such as _SUCCESS beside the parts
-            parts = sorted(part for part in path.iterdir() if part.is_file() and not part.name.startswith((".", "_")))
-            if not parts:
-                raise InvalidArgumentError(f"{path} is a folder with no files in it.")
-            found += parts
-        elif path.exists():
-            found.append(path)
-        else:
-            raise InvalidArgumentError(f"{path} does not exist.")
+        path = Path(os.path.expanduser(given))  # unlike Path's, it leaves a name such as `~$data.csv` alone
+        try:
+            if not (os.fspath(given) and path.exists()):
+                raise InvalidArgumentError(f"{os.fspath(given) or 'A file with an empty name'} does not exist.")
+            found += _parts(path, warn) if path.is_dir() else [path]
+        except OSError as error:
+            raise InvalidArgumentError(f"{error.filename} cannot be read: {error.strerror}.") from error
     if not found:
         raise InvalidArgumentError("No file was given.")
     return [str(path) for path in found]
+
+
+def _parts(folder: Path, warn: Warn) -> list[Path]:
+    """Spark and its kin leave markers such as _SUCCESS beside the parts, and empty parts too."""
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "_")))
+    parts = [entry for entry in entries if entry.stat().st_size and entry.is_file()]
+    if not parts:
+        raise InvalidArgumentError(f"{folder} has no files with content, and folders inside it are not read.")
+    if skipped := sorted(set(entries) - set(parts)):
+        warn(f"{folder}: skipped the empty files or inner folders {quote_all(entry.name for entry in skipped)}.")
+    return parts

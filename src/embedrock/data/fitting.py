@@ -48,6 +48,9 @@ class ColumnChoices:
             object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
         for text in (*self.numeric, *self.categorical, *self.ignore, *self.multi, *self.multi.values()):
             arguments.instance("Each column's name or separator", text, str, "text")
+        for text in (self.positive or "", *self.multi.values()):
+            if text.encode(errors="replace").decode() != text:
+                raise InvalidArgumentError(f"--positive and --multi take UTF-8 text, which {quote(text)} is not.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +69,9 @@ def fit_encoder(
     """`chunks()` yields the same `rows` rows each time that it is called, which is twice."""
     first = next(iter(chunks()))
     flagged = _flagged_columns(choices, first)
-    label_name = _resolve(choices.label, first, "--label") if choices.label else None
-    label_name = label_name or guess_label_name(list(first.columns), first.path)
+    label_name = _resolve(choices.label, first, "--label") if choices.label is not None else None
+    if label_name is None:
+        label_name = guess_label_name(list(first.columns), first.path)
     share = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(first.columns))) / rows
 
     samples = _draw_samples(chunks(), share)

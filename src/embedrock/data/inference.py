@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from embedrock.data.chunks import ITEM_END, Cells, Warn, quote, to_mask
-from embedrock.data.columns import Column, Kind, split_lists
+from embedrock.data.columns import SCIENTIFIC, Column, Kind, split_lists
 from embedrock.data.layout import CRITEO_NUMBERS
 from embedrock.data.numbers import MOSTLY, guess_numbers
 from embedrock.data.vocabulary import BUCKETS
@@ -14,6 +14,7 @@ from embedrock.data.vocabulary import BUCKETS
 _ID_WORDS = {"id", "ids", "idx", "uid", "key", "code", "zip", "hash", "sku", "user", "item", "userid", "itemid"}
 _MEASURE_WORDS = {"age", "amount", "count", "days", "duration", "num", "price", "score", "seconds", "total", "year"}
 _LIST_SEPARATORS = "|;,^ "
+_PLACEHOLDER = r"(?i)^([?.\p{Pd}]+|n[./]?a\.?|nan|none|null|missing|unknown)$"
 
 # The mean squared difference between the counts of neighbouring integers, in standard deviations and capped at 9.
 # It is about 1 where counts vary smoothly, as those of a measurement do.
@@ -27,10 +28,15 @@ def infer_column(name: str, sample: Cells, warn: Warn) -> Column:
     counts = sample.counts() * ~sample.missing
     numbers = guess_numbers(sample.values)
     is_number = ~np.isnan(numbers)
+    if is_number.sum() > BUCKETS:  # however many rows say `?`, it stands for a number that is missing
+        counts = counts * ~to_mask(pc.match_substring_regex(sample.values, _PLACEHOLDER))
     filled, numeric = counts.sum(), counts[is_number].sum()
     words = np.count_nonzero(counts[~is_number])
     if numeric and filled - numeric <= max(1, (1 - MOSTLY) * filled) and words < is_number.sum():
-        return column(*_type_numbers(name, sample, numbers, counts * is_number))
+        kind, reason = _type_numbers(name, sample, numbers, counts * is_number)
+        if kind == "integer id" and len(sample.values) < MOSTLY * filled:  # one id a row is ignored anyway
+            _warn_of_rounded_ids(name, sample, numbers, warn)
+        return column(kind, reason)
     if separator := _find_list_separator(sample, counts):
         return column("list", f"items joined by {separator!r}", separator)
     if 2 * numeric > filled and is_number.sum() > max(BUCKETS, 2 * words) and not _words(name) & _ID_WORDS:
@@ -39,6 +45,16 @@ def infer_column(name: str, sample: Cells, warn: Warn) -> Column:
             f"Pass --numeric {quote(name)} to count the words as missing."
         )
     return column("category", "text")
+
+
+def _warn_of_rounded_ids(name: str, sample: Cells, numbers: np.ndarray, warn: Warn) -> None:
+    """A float keeps 53 bits of an id, and Excel, which writes a capital E, keeps six digits."""
+    lossy = (np.abs(numbers) >= 2**53) | to_mask(pc.match_substring(sample.values, "E"))
+    if (rounded := lossy & to_mask(pc.match_substring_regex(sample.values, SCIENTIFIC))).any():
+        warn(
+            f"Column {quote(name)} has ids such as {quote(sample.values[int(rounded.argmax())].as_py())}, which were "
+            "rounded when the file was written, so different ids may have become one. Save them as text or integers."
+        )
 
 
 def _words(name: str) -> set[str]:
@@ -50,13 +66,13 @@ def _type_numbers(name: str, sample: Cells, numbers: np.ndarray, counts: np.ndar
     values, positions = np.unique(numbers[present], return_inverse=True)
     if np.any(values != np.rint(values)):
         return "number", "has fractions"
+    if np.abs(values).max() >= 2**53:
+        return "integer id", "too long for a number"
     words = _words(name)
     if name.upper() in CRITEO_NUMBERS or (words & _MEASURE_WORDS and not name.lower().endswith("id")):
         return "number", "named like a measurement"
     if words & _ID_WORDS:
         return "integer id", "named like an id"
-    if np.abs(values).max() >= 2**53:
-        return "integer id", "too long for a number"
     if to_mask(pc.match_substring_regex(sample.values, r"^0\d+$"))[present].any():
         return "integer id", "has leading zeros"
     if len(values) <= BUCKETS:

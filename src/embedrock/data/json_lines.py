@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedrock.data.chunks import ITEM_END, Cells, Chunk, Warn, fold, quote_all
+from embedrock.data.chunks import ITEM_END, Cells, Chunk, Warn, match_names, quote_all
 from embedrock.data.text import Block, check_width
 from embedrock.errors import InvalidArgumentError
 
@@ -28,8 +28,8 @@ class JsonLinesReader:
         self._parsed = itertools.chain([(rows, places)], map(self._parse, rest))
         self.names = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
         check_width(len(self.names), path)
-        present = set(map(fold, self.names))
-        self._later = [name for name in expected if fold(name) not in present]
+        present = match_names(expected, self.names, path)
+        self._later = [name for name in expected if name not in present]
 
     def chunks(self) -> Iterator[Chunk]:
         names = self.names + self._later

@@ -39,6 +39,10 @@ class Label:
             raise InvalidArgumentError(f"{found}, and every row needs a label. Fill it in, or remove the row.")
         if found := chunk.find(self.name, np.isnan(values)):
             raise InvalidArgumentError(f"{found}, but the label must be {expected}")
+        if self.task == "binary" and self.positive is None:
+            numbers = guess_numbers(cells.values)
+            if chunk.find(self.name, numbers == 0) and (found := chunk.find(self.name, numbers == -1)):
+                raise InvalidArgumentError(f"{found}, and other rows have 0. A binary label is 0/1 or -1/1.")
         return values.astype(np.float32).take(cells.codes)
 
 

@@ -1,6 +1,7 @@
 """Works out from the first lines of a delimited file how its fields are separated and where its header is."""
 
 import csv
+import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -26,7 +27,7 @@ class Layout:
     width: int  # fields in a row: more than `names` if rows end with a separator
     title_lines: int  # lines of text above the header
     body_start: int  # lines before the first row of data
-    has_header: bool
+    header: list[str]  # as it was written; empty if there is none
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,10 @@ def find_layout(data: bytes, path: str, expected: Collection[str]) -> Layout:
         used = max(_used_width(record) for record in records if len(record.fields) == width)
         full = (r for r in records if len(r.fields) >= used and 2 * r.filled > used and not _is_comment(r, records))
         header = next(full, records[0])
-        if _is_data(header, [record for record in records if record.start > header.start]):
-            # Only a line of words is a title here: a short first row must fail as any other would.
-            first = next(r for r in records if r is header or any(_NUMBER.fullmatch(f) for f in r.fields[:1]))
-            names = _default_names([record for record in records if len(record.fields) == width], width)
-            return Layout(separator, names, width, records.index(first), first.start, has_header=False)
+        if _criteo_names([header]) or _is_data(header, [r for r in records if r.start > header.start]):
+            titles = list(itertools.takewhile(lambda r: r is not header and _is_title(r, width), records))
+            names = _criteo_names([r for r in records if len(r.fields) == width]) or numbered_names(width)
+            return Layout(separator, names, width, len(titles), titles[-1].end if titles else bool(declared), [])
 
     if header.fields[-1].endswith("\n") and header.end == len(lines):
         raise InvalidArgumentError(f"{path}, line {header.start + 1}: a quote opens and never closes.")
@@ -85,7 +85,7 @@ def find_layout(data: bytes, path: str, expected: Collection[str]) -> Layout:
     for name, count in Counter(names).items():
         if count > 1:
             raise InvalidArgumentError(f"{path}, line {header.start + 1}: {count} columns are named {quote(name)}.")
-    return Layout(separator, names, max(width, len(names)), records.index(header), header.end, has_header=True)
+    return Layout(separator, names, max(width, len(names)), records.index(header), header.end, fields)
 
 
 def _first_lines(data: bytes) -> list[str]:
@@ -130,8 +130,17 @@ def _used_width(record: Record) -> int:
 
 def _find_named(records: list[Record], expected: Collection[str]) -> Record | None:
     names = set(map(fold, expected))
-    matches = (r for r in records if 2 * len(names.intersection(map(fold, r.fields[:20_000]))) > len(names))
-    return next(matches, None) if names else None
+    if not names:
+        return None
+    matches = [r for r in records if 2 * len(names.intersection(map(fold, r.fields[:20_000]))) > len(names)]
+    fullest = max((record.filled for record in matches), default=0)
+    return next((record for record in matches if 2 * record.filled > fullest), None)  # a title may name the label too
+
+
+def _is_title(record: Record, width: int) -> bool:
+    """Whether a line above a table without a header is not one of its rows, however sparse or short that may be."""
+    first, *rest = (field.strip() for field in record.fields)
+    return first.startswith("#") or not (_NUMBER.fullmatch(first) or (len(record.fields) == width and any(rest)))
 
 
 def _is_comment(record: Record, records: list[Record]) -> bool:
@@ -163,14 +172,20 @@ def _all_numbers(column: Iterable[str]) -> bool:
     return bool(matches) and all(matches)
 
 
-def _default_names(records: list[Record], width: int) -> list[str]:
-    """Criteo's names if the rows have its layout, with or without the label; else `column1`, `column2`, ..."""
-    criteo = ["label", *CRITEO_NUMBERS, *CRITEO_CATEGORIES]
-    if width == len(criteo) + 1 and not any(record.fields[-1].strip() for record in records):
-        width -= 1  # every row ends with a separator
-    if width in (len(criteo), len(criteo) - 1):
-        cells = [field.strip() for record in records for field in record.fields[width - len(CRITEO_CATEGORIES) : width]]
-        hashed = sum(bool(re.fullmatch("[0-9a-f]{8}", cell)) for cell in cells)
-        if 2 * hashed > sum(map(bool, cells)):
-            return criteo[-width:]
+def _criteo_names(rows: list[Record]) -> list[str] | None:
+    """Criteo's names if equally wide rows have its layout, with or without the label and a last separator."""
+
+    def are_hashes(start: int, stop: int) -> bool:
+        cells = [field.strip() for row in rows for field in row.fields[start:stop] if field.strip()]
+        return 2 * sum(bool(re.fullmatch("[0-9a-f]{8}", cell)) for cell in cells) > len(cells)
+
+    for names in (["label", *CRITEO_NUMBERS, *CRITEO_CATEGORIES], [*CRITEO_NUMBERS, *CRITEO_CATEGORIES]):
+        end, start = len(names), len(names) - len(CRITEO_CATEGORIES)
+        fits = all(len(row.fields) in (end, end + 1) and _used_width(row) <= end for row in rows)
+        if fits and are_hashes(start, end) and not are_hashes(start - 1, start):
+            return names
+    return None
+
+
+def numbered_names(width: int) -> list[str]:
     return [f"column{position}" for position in range(1, width + 1)]

@@ -12,6 +12,9 @@ from embedrock.errors import InvalidArgumentError
 MOSTLY = 0.95
 """A column is numeric if this share of its filled cells are numbers; the rest are stray words."""
 
+ASK = "ask"
+"""In place of a decimal mark: the training rows had commas, so even `1.234` is ambiguous in a file that shows none."""
+
 _LETTER = "[a-df-zA-DF-Z]"
 _DECORATION = r"^[$€£¥]\s*|\s*[%$€£¥]$"
 _ACCOUNTING_MINUS = r"^\((.*)\)$|^(.*)-$"
@@ -62,7 +65,7 @@ def guess_numbers(values: pa.StringArray) -> np.ndarray:
 def read_numbers(chunk: Chunk, name: str) -> np.ndarray:
     """Each of a column's `values` as a float64, or NaN. The column, or else its file, must settle what `1,234` is."""
     values = chunk.columns[name].values
-    if chunk.decimal != "," or not to_mask(pc.match_substring(values, ".")).any():
+    if chunk.decimal not in (",", ASK) or not to_mask(pc.match_substring(values, ".")).any():
         try:
             return _cast(values)
         except pa.ArrowInvalid:
@@ -70,12 +73,12 @@ def read_numbers(chunk: Chunk, name: str) -> np.ndarray:
     point, comma = _readings(values)
     shown = _marks_shown(point, comma)
     mark = shown.pop() if len(shown) == 1 else chunk.decimal
-    if mark is None:
-        either_way = ~np.isnan(point) & ~np.isnan(comma) & to_mask(pc.match_substring(values, ","))
-        if found := chunk.find(name, either_way):
+    if mark in (None, ASK):
+        doubtful = to_mask(pc.match_substring_regex(values, "[.,]" if mark else ","))
+        if found := chunk.find(name, doubtful & ~np.isnan(point) & ~np.isnan(comma)):
             raise InvalidArgumentError(
-                f"{found}, where the comma could be a decimal mark or group thousands. "
-                "Pass --decimal , for the first, or --decimal . for the second."
+                f"{found}, where the mark could start decimals or group thousands. "
+                "Pass --decimal , or --decimal . to name the one that starts decimals."
             )
     preferred, other = (comma, point) if mark == "," else (point, comma)
     return np.where(np.isnan(preferred), other, preferred)

@@ -1,5 +1,6 @@
 """Reads Parquet. Values become their shortest exact text, so a table gives the same model in any format."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
@@ -10,6 +11,7 @@ import pyarrow.parquet
 
 from embedrock.data.chunks import ITEM_END, Cells, Chunk, Warn, quote
 from embedrock.data.text import check_width
+from embedrock.errors import InvalidArgumentError
 
 MAGIC = b"PAR1"
 _CHUNK_CELLS = 1 << 20
@@ -25,6 +27,9 @@ class ParquetReader:
         self._file = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         schema = _flatten(self._file.schema_arrow.empty_table()).schema
         check_width(len(schema), path)
+        for name, count in Counter(schema.names).items():
+            if count > 1:
+                raise InvalidArgumentError(f"{path}: {count} columns are named {quote(name)}.")
         self.names = []
         for field in schema:
             if _is_readable(field.type):
@@ -65,4 +70,12 @@ def _to_text(array: pa.Array) -> pa.StringArray:
     try:
         return pc.cast(array, pa.string())
     except pa.ArrowInvalid:  # raw bytes, such as a UUID
-        return pa.array([value and value.hex() for value in array.to_pylist()], pa.string())
+        return pa.array([value and _decode(value) for value in array.to_pylist()], pa.string())
+
+
+def _decode(value: bytes) -> str:
+    """Value by value, so that a value's text does not depend on the rows around it."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.hex()

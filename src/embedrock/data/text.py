@@ -24,7 +24,7 @@ READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d1AY&" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 _NOT_TEXT = {
@@ -133,7 +133,7 @@ class _NarrowDecoder:
         if self._encoding is None:
             position = len(data) - len(data.lstrip(bytes(range(128))))
             first = data[position : position + 4].decode(errors="replace")[0]
-            self._encoding = "cp1252" if first == "\ufffd" and data[position] != 0xEF else "utf-8"
+            self._encoding = "utf-8" if data.startswith(first.encode(), position) else "cp1252"
             if self._encoding == "cp1252":
                 self._warn(f"{where(position)}: this is not UTF-8, so the file is read as Windows-1252.")
         try:
