@@ -11,6 +11,13 @@ import embedrock as er
 from embedrock.cli import main
 
 COMMAND = [sys.executable, "-m", "embedrock"]
+# A job in the background ignores SIGINT, and so would its children.
+AT_A_TERMINAL = [
+    sys.executable,
+    "-c",
+    "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    "runpy.run_module('embedrock', run_name='__main__')",
+]
 
 
 @pytest.fixture
@@ -80,6 +87,8 @@ def test_every_flag_reaches_the_run(run):
         ("train absent.csv", "absent.csv does not exist"),
         ("train train.csv --test broken.csv", "broken.csv, line 202"),
         ("train train.csv --test test.csv broken.csv", "broken.csv would be trained on"),
+        ("train train.csv --label=", "has no column ''"),
+        ("train train.csv --positive \udcff", "UTF-8"),
         ("train train.csv --layers wide", "--layers"),
         ("train train.csv --epochs many", "--epochs"),
         ("train train.csv --device tpu", "device"),
@@ -95,6 +104,16 @@ def test_bad_input_exits_with_2_and_one_message(run, arguments, message):
     out, err = run(*arguments.split(), status=2)
     assert out == ""
     assert message in err
+
+
+def test_names_may_come_one_on_each_line(run):
+    out, _ = run("train", "train.csv", "--ignore", "city\ntags", "--model", "lr", "--epochs", 1, "--json")
+    assert [column["kind"] for column in json.loads(out)["columns"][2:]] == ["ignored", "ignored"]
+
+
+def test_measuring_on_a_training_file_is_warned_of(run):
+    _, err = run("train", "train.csv", "test.csv", "--test", "./test.csv", "--model", "lr", "--epochs", 1)
+    assert "test.csv is also a training file" in err
 
 
 def test_text_from_a_file_stays_text_in_the_terminal(run, tmp_path):
@@ -128,10 +147,13 @@ def test_the_demo_says_it_is_generated_and_shows_the_best_possible(run):
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
 def test_a_run_that_is_stopped_resumes(run, tmp_path, how, status):
     arguments = ["train", "train.csv", "--model", "lr", "--patience", "1000000", "--out", str(tmp_path)]
-    with subprocess.Popen([*COMMAND, *arguments, "--epochs", "1000000"], stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if line.startswith("epoch  3"))
-        process.send_signal(how)
-        assert "Traceback" not in process.stderr.read()
+    with subprocess.Popen([*AT_A_TERMINAL, *arguments, "--epochs", "1000000"], stderr=subprocess.PIPE) as process:
+        try:
+            next(line for line in process.stderr if line.startswith(b"epoch  3"))
+            process.send_signal(how)
+            assert b"Traceback" not in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
     assert process.returncode == status
     out, err = run(*arguments, "--resume", "--epochs", 3, "--json")
     assert json.loads(out)["epochs"] >= 3

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from click_logs import write
 
 import embedrock as er
 from embedrock.models import training
@@ -58,6 +59,29 @@ def test_resuming_with_other_rows_or_settings_is_refused_and_loses_nothing(log, 
         er.train(log["train"], out=tmp_path, resume=True, dim=8)
     with pytest.warns(UserWarning, match="has not finished"):
         assert len(er.Model.load(tmp_path).predict(log["test"])) == 400
+
+
+def test_resuming_needs_the_same_validation_rows_and_remembers_the_decimal_mark(tmp_path):
+    rows, others = (write(tmp_path / name, "label;x\n" + "0;1,234\n1;7\n" * n) for name, n in (("a", 10), ("b", 5)))
+    options = {"out": tmp_path / "model", "model": "lr", "resume": True}
+    er.train(rows, valid=others, decimal=",", epochs=1, **options | {"resume": False})
+    with pytest.raises(er.InvalidArgumentError, match="validation rows"):
+        er.train(rows, valid=write(tmp_path / "c", "label;x\n0;7\n"), **options)
+    assert er.train(rows, valid=others, epochs=2, **options).results["epochs"] == 2
+    assert len(er.Model.load(tmp_path / "model").predict(rows)) == 20
+
+
+def test_an_unfinished_run_outlives_a_fresh_start_until_that_saves(log, tmp_path, uninterrupted):
+    interrupt(log, tmp_path, "epoch 3", 0.5)
+    with pytest.warns(UserWarning, match="Starting afresh"):
+        interrupt(log, tmp_path, "epoch 1", 0.5, checkpoint_every=300, dim=2)
+    resumed = er.train(log["train"], out=tmp_path, resume=True)
+    assert resumed.results["history"] == uninterrupted.results["history"]
+
+    interrupt(log, tmp_path, "epoch 3", 0.5)
+    with pytest.warns(UserWarning, match="Starting afresh"):
+        interrupt(log, tmp_path, "epoch 1", 0.5, model="lr")
+    assert er.train(log["train"], out=tmp_path, resume=True, epochs=1).results["model"] == "lr"
 
 
 def test_resuming_nothing_starts_afresh_and_says_so(log, tmp_path):

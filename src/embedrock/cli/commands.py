@@ -39,7 +39,7 @@ Data = Annotated[list[str], typer.Argument(metavar="FILE", help="CSV, TSV, Parqu
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A folder that --out wrote.")]
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="Save the model and an HTML report here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")]
-Device = Annotated[str, typer.Option(help="cpu, or reference for the slow NumPy back end.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda, or reference for the slow NumPy back end.")]
 Decimal = Annotated[str | None, _column_flag("The decimal mark, where a file leaves it open.", "MARK")]
 
 
@@ -211,7 +211,8 @@ def _finish(results: dict[str, Any], out: str | None, as_json: bool) -> None:
 
 def _names(values: Iterable[str] | None) -> list[str] | None:
     """A name that holds a comma is quoted, as in CSV."""
-    names = [name.strip() for row in csv.reader(values or (), skipinitialspace=True) for name in row]
+    lines = (line for value in values or () for line in value.splitlines())
+    names = [name.strip() for row in csv.reader(lines, skipinitialspace=True) for name in row]
     return list(filter(None, names)) or None
 
 

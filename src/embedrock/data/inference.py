@@ -12,6 +12,7 @@ from embedrock.data.numbers import MOSTLY, guess_numbers
 from embedrock.data.vocabulary import BUCKETS
 
 _ID_WORDS = {"id", "ids", "idx", "uid", "key", "code", "zip", "hash", "sku", "user", "item", "userid", "itemid"}
+_CODE_ENDINGS = {"id", "uid", "userid", "itemid", "code", "ip", "sku", "version", "zip"}  # even `1.10` is no number
 _MEASURE_WORDS = {"age", "amount", "count", "days", "duration", "num", "price", "score", "seconds", "total", "year"}
 _LIST_SEPARATORS = "|;,^ "
 _PLACEHOLDER = r"(?i)^([?.\p{Pd}]+|n[./]?a\.?|nan|none|null|missing|unknown)$"
@@ -39,7 +40,7 @@ def infer_column(name: str, sample: Cells, warn: Warn) -> Column:
         return column(kind, reason)
     if separator := _find_list_separator(sample, counts):
         return column("list", f"items joined by {separator!r}", separator)
-    if 2 * numeric > filled and is_number.sum() > max(BUCKETS, 2 * words) and not _words(name) & _ID_WORDS:
+    if 2 * numeric > filled and is_number.sum() > max(BUCKETS, 2 * words) and _ID_WORDS.isdisjoint(_words(name)):
         warn(
             f"Column {quote(name)} is {numeric / filled:.0%} numbers and otherwise words, so it is read as a category. "
             f"Pass --numeric {quote(name)} to count the words as missing."
@@ -57,21 +58,22 @@ def _warn_of_rounded_ids(name: str, sample: Cells, numbers: np.ndarray, warn: Wa
         )
 
 
-def _words(name: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def _type_numbers(name: str, sample: Cells, numbers: np.ndarray, counts: np.ndarray) -> tuple[Kind, str]:
     present = counts > 0
     values, positions = np.unique(numbers[present], return_inverse=True)
     if np.any(values != np.rint(values)):
-        return "number", "has fractions"
+        is_code = _CODE_ENDINGS.intersection(_words(name)[-1:])
+        return ("category", "named like a code") if is_code else ("number", "has fractions")
     if np.abs(values).max() >= 2**53:
         return "integer id", "too long for a number"
-    words = _words(name)
+    words = set(_words(name))
     if name.upper() in CRITEO_NUMBERS or (words & _MEASURE_WORDS and not name.lower().endswith("id")):
         return "number", "named like a measurement"
-    if words & _ID_WORDS:
+    if words & _ID_WORDS or "ip" in _words(name)[-1:]:
         return "integer id", "named like an id"
     if to_mask(pc.match_substring_regex(sample.values, r"^0\d+$"))[present].any():
         return "integer id", "has leading zeros"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -84,11 +85,17 @@ class _Run:
         self._source = run_folder.newest() if job.resume else None
         if job.resume and self._source is None:
             self._warn(f"{run_folder.path} holds no run to resume, so training starts from the beginning.")
+        self._must_discard = self._source is None  # whatever an earlier run left unfinished
+        self._decimal = job.decimal
         self._choices, settings = self._read_options()
 
         # Every file is read before any training, so that a fault in one costs seconds and not hours.
         self._files = files = self._open(job.files)
         valid, test = (None if paths is None else self._open(paths) for paths in (job.valid, job.test))
+        trained_on = set(map(os.path.realpath, files.paths))
+        for path in (path for held in (valid, test) if held for path in held.paths):
+            if os.path.realpath(path) in trained_on:
+                self._warn(f"{path} is also a training file, so what is measured on it is too good.")
         advance = functools.partial(listener.progress, "encoding")
         self._dataset = prepare(files, valid, self._choices, seed=settings.seed, warn=self._warn, advance=advance)
         self._test = None if test is None else spool_labelled(test, self._dataset.encoder, self._warn)
@@ -132,20 +139,18 @@ class _Run:
 
     def _start(self) -> tuple[Learner, Progress]:
         learner = self._ranks.new_learner(self._dataset, self._settings, self._job.device)
-        if not self._ranks.is_first:
-            return learner, Progress()
-        if self._folder.newest() not in (None, self._folder.path):
+        if self._ranks.is_first and self._folder.newest() not in (None, self._folder.path):
             self._warn(
-                f"Starting afresh in {self._folder.path}, where --resume would have continued an unfinished run."
+                f"Starting afresh in {self._folder.path}, where --resume would have continued an unfinished run. "
+                "That run is kept until this one's first checkpoint."
             )
-        self._folder.discard_unfinished()
         return learner, Progress()
 
     def _resume(self, source: Path) -> tuple[Learner, Progress]:
         stored = folder.read_run(source)
         if stored["fingerprint"] != self._dataset.fingerprint:
             raise InvalidArgumentError(
-                f"--resume: these are not the training rows of the run in {self._folder.path}. "
+                f"--resume: these are not the training rows and validation rows of the run in {self._folder.path}. "
                 "Give the same files and --valid, or leave --resume out to train afresh."
             )
         learner, progress = self._load(source), Progress(**stored["progress"])
@@ -159,7 +164,10 @@ class _Run:
         if self._source is None:
             return _split_options(given)
         with checkpoint.reading(self._source) as reader:
-            stored = read_section(reader)["settings"] | reader.section(folder.RUN_SECTION)["choices"]
+            model = read_section(reader)
+            stored = model["settings"] | reader.section(folder.RUN_SECTION)["choices"]
+        if self._decimal is None and model.get("decimal") in (".", ","):
+            self._decimal = model["decimal"]
         before, after = _split_options(stored), _split_options(stored | given)
         for old, new in zip(before, after, strict=True):
             for name, value in vars(old).items():
@@ -195,6 +203,11 @@ class _Run:
         }
 
     def _save(self, path: Path, learner: Learner, progress: Progress, **more: Any) -> None:
+        if self._must_discard:  # no sooner, so that a forgotten --resume can still be put right with Ctrl-C
+            with self._ranks.together():
+                if self._ranks.is_first:
+                    self._folder.discard_unfinished()
+            self._must_discard = False
         parts = {"progress": dataclasses.asdict(progress), "choices": dataclasses.asdict(self._choices)}
         self._ranks.save(path, learner, {"fingerprint": self._dataset.fingerprint, **parts, **more})
 
@@ -205,7 +218,7 @@ class _Run:
 
     def _open(self, paths: Paths) -> Files:
         advance = functools.partial(self._listener.progress, "reading")
-        return Files(paths, warn=self._warn, decimal=self._job.decimal, advance=advance)
+        return Files(paths, warn=self._warn, decimal=self._decimal, advance=advance)
 
     def _warn(self, message: str) -> None:
         self._warnings.append(message)
