@@ -62,6 +62,17 @@ def test_a_new_category_a_blank_and_reordered_columns_each_get_a_prediction(tmp_
     assert 0 < a < min(c, blank) <= max(c, blank) < b < 1
 
 
+def test_an_auc_near_chance_suggests_the_flag_that_finds_interactions(tmp_path):
+    pairs = np.random.default_rng(0).integers(10, size=(2, 3000)).T
+    path = write(tmp_path / "train", [{"label": (a + b) % 2, "a": f"a{a}", "b": f"b{b}"} for a, b in pairs])
+    valid = write(tmp_path / "valid", [{"label": label, "a": "a0", "b": "b0"} for label in (0, 1)])
+    with pytest.warns(UserWarning, match="0.500 is close to chance.*try --l2 0"):
+        er.train(path, valid=valid, model="fm", epochs=1)
+    results = er.train(path, model="fm", l2=0, table_rate=0.01, epochs=4).results
+    assert results["valid"]["auc"] > 0.95
+    assert results["warnings"] == []
+
+
 def test_a_numeric_label_is_learned_in_its_own_unit(tmp_path):
     rows = [row | {"amount": str(5e6 + 1e5 * int(row["user_id"]))} for row in make_rows(1000)]
     path = write(tmp_path / "train", rows)

@@ -25,6 +25,7 @@ from embedrock.models.ranks import Ranks
 from embedrock.models.settings import Settings, flag
 
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience")
+_NEAR_CHANCE = 0.55  # an AUC
 _COLUMN_OPTIONS = {field.name for field in dataclasses.fields(ColumnChoices)}
 OPTIONS = _COLUMN_OPTIONS | {field.name for field in dataclasses.fields(Settings)}
 
@@ -107,6 +108,7 @@ class _Run:
         self._ranks.check_same("rows", [self._dataset.fingerprint, sum(map(len, self._test or ()))])
         self._ranks.check_same("options", repr((self._settings, self._choices, self._job.out is None, self._source)))
         learner, progress = self._train()
+        self._warn_if_nothing_was_learned(progress)
         scored = learner.score(self._dataset.valid if self._test is None else self._test)
         results = self._results(learner, progress, None if self._test is None else scored.metrics())
         if self._job.out is not None:
@@ -136,6 +138,15 @@ class _Run:
             del learner  # two sets of tables may not fit in memory
             learner = self._load(self._folder.best)
         return learner, progress
+
+    def _warn_if_nothing_was_learned(self, progress: Progress) -> None:
+        """The penalty holds vectors at zero where no column predicts anything on its own."""
+        auc, settings = progress.history[progress.best_epoch - 1]["valid"].get("auc"), self._settings
+        if auc is not None and auc < _NEAR_CHANCE and settings.l2 and settings.model != "lr":
+            self._warn(
+                f"A validation AUC of {auc:.3f} is close to chance. If the label depends only on combinations of "
+                f"columns, --l2 {settings.l2:g} may be too strong: try --l2 0."
+            )
 
     def _start(self) -> tuple[Learner, Progress]:
         learner = self._ranks.new_learner(self._dataset, self._settings, self._job.device)
