@@ -121,6 +121,31 @@ def test_a_bag_over_two_shards_is_divided_once(combiner, weights, divisor):
     np.testing.assert_allclose(moved[[0, 1, 7], 0], np.divide(weights, divisor), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("combiner", "weights", "shares"),
+    [
+        ("mean", [0.1, 0.2, -0.3], [0, 0, 0]),  # zero in float32, but not in float64
+        ("mean", [2.0**-140, 2.0**-140, 0], [0.5, 0.5, 0]),
+        ("sqrtn", [1e-30, 0, 0], [0, 0, 0]),
+    ],
+)
+def test_weights_that_cancel_or_underflow_act_as_in_one_process(combiner, weights, shares):
+    def step(engine, batch):
+        engine.load("t", {"parameters": counting_rows()})
+        found = engine.lookup(batch)["x"]
+        engine.apply_gradients(batch, {"x": np.ones_like(found)})
+        return found, {"t": engine.retrieve("t")}
+
+    features, bag = one_table(combiner=combiner), ragged([0, 1, 7], weights=weights)
+    alone = step(er.Embedding(features), {"x": bag})
+    (found, _), states = zip(
+        *on_ranks(2, lambda x: step(ShardedEmbedding(features, x), {"x": ragged() if x.rank else bag})), strict=True
+    )
+    for activations, state in [alone, (found, joined(states))]:
+        assert activations[0, 0] == np.dot(shares, [1, 2, 8])
+        assert (counting_rows() - state["t"]["parameters"])[[0, 1, 7], 0].tolist() == shares
+
+
 class Counting:
     def __init__(self, exchange):
         self.rank, self.size, self.calls, self._exchange = exchange.rank, exchange.size, 0, exchange

@@ -227,6 +227,8 @@ class ShardedEmbedding:
                 self.placement[name],
                 table.number,
                 table.config.dtype,
+                table.config.combiner,
+                type(table.config.optimizer).__name__,
                 repr(table.config.keys),
             ]
             for name, table in self.local._tables.items()

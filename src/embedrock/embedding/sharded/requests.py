@@ -55,7 +55,7 @@ class _Band:
             self.cells_per_example += (span.columns.stop - span.columns.start) // dim
         self.width = self.cells_per_example * dim
         self.scales = np.ones(size * self.cells_per_example, float32)
-        """For each cell, one over the combiner's divisor, or 0 where that is 0."""
+        """For each cell, one over the combiner's divisor unless the weights carry it, or 0 where that is 0."""
 
     def columns(self) -> Iterator[tuple[slice, slice]]:
         """Each feature's columns among all activations, and within the band."""
@@ -161,7 +161,7 @@ class Request:
             ids, cells = ids[fits], (cells + places)[fits]
         elif table.combiner != "sum" and (bags.offsets is not None or weights is not None):
             own_cells = slice(band.first_cells[name], None, band.cells_per_example)
-            band.scales[own_cells] = _scales(table.combiner, examples, weights, self.size)
+            band.scales[own_cells], weights = _normalized(table.combiner, examples, weights, self.size)
 
         (first_rank, run), tables = directory.runs[table.name], len(directory.positions)
         destination = first_rank * tables + directory.positions[table.name]
@@ -241,6 +241,14 @@ def _unpack(bags: Bags, position: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
 
 
 @np.errstate(all="ignore")
-def _scales(combiner: str, examples: np.ndarray, weights: np.ndarray | None, size: int) -> np.ndarray:
-    totals = np.bincount(examples, weights if weights is None or combiner == "mean" else weights * weights, size)
-    return np.where(totals == 0, 0, 1 / (totals if combiner == "mean" else np.sqrt(totals))).astype(float32)
+def _normalized(
+    combiner: str, examples: np.ndarray, weights: np.ndarray | None, size: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each bag's scale, and the weights to send. They are divided here: one over a tiny total would overflow."""
+    if weights is None:
+        counts = np.bincount(examples, minlength=size)
+        return np.where(counts == 0, 0, 1 / (counts if combiner == "mean" else np.sqrt(counts))), None
+    totals = np.zeros(size, float32)  # added as the back ends do, so that the same bags come to zero
+    np.add.at(totals, examples, weights if combiner == "mean" else weights * weights)
+    divisors = np.where(totals == 0, 1, totals if combiner == "mean" else np.sqrt(totals))
+    return totals != 0, weights / divisors.take(examples)
