@@ -155,3 +155,29 @@ def lose_rank_1(how):
     if dist.get_rank() == 1:
         os.kill(os.getpid(), getattr(signal, how))
     tables({"target": torch.tensor([100])})
+
+
+def misuses():
+    """Each would lose training or hang, on all ranks alike. The run goes on after them."""
+    trainer, unsharded = Trainer(), embedrock.torch.Embedding(FEATURES)
+    batch = {"target": torch.tensor([1])}
+    with pytest.warns(UserWarning, match="drift apart"):
+        unsharded(batch)
+    with pytest.raises(er.InvalidArgumentError, match="drift apart"):
+        nn.parallel.DistributedDataParallel(unsharded)(batch)
+    with pytest.warns(UserWarning, match="only this rank's rows"):
+        trainer.tables.state_dict()
+
+    joinables = [trainer.tables, trainer.top, trainer.sparse]
+    for extra in (lambda: trainer.loss(1), lambda: nn.utils.clip_grad_norm_(trainer.tables.parameters(), 1)):
+        with Join(joinables):
+            trainer.loss(1).backward()
+            with pytest.raises(er.InvalidArgumentError, match="one forward"):
+                extra()
+    trainer.top.zero_grad()
+    trainer.tables.zero_grad()
+    with Join(joinables, throw_on_early_termination=True):
+        for _ in range(2):
+            (trainer.loss(0) / 2).backward()
+        trainer.step()
+    return trainer.state()

@@ -44,11 +44,12 @@ def test_ranks_with_unequal_amounts_of_data_finish_under_join():
     assert_same_model(in_processes(3, rank_programs.uneven_data, batches), rank_programs.uneven_data(batches))
 
 
-def test_a_bad_id_on_one_rank_raises_on_both_and_training_goes_on():
+@pytest.mark.parametrize("program", [rank_programs.bad_id, rank_programs.misuses])
+def test_a_mistake_raises_on_both_ranks_and_training_goes_on(program):
     alone = Trainer()
     alone.loss(0).backward()
     alone.step()
-    assert_same_model(in_processes(2, rank_programs.bad_id), alone.state())
+    assert_same_model(in_processes(2, program), alone.state())
 
 
 @pytest.mark.parametrize(("how", "timeout"), [("SIGKILL", 600), ("SIGSTOP", 5)])

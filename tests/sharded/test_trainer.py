@@ -14,12 +14,14 @@ import numpy as np
 import pytest
 from click_logs import make_rows, write
 from ranks import on_ranks, outcomes
+from torch.distributed import HashStore
 
 import embedrock as er
 from embedrock import checkpoint
 from embedrock.models.listener import Listener
 from embedrock.models.sharded import ManyRanks
 from embedrock.models.training import Job, run
+from embedrock.torch.distributed import name_attempt
 
 OPTIONS = {"multi": {"tags": "|"}, "layers": [8], "dim": 4, "dropout": 0.0, "batch_size": 64}
 
@@ -72,25 +74,44 @@ def children(pid):
     return found
 
 
-def test_torchrun_restarts_after_a_kill_and_finishes_the_run(data, tmp_path):
+def test_each_attempt_gets_a_name_of_its_own_from_a_store_that_is_kept():
+    store = HashStore()
+
+    def meet(exchange):
+        time.sleep(0.02 * exchange.rank)  # so that rank 0 first finds what the last attempt left
+        return name_attempt(store, exchange.rank, exchange.size, 60)
+
+    (first,), (second,) = (set(on_ranks(3, meet)) for _ in range(2))
+    assert first != second
+    with pytest.raises(RuntimeError, match="rank 1 has not come"):
+        name_attempt(store, 0, 3, 0.02)
+
+
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_torchrun_restarts_after_a_kill_and_finishes_the_run(nodes, data, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    out = tmp_path / "out"
-    launcher = f"--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {port}"
+    out, paths = tmp_path / "out", [tmp_path / "stdout", tmp_path / "stderr"]
+    launcher = f"--nnodes {nodes} --nproc-per-node {2 // nodes} --max-restarts 1 --local-addr 127.0.0.1"
+    launcher += f" --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port}"
     flags = "--multi tags=| --layers 8 --dim 4 --dropout 0 --batch-size 64 --epochs 8 --patience 8 --resume --json"
     files = data[0], "--valid", data[1], "--test", data[1], "--out", out
     command = [sys.executable, "-m", "torch.distributed.run", *launcher.split(), "-m", "embedrock", "train", *files]
-    environment, pipes = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([*command, *flags.split()], env=environment, text=True, **pipes) as torchrun:
-        try:
-            while torchrun.poll() is None and not checkpoint.exists(out / "unfinished" / "best"):
-                time.sleep(0.005)
-            for rank in children(torchrun.pid)[-1:]:
-                os.kill(rank, signal.SIGKILL)
-            output, errors = torchrun.communicate(timeout=300)
-        finally:
+    with paths[0].open("a") as stdout, paths[1].open("a") as stderr:
+        options = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, "stdout": stdout, "stderr": stderr}
+        launchers = [subprocess.Popen([*command, *flags.split()], **options) for _ in range(nodes)]
+    try:
+        while launchers[-1].poll() is None and not checkpoint.exists(out / "unfinished" / "best"):
+            time.sleep(0.005)
+        for rank in children(launchers[-1].pid)[-1:]:
+            os.kill(rank, signal.SIGKILL)
+        statuses = [torchrun.wait(300) for torchrun in launchers]
+    finally:
+        for torchrun in launchers:
             torchrun.terminate()
-    assert torchrun.returncode == 0, errors
+            torchrun.wait()
+    output, errors = (path.read_text() for path in paths)
+    assert statuses == [0] * nodes, errors
     assert errors.count("label: label") == 2, "rank 0 alone prints, once in each attempt"
     assert errors.count("holds no run to resume") == 1
     alone = run(job(data, None, epochs=8, patience=8), Listener())

@@ -240,3 +240,44 @@ def test_activation_checkpointing_records_once(reentrant):
     torch.utils.checkpoint.checkpoint(lambda x: x * model(batch_of(0)), one, use_reentrant=reentrant).backward()
     sparse.step()
     assert_same_state(model, train(Model(er.optimizers.SGD()), [0]))
+
+
+def test_a_whole_step_can_be_compiled():
+    def trained(compile):
+        model, scaler = Model(er.optimizers.SGD(learning_rate=1.0)), torch.amp.GradScaler("cpu", 4.0)
+        sparse = model.tables.optimizer()
+
+        @compile
+        def step(batch):
+            scaler.scale(model(batch)).backward()
+            scaler.unscale_(sparse)
+            torch.nn.utils.clip_grad_norm_(model.tables.parameters(), 0.01)
+            scaler.step(sparse)
+            scaler.update()
+            model.zero_grad()
+
+        for seed in range(3):
+            step(batch_of(seed))
+        return model
+
+    assert_same_state(trained(torch.compile(backend="eager")), trained(lambda step: step), exactly=False)
+
+
+def test_a_hook_may_change_the_state_before_it_is_loaded():
+    tables, source = tables_of(seed=1), tables_of()
+    tables.register_load_state_dict_pre_hook(lambda _, state, *rest: state.update(source.state_dict()))
+    tables.load_state_dict({})
+    assert_same_state(tables, source)
+
+
+def test_the_state_of_read_only_keys_loads_into_an_ordinary_module(tmp_path):
+    def keyed(optimizer):
+        table = er.TableConfig("t", vocabulary_size=8, dim=4, optimizer=optimizer, keys=er.DynamicKeys())
+        return embedrock.torch.Embedding({"t": er.FeatureConfig(table)})
+
+    trained, other = keyed(er.optimizers.SGD()), keyed(None)
+    trained.optimizer().step(lambda: trained(ids(-5, 2**40)).array.sum().backward())
+    trained.save(tmp_path)
+    other.load_state_dict(embedrock.torch.Embedding.restore(tmp_path, read_only=True).state_dict())
+    assert other(ids(2**40)).array.all()
+    assert torch.equal(other(ids(2**40)).array, trained(ids(2**40)).array)

@@ -141,8 +141,9 @@ def test_zero_grad_discards_what_was_recorded(by, set_to_none):
     assert_same_state(train(model, [0], sparse), train(Model(), [0]))
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
-def test_a_dense_optimizer_may_be_given_all_parameters_and_go_first(options):
+def test_a_dense_optimizer_may_be_given_all_parameters_and_go_first(options, set_to_none):
     models = Model(), Model()
     for model, parameters in zip(models, [models[0].parameters(), models[1].top.parameters()], strict=True):
         dense = torch.optim.SGD(parameters, 0.1, momentum=0.9, nesterov=True, weight_decay=0.1, **options)
@@ -151,7 +152,7 @@ def test_a_dense_optimizer_may_be_given_all_parameters_and_go_first(options):
             model(batch_of(seed)).backward()
             for optimizer in (dense, sparse):
                 optimizer.step()
-                optimizer.zero_grad()
+                optimizer.zero_grad(set_to_none)
     assert_same_state(*models)
 
 
@@ -227,3 +228,95 @@ def test_what_cannot_be_done_to_the_gradient_raises():
     tables.handle.grad = tables.handle.grad / 2
     with pytest.raises(er.InvalidArgumentError, match="in place"):
         sparse.step()
+
+
+def recorded(factor=1.0):
+    """Tables after a backward that gives row 1 this gradient, and their optimizer."""
+    tables = tables_of()
+    sparse = tables.optimizer()
+    (tables(ids(1)).array.sum() * factor).backward()
+    return tables, sparse
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda gradient: setattr(gradient, "data", gradient.data / 2),
+        lambda gradient: gradient.copy_(gradient / 2),
+        lambda gradient: gradient.__setitem__(slice(None), 0),
+        lambda gradient: gradient.data.fill_(0),
+        lambda gradient: gradient.nan_to_num_(),
+        lambda gradient: torch.mul(gradient, 0.5, out=gradient),
+        lambda gradient: torch._foreach_neg_([torch.ones(1), gradient]),
+        torch.distributed.all_reduce,
+    ],
+)
+def test_a_change_that_would_miss_the_recorded_gradients_raises(change):
+    tables, sparse = recorded()
+    with pytest.raises(er.InvalidArgumentError, match="would not reach"):
+        change(tables.handle.grad)
+    tables.double()
+    sparse.step()
+    assert moved(tables)[1] == 1
+
+
+@pytest.mark.parametrize(("factor", "finite"), [(1.0, True), (torch.nan, False), (torch.inf, False)])
+def test_a_check_for_bad_values_sees_the_recorded_gradients(factor, finite):
+    gradient = recorded(factor)[0].handle.grad
+    assert [gradient.isfinite().item(), not torch.isnan(gradient), not gradient.isinf()] == [finite] * 3
+
+
+@pytest.mark.parametrize("by_feature", [False, True])
+def test_autograd_grad_leaves_nothing_for_the_step(by_feature):
+    tables = tables_of()
+    sparse, activations = tables.optimizer(), tables(ids(1))
+    loss = (activations["t"] if by_feature else activations.array).sum()
+    with pytest.raises(er.InvalidArgumentError, match="cannot return"):
+        torch.autograd.grad(loss, [*tables.parameters()], allow_unused=True, retain_graph=True)
+    loss.backward(inputs=[*tables.parameters()])
+    sparse.step()
+    assert moved(tables)[1] == 1
+
+
+def test_a_gradient_that_is_always_cleared_before_the_step_is_reported():
+    tables = tables_of()
+    sparse, dense = tables.optimizer(), torch.optim.SGD(tables.parameters())
+
+    def step():
+        tables(ids(1)).array.sum().backward()
+        tables.handle.data.add_(tables.handle.grad)  # as older optimizers do, which leaves no trace
+        dense.zero_grad()
+        sparse.step()
+
+    step()
+    step()
+    with pytest.warns(UserWarning, match="not training"):
+        step()
+
+
+def test_a_penalty_on_all_parameters_leaves_the_tables_gradient_alone():
+    tables = tables_of()
+    sparse = tables.optimizer()
+    tables.handle.square().sum().backward()
+    sparse.step()
+    (tables(ids(1)).array.sum() + tables.handle.square().sum()).backward()
+    sparse.step()
+    assert moved(tables)[1] == 1
+
+
+def test_rates_go_to_tables_by_name():
+    saved, tables = tables_of(names="tu").optimizer(), tables_of(names="ut")
+    saved.param_groups[0]["lr"] = 0.5
+    sparse = tables.optimizer()
+    sparse.load_state_dict(saved.state_dict())
+    tables(ids(1)).array.sum().backward()
+    sparse.step()
+    del sparse.param_groups[1]
+    with pytest.raises(er.InvalidArgumentError, match="one group for each"):
+        sparse.step()
+    assert moved(tables)[1] == 0.5
+
+
+def test_learned_weights_that_underflow_give_finite_activations():
+    weights = torch.tensor([2.0**-140], requires_grad=True)
+    assert tables_of(None, combiner="mean")({"t": bags([1], weights=weights)})["t"].tolist() == [[2] * 4]

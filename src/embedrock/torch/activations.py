@@ -9,6 +9,7 @@ import torch
 
 from embedrock.embedding import batch
 from embedrock.embedding.batch import Span
+from embedrock.errors import InvalidArgumentError
 
 Features: TypeAlias = dict[str, torch.Tensor]
 Recorder: TypeAlias = Callable[[dict[str | None, torch.Tensor]], None]
@@ -67,6 +68,19 @@ def _views(array: torch.Tensor, spans: Mapping[str, Span]) -> tuple[torch.Tensor
     return tuple(view if len(span.shape) == 1 else torch.unflatten(view, 1, span.shape) for view, span in pairs)
 
 
+def _record(ctx: Any, gradients: dict[str | None, torch.Tensor]) -> None:
+    """`torch.autograd.grad` must leave no gradient behind, and there is no tensor that it could return."""
+    if not torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]  # so it is no plain backward()
+        try:
+            torch._C._will_engine_execute_node(ctx.next_functions[0][0])
+        except RuntimeError:
+            raise InvalidArgumentError(
+                "torch.autograd.grad cannot return the tables' gradient. Leave their parameter, `handle`, out of its "
+                "inputs: ask for the gradient of the activations, or call backward()."
+            ) from None
+    ctx.record(gradients)
+
+
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, handle: torch.Tensor, record: Recorder, array: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -77,7 +91,7 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, ...]:
         if gradient is not None:
-            ctx.record({None: gradient})
+            _record(ctx, {None: gradient})
         return None, None, None
 
 
@@ -92,5 +106,5 @@ class _ByFeature(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, ...]:
-        ctx.record({name: g for name, g in zip(ctx.features, gradients, strict=True) if g is not None})
+        _record(ctx, {name: g for name, g in zip(ctx.features, gradients, strict=True) if g is not None})
         return None, None, None, None

@@ -1,20 +1,26 @@
 """The exchange over a process group of torch.distributed."""
 
+import collections
 import contextlib
 import datetime
 import os
+import secrets
+import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.algorithms.join import JoinHook
 from torch.distributed.rendezvous import rendezvous
+from torch.nn.parallel import DistributedDataParallel
 
 from embedrock import arguments, machine
 from embedrock.backends import get_backend, threads
-from embedrock.embedding.sharded.exchange import ExchangeError
+from embedrock.embedding.sharded.exchange import Call, ExchangeError
+from embedrock.errors import InvalidArgumentError
 
 
 class GroupExchange:
@@ -47,8 +53,7 @@ def launched_group(timeout: float) -> Iterator[GroupExchange]:
     wait = datetime.timedelta(seconds=timeout)
     try:
         store, rank, size = next(rendezvous("env://", timeout=wait))
-        # torchrun may keep its store over a restart, and with it the addresses of the processes that died.
-        store = PrefixStore(f"embedrock/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+        store = PrefixStore(name_attempt(PrefixStore("embedrock", store), rank, size, timeout), store)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=wait)
     except (RuntimeError, ValueError) as error:
         raise ExchangeError(f"Could not meet the other ranks: {error}") from error
@@ -59,11 +64,64 @@ def launched_group(timeout: float) -> Iterator[GroupExchange]:
         dist.destroy_process_group()
 
 
+def name_attempt(store: Store, rank: int, size: int, timeout: float) -> str:
+    """A new name, the same on all ranks. Rank 0 gives it to each in answer to a question never asked before.
+
+    torchrun keeps its store over a restart, and in it the addresses of the processes that died. Its count of restarts
+    would not do as a name: a machine counts only those that its own processes caused.
+    """
+    name, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    if rank:
+        store.set(f"question/{rank}", name)
+        name = store.get(f"answer/{name}").decode()
+        store.set(f"heard/{name}/{rank}", "")
+        return name
+    for other in range(1, size):
+        while not store.check([f"heard/{name}/{other}"]):
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"rank {other} has not come within {timeout:g} s")
+            store.set(f"answer/{store.get(f'question/{other}').decode()}", name)
+            time.sleep(0.005)
+    return name
+
+
+def check_not_replicated() -> None:
+    """For tables that train without a group: nothing would keep the processes' copies of them equal."""
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        message = (
+            "These tables have no group, so each process would train a copy of its own, and the copies would drift "
+            "apart. Build them with group=torch.distributed.group.WORLD, after init_process_group()."
+        )
+        around = DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
+        if around is not None and around.process_group.size() > 1:
+            raise InvalidArgumentError(message)
+        warnings.warn(message, stacklevel=1)  # a model for each process may be what is meant
+
+
+class Round(collections.deque[Call]):
+    """Under torch's `Join`, the calls that ranks without data serve in each iteration, the next one first."""
+
+    def take(self, call: Call) -> None:
+        """Any other call would hang, but only once some rank has run out of data. So refuse it from the start."""
+        if self and self[0] != call:
+            raise InvalidArgumentError(
+                "Under Join([tables, dense_model, sparse_optimizer]), each iteration must be one forward of the tables "
+                "and one step, with no accumulation, clipping, GradScaler or learned per-id weights. For those, leave "
+                "Join out, and let a rank without data pass empty batches."
+            )
+        self.rotate(-1)
+
+
 class Shadow(JoinHook):
     """Under torch's `Join`, what a rank that has run out of data does in each of the others' iterations."""
 
-    def __init__(self, serve: Callable[[], None]) -> None:
-        self._serve = serve
+    def __init__(self, round: Round, call: Call, serve: Callable[[], None]) -> None:
+        self._round, self._serve = round, serve
+        round.append(call)
 
     def main_hook(self) -> None:
+        self._round.clear()
         self._serve()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._round.clear()

@@ -14,6 +14,7 @@ from embedrock.embedding.sharded.engine import ShardedEmbedding
 from embedrock.embedding.sharded.exchange import Call, gather
 from embedrock.errors import InvalidArgumentError
 from embedrock.torch import batches
+from embedrock.torch.distributed import Round
 from embedrock.torch.threads import on_torchs_threads
 
 
@@ -90,7 +91,8 @@ class Driver:
             if versions != [tensor._version for tensor in tensors.values()]:
                 raise InvalidArgumentError(
                     "A gradient of the tables' activations was changed in place between backward() and step(). "
-                    "It is not copied, so give each backward() a tensor of its own."
+                    "It is not copied, so give each backward() a tensor of its own. If a dense parameter's .grad "
+                    "shares its memory, as after torch.cat with that parameter, multiply the activations by 1 first."
                 )
             arrays = {name: self._gradient(tensor) for name, tensor in tensors.items()}
             if factor != applied:
@@ -118,9 +120,10 @@ class ShardedDriver(Driver):
 
     def __init__(self, engine: ShardedEmbedding) -> None:
         super().__init__(engine.local)
-        self.engine = engine
+        self.engine, self.round = engine, Round()
 
     def lookup(self, batch: Any, *, keep: bool) -> tuple[Activations, Lookup, AnyBatch]:
+        self.round.take(Call.LOOKUP)
         with self.engine.announcing_errors(Call.LOOKUP):
             given = self._recognize(batch)
             plain = batches.to_numpy(given, copy=keep)
@@ -137,6 +140,7 @@ class ShardedDriver(Driver):
         return self.engine.gradient_norm(pairs, order, factor=factor, paused=left_out)
 
     def on_any_rank(self, flag: bool) -> bool:
+        self.round.take(Call.AGREEMENT)
         return any(gather(self.engine.exchange, flag))
 
     def _prepare(self, batch: AnyBatch) -> Any:
@@ -145,6 +149,7 @@ class ShardedDriver(Driver):
     def _averaged(
         self, call: Call, records: Sequence[Record], paused: frozenset[str]
     ) -> tuple[list[tuple[Any, Any]], float]:
+        self.round.take(call)
         applied = (records and records[0].factor) or 1.0
         with self.engine.announcing_errors(call):
             pairs = self._pairs(records, paused, applied)

@@ -22,16 +22,6 @@ class TableGradient(torch.Tensor):
     unscaled: bool
 
     @staticmethod
-    def of(handle: torch.Tensor) -> TableGradient | None:
-        gradient = handle.grad
-        if gradient is None or isinstance(gradient, TableGradient):
-            return gradient
-        raise InvalidArgumentError(
-            "The .grad of the tables' parameter was replaced, and with it the recorded gradients. Scale it in place, "
-            "as with mul_(), and keep the tables beside DistributedDataParallel rather than inside it."
-        )
-
-    @staticmethod
     def start(handle: torch.Tensor, driver: Driver) -> TableGradient:
         gradient = torch.zeros_like(handle).as_subclass(TableGradient)
         gradient.driver, gradient.records, gradient.unscaled = driver, [], False
@@ -39,9 +29,10 @@ class TableGradient(torch.Tensor):
         return gradient
 
     def rescale(self, factor: float | torch.Tensor) -> None:
-        self.records = [record._replace(factor=record.factor * float(factor)) for record in self.records]
+        self.records[:] = [record._replace(factor=record.factor * float(factor)) for record in self.records]
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls,
         func: Callable[..., Any],
@@ -50,9 +41,10 @@ class TableGradient(torch.Tensor):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            name = "data" if func == torch.Tensor.data.__get__ else getattr(func, "__name__", "")  # type: ignore[attr-defined]
+            name = _DATA.get(func) or getattr(func, "__name__", "")
             if name in _METHODS and args and isinstance(args[0], TableGradient):
                 return _METHODS[name](*args, **(kwargs or {}))
+            _refuse_other_changes(name, args, kwargs or {})
             result = func(*args, **(kwargs or {}))
             if name.startswith("_fused_"):  # the module tells by the handle's version that a dense optimizer has run
                 torch.autograd.graph.increment_version(args[0])
@@ -61,6 +53,18 @@ class TableGradient(torch.Tensor):
                     if isinstance(tensor, TableGradient):
                         _LIST_FUNCTIONS[name](tensor, position, result, *args[1:], **(kwargs or {}))
             return result
+
+
+def _refuse_other_changes(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """They would change the one zero, and leave the recorded gradients as they are."""
+    in_place = name.endswith("_") and not name.endswith("__") and not name.startswith("_fused_")
+    in_place = in_place and name not in _HARMLESS and name not in _LIST_FUNCTIONS
+    written = args[0] if args and (in_place or name in _ALSO_IN_PLACE) else kwargs.get("out")
+    if any(isinstance(x, TableGradient) for x in (written if isinstance(written, list | tuple) else [written])):
+        raise InvalidArgumentError(
+            f"{name} would not reach the tables' gradient, which only mul_(), div_() and zero_() can change in place. "
+            "Leave out the tables' parameter, `handle`. Sharded tables average their own gradient over the ranks."
+        )
 
 
 def _norm(gradient: TableGradient, ord: Any = None, *_: Any, p: Any = None, **__: Any) -> torch.Tensor:
@@ -97,6 +101,10 @@ def _overflowed(gradient: TableGradient) -> bool:
     return gradient.driver.on_any_rank(not all(map(torch.isfinite, sums)))
 
 
+def _finite(gradient: TableGradient) -> torch.Tensor:
+    return gradient.new_tensor([not _overflowed(gradient)], dtype=torch.bool)
+
+
 def _unscale(gradient: TableGradient, _: int, __: None, found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
     """Only once: the handle is also in the dense optimizer if that was given `model.parameters()`."""
     if _overflowed(gradient):
@@ -114,15 +122,19 @@ def _under(names: str, method: Callable[..., Any]) -> dict[str, Callable[..., An
     return dict.fromkeys(names.split(), method)
 
 
+_DATA = {torch.Tensor.data.__get__: "data", torch.Tensor.data.__set__: "Setting .data"}  # type: ignore[attr-defined]
+_ALSO_IN_PLACE = {"Setting .data", "__setitem__", "__ipow__", "all_reduce", "broadcast", "reduce"}
+_HARMLESS = {"add_", "_foreach_add_", "requires_grad_"}  # dense optimizers add weight decay or momentum to the zero
+
 _METHODS: dict[str, Callable[..., Any]] = {
     **_under("norm linalg_norm linalg_vector_norm", _norm),
     **_under("mul_ multiply_ __imul__", _multiply),
     **_under("div_ divide_ true_divide_ __itruediv__ __idiv__", _divide),
     **_under("clamp_ clip_ clamp_min_ clamp_max_", _refuse_clamp),
-    "data": lambda gradient: gradient,
-    "detach": lambda gradient: gradient,
+    **_under("data detach detach_", lambda gradient: gradient),
     "zero_": _clear,
-    "isfinite": lambda gradient: gradient.new_tensor([not _overflowed(gradient)], dtype=torch.bool),
+    "isfinite": _finite,
+    **_under("isnan isinf", lambda gradient: ~_finite(gradient)),
 }
 
 # These run after the function has dealt with the ordinary tensors. They get the position in its list, and its result.

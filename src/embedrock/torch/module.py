@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -19,16 +20,19 @@ from embedrock.embedding import engine as engines
 from embedrock.embedding.batch import Span
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.sharded.engine import ShardedEmbedding
+from embedrock.embedding.sharded.exchange import Call
 from embedrock.embedding.sharded.placement import Place, Placement
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
 from embedrock.torch import conversion, state, weights
 from embedrock.torch.activations import Activations
-from embedrock.torch.distributed import GroupExchange, Shadow
+from embedrock.torch.distributed import GroupExchange, Shadow, check_not_replicated
 from embedrock.torch.drivers import Driver, Lookup, Record, ShardedDriver
 from embedrock.torch.gradient import TableGradient
 from embedrock.torch.on_device import DeviceDriver
 from embedrock.torch.optimizer import TableOptimizer
+
+_SUSPICIOUS_DISCARDS = 3  # one or two in a row are a loop that skips bad batches
 
 
 @dataclasses.dataclass
@@ -36,9 +40,12 @@ class _Steps:
     """What passes between a module and its optimizer. A copy of the module starts without it."""
 
     has_optimizer: bool = False
-    unapplied: TableGradient | None = None
+    unapplied: list[Record] | None = None
+    """The gradient's own list. It outlasts a `zero_grad` from outside."""
     version: int = 0
     """Of the handle, at the latest backward."""
+    discards: int = 0
+    """Steps in a row that found their gradient cleared from outside."""
 
 
 class Embedding(nn.Module, Joinable):
@@ -185,6 +192,11 @@ class Embedding(nn.Module, Joinable):
         driver, handle = self._driver, self.handle
         Join.notify_join_context(self)
         records = torch.is_grad_enabled() and handle.requires_grad and not driver.frozen >= driver.trainable
+        if not isinstance(driver, ShardedDriver):
+            if records:
+                check_not_replicated()
+        elif not self._join_config.enable or self._join_config.throw_on_early_termination:
+            driver.round.clear()  # no rank will be serving
         found, lookup, given = driver.lookup(batch, keep=records)
         array, spans = torch.as_tensor(found.array, device=handle.device), found._spans
         if records:
@@ -199,6 +211,7 @@ class Embedding(nn.Module, Joinable):
             result.split()  # here, so that asking for a feature does not break the graph again
         return result
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _record(self, lookup: Lookup, spans: Mapping[str, Span], gradients: dict[str | None, torch.Tensor]) -> None:
         if not self._steps.has_optimizer:
             raise InvalidArgumentError(
@@ -213,18 +226,38 @@ class Embedding(nn.Module, Joinable):
             for name in spans.keys() - gradients.keys():
                 if driver.tables[name] in driver.counting:
                     gradients[name] = some.new_zeros(len(some), *spans[name].shape)
-        if (gradient := TableGradient.of(handle)) is None:
+        if (gradient := self._gradient()) is None:
             gradient = TableGradient.start(handle, driver)
         gradient.records.append(Record(lookup, gradients, [tensor._version for tensor in gradients.values()]))
-        self._steps.unapplied, self._steps.version = gradient, handle._version
+        gradient.unscaled = False
+        self._steps.unapplied, self._steps.version = gradient.records, handle._version
+
+    def _gradient(self) -> TableGradient | None:
+        gradient = self.handle.grad
+        if gradient is None or isinstance(gradient, TableGradient):
+            return gradient
+        if self._steps.unapplied:
+            raise InvalidArgumentError(
+                "The .grad of the tables' parameter was replaced, and with it the recorded gradients. Scale it in "
+                "place, as with mul_(), and keep the tables beside DistributedDataParallel rather than inside it."
+            )
+        return None  # the handle's own, as from a penalty on all parameters
 
     def _step(self, rates: np.ndarray) -> None:
-        gradient = TableGradient.of(self.handle)
-        if gradient is None and self._steps.version != self.handle._version:
+        steps, gradient = self._steps, self._gradient()
+        records = [] if gradient is None else gradient.records
+        if not records and steps.unapplied and steps.version != self.handle._version:
             # A dense optimizer that was given `model.parameters()` has stepped and then cleared its gradients.
-            gradient = self._steps.unapplied
-        self._driver.update([] if gradient is None else gradient.records, rates)
-        self._steps.unapplied = None
+            records = steps.unapplied
+        steps.discards = steps.discards + 1 if steps.unapplied and not records else 0
+        self._driver.update(records, rates)
+        steps.unapplied = None
+        if steps.discards == _SUSPICIOUS_DISCARDS:
+            warnings.warn(
+                "The tables are not training: a zero_grad() keeps clearing their gradient before their step(). "
+                "Call their step() first, or keep their parameter, `handle`, from the dense optimizer.",
+                stacklevel=1,
+            )
 
     def _named(self, tables: Sequence[str]) -> frozenset[str]:
         if not tables:
@@ -243,10 +276,11 @@ class Embedding(nn.Module, Joinable):
             if moved.is_cuda:
                 get_backend("cuda").adopt(moved)  # type: ignore[attr-defined]  # which refuses a second GPU
             self._move(moved.device.type)
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+        with torch._C.DisableTorchFunctionSubclass():  # a cast sets the gradient's .data
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
     def _move(self, device: str) -> None:
-        if self._steps.unapplied is not None:
+        if self._steps.unapplied and (gradient := self._gradient()) is not None and gradient.records:
             raise InvalidArgumentError("The tables cannot move between backward() and step(). Step or zero_grad first.")
         old = self._driver
         self._driver = (Driver if device == "cpu" else DeviceDriver)(old.local._copy_to(device))
@@ -254,6 +288,12 @@ class Embedding(nn.Module, Joinable):
         self.zero_grad()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.placement.ranks > 1:
+            warnings.warn(
+                "The state_dict of sharded tables has only this rank's rows, so saving it on one rank loses the rest. "
+                "Call tables.save(path) on every rank.",
+                stacklevel=1,
+            )
         destination.update(state.describe(self._driver.local._tables, prefix))
 
     def _load_from_state_dict(
@@ -266,6 +306,8 @@ class Embedding(nn.Module, Joinable):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         missing, unexpected = state.restore(self._driver.local._tables, state_dict, prefix)
         missing_keys += missing
         unexpected_keys += unexpected
@@ -274,7 +316,9 @@ class Embedding(nn.Module, Joinable):
         return vars(self) | {"_compiled_call_impl": None, "_steps": _Steps()}
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return Shadow(self._sharded().serve_lookup)
+        driver = self._sharded()
+        driver.round.clear()
+        return Shadow(driver.round, Call.LOOKUP, driver.engine.serve_lookup)
 
     @property
     def join_device(self) -> torch.device:
@@ -284,13 +328,13 @@ class Embedding(nn.Module, Joinable):
     def join_process_group(self) -> Any:
         return self._exchange().group
 
-    def _sharded(self) -> ShardedEmbedding:
-        if not isinstance(self._driver.engine, ShardedEmbedding):
+    def _sharded(self) -> ShardedDriver:
+        if not isinstance(self._driver, ShardedDriver):
             raise InvalidArgumentError("Only sharded tables can be joined: build them with group=.")
-        return self._driver.engine
+        return self._driver
 
     def _exchange(self) -> GroupExchange:
-        exchange = self._sharded().exchange
+        exchange = self._sharded().engine.exchange
         assert isinstance(exchange, GroupExchange)
         return exchange
 

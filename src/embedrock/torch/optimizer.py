@@ -11,8 +11,9 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from embedrock import arguments
+from embedrock.embedding.sharded.exchange import Call
 from embedrock.errors import InvalidArgumentError
-from embedrock.torch import distributed
+from embedrock.torch.distributed import Shadow
 
 if TYPE_CHECKING:
     from embedrock.torch.module import Embedding
@@ -35,6 +36,7 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
         torch.optim.Optimizer.__init__(self, groups, {"lr": 0.0})
         self.__setstate__({"_tables": tables})
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply all that was recorded since `zero_grad`, in one update."""
         hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
@@ -44,7 +46,7 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
         return self._step(closure)
 
     # Torch would wrap every step for hooks and the profiler, which costs a tenth of a step on a small batch.
-    step.hooked = True  # type: ignore[attr-defined]
+    step.hooked = True
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure and torch.enable_grad()(closure)()
@@ -58,9 +60,16 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
         given = [group["lr"] for group in self.param_groups]
         if given != self._latest[0]:
             given = [rate.item() if isinstance(rate, torch.Tensor) else rate for rate in given]  # set in place later
-            for group, rate in zip(self.param_groups, given, strict=True):
-                arguments.number(f"The lr of table {group['name']!r}", rate)
-            self._latest = given, np.array(given, np.float32)
+            # By name, because a loaded state may list the tables in another order.
+            names, tables = [group.get("name") for group in self.param_groups], [*self._tables._driver.local._tables]
+            if len(names) != len(tables) or set(names) != set(tables):
+                raise InvalidArgumentError(
+                    f"param_groups must have one group for each of the tables {tables}, but has {names}. "
+                    "To leave a table out, use freeze()."
+                )
+            by_name = dict(zip(names, given, strict=True))
+            rates = [arguments.number(f"The lr of table {name!r}", by_name[name]) for name in tables]
+            self._latest = given, np.array(rates, np.float32)
         return self._latest[1]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -78,7 +87,8 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
         self._latest = [], np.empty(0)
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return distributed.Shadow(lambda: self._tables._driver.update([], self._rates()))
+        driver = self._tables._sharded()
+        return Shadow(driver.round, Call.UPDATE, lambda: driver.update([], self._rates()))
 
     @property
     def join_device(self) -> torch.device:

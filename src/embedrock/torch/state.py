@@ -24,7 +24,7 @@ def describe(tables: Tables, prefix: str) -> dict[str, torch.Tensor]:
     with tables.lock:
         for name, table in tables.items():
             arrays = tables.retrieve(table, table.held, history=True) | {COUNT: np.array(tables.counts[table.number])}
-            if len(table.held) < table.config.vocabulary_size:
+            if len(table.held) < (table.config.vocabulary_size if table.keys is None else 1):  # keys are never split
                 arrays[ROWS] = np.array([table.held.start, table.held.stop])
             state |= {f"{prefix}{name}.{key}": torch.from_numpy(array) for key, array in arrays.items()}
     return state

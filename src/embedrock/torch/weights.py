@@ -50,4 +50,4 @@ def _combine(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor, c
         return sums
     totals = weights.new_zeros(len(sums)).index_add(0, bags, weights if combiner == "mean" else weights * weights)
     divisors = torch.where(totals == 0, 1, totals)  # before the root, whose slope at 0 is infinite
-    return sums * ((totals != 0) / (divisors if combiner == "mean" else divisors.sqrt()))[:, None]
+    return sums / (divisors if combiner == "mean" else divisors.sqrt())[:, None] * (totals != 0)[:, None]
