@@ -12,7 +12,7 @@ test: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: .venv/installed-test
-	$(BIN)/pytest --numprocesses 2 -m slow
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-tensorflow: .venv/installed-test .venv/installed-tensorflow
 	$(BIN)/pytest tests/tpu_config tests/checkpoint/test_from_tensorflow.py
