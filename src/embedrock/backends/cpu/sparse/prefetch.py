@@ -1,7 +1,7 @@
 """How far ahead kernels prefetch.
 
 Distances are in cache lines, since that is what a core can have on its way at once. On the benchmark's workloads,
-halving or doubling any of them moves a step by under 5%, and leaving one out costs up to 10%.
+halving or doubling any of them moves a step by about 5% or less.
 """
 
 from embedrock.backends.cpu.llvm import CACHE_LINE
