@@ -3,15 +3,13 @@
 They are integer arithmetic wherever LLVM would call a helper function that the process may not have.
 """
 
-import numpy as np
 from llvmlite import ir
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm.expr import Expr, minimum
 from embedrock.backends.cpu.llvm.target import Target
-from embedrock.dtypes import DType, float32
+from embedrock.dtypes import DType, float32, uint16, uint32
 
-uint16, uint32 = np.dtype(np.uint16), np.dtype(np.uint32)
 _INFINITY = 0x7F800000
 _REBIAS = (127 - 15) << 23
 
