@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from embedrock import dtypes
-from embedrock.backends.protocol import Backend, Bags, Buffer
+from embedrock.backends.protocol import Backend, Bags, Buffer, Plan
 from embedrock.dtypes import DType
 
 
@@ -93,6 +93,9 @@ class Device(Backend, Protocol):
 
     def place(self, array: Buffer) -> DeviceArray:
         """A buffer as it is, or a copy on the device of a NumPy array."""
+
+    def finite_only(self, plan: Plan) -> Plan:
+        """This plan for updates, but raising `NotFinite` rather than use a NaN or an infinity."""
 
     def bags_of(self, indices: Buffer, segment_ids: Buffer, count: int, *, sort: bool) -> Bags:
         """A bag of `indices` for each of `count` segments. If the ids are bad, a plan will reject the bags."""

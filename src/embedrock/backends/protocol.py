@@ -93,6 +93,10 @@ class RejectedBags(Exception):
     """Offsets are out of order, or a route that does not drop invalid ids has one. No table has changed."""
 
 
+class NotFinite(Exception):
+    """An update that takes only finite gradients and weights met a NaN or an infinity. No table has changed."""
+
+
 class Plan(Protocol):
     """A set of routes made ready to run. Each method raises `RejectedBags` rather than use a bad id."""
 
@@ -107,7 +111,7 @@ class Plan(Protocol):
 
 class Backend(Protocol):
     on_host: bool
-    """Whether buffers are NumPy arrays. If not, the back end is a `devices.Device`."""
+    """Whether buffers are NumPy arrays. If so the back end is a `Host`, and if not a `devices.Device`."""
 
     @property
     def dense(self) -> Dense:
@@ -137,6 +141,10 @@ class Backend(Protocol):
 
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         """Get ready for lookups or for updates, whose matrices have `dtype`."""
+
+
+class Host(Backend, Protocol):
+    """A back end that is `on_host`, where it costs nothing to wait for an answer."""
 
     def offsets_of(self, segment_ids: Buffer, count: int) -> Buffer:
         """The offsets of `count` bags, given each id's bag. It raises `RejectedBags` unless those ascend in range."""

@@ -7,14 +7,15 @@ import contextvars
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from embedrock import arguments, machine, tpu_config
 from embedrock.backends import get_backend
+from embedrock.backends.devices import Device
 from embedrock.backends.keys import COUNTERS
-from embedrock.backends.protocol import Bags, Buffer, Combiner, RejectedBags
+from embedrock.backends.protocol import Bags, Buffer, Combiner, Host, NotFinite, RejectedBags
 from embedrock.dtypes import float32
 from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
 from embedrock.embedding.config import FeatureConfig, TableConfig, tables_of
@@ -166,13 +167,17 @@ class Embedding:
         plan, steps = self._router.update_plan(tuple(sources), paused)
         tables.rates.check(rates, steps)
         try:
-            if skip_nonfinite:
+            if skip_nonfinite and not tables.backend.on_host:  # to ask beforehand would be a second wait
+                plan = cast(Device, tables.backend).finite_only(plan)
+            elif skip_nonfinite:
                 weights = [bags.weights[None] for bags in parts if bags.weights is not None]
-                if not tables.backend.all_finite(matrices + weights):
+                if not cast(Host, tables.backend).all_finite(matrices + weights):
                     with tables.lock:
                         plan.check(parts)
                     return False
             tables.step(plan, parts, matrices, rates, steps)
+        except NotFinite:
+            return False
         except RejectedBags:
             raise explain((inputs for inputs, _ in pairs), self._features, tables.backend) from None
         return True

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from embedrock.backends.devices import Device
-from embedrock.backends.protocol import Backend, Bags, Buffer, RejectedBags
+from embedrock.backends.protocol import Backend, Bags, Buffer, Host, RejectedBags
 from embedrock.errors import InvalidArgumentError
 
 
@@ -38,7 +38,7 @@ class Ids:
         indices, ids = np.ascontiguousarray(self.indices), np.ascontiguousarray(self.segment_ids)
         if self.segments <= 8 * len(ids):
             try:
-                return Bags(self.segments, indices, backend.offsets_of(ids, self.segments), None), None
+                return Bags(self.segments, indices, cast(Host, backend).offsets_of(ids, self.segments), None), None
             except RejectedBags:
                 pass  # which is no fault yet, if they need not ascend
         self.check()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -88,9 +88,8 @@ class CudaBackend:
         values, places = torch.unique(self.gpu.tensor(indices), return_inverse=True)
         return DeviceArray(values), DeviceArray(places)
 
-    def all_finite(self, matrices: Sequence[Buffer]) -> bool:
-        verdicts = [self.gpu.tensor(matrix).isfinite().all() for matrix in matrices]
-        return not verdicts or bool(torch.stack(verdicts).all())
+    def finite_only(self, plan: Plan) -> Plan:
+        return cast(UpdatePlan, plan).finite_only()
 
 
 def _blocks(array: Buffer) -> list[slice]:

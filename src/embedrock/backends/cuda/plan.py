@@ -12,10 +12,11 @@ from embedrock.backends.cuda.gpu import Gpu, torch_type, triton_type
 from embedrock.backends.cuda.kernels import records as field
 from embedrock.backends.cuda.kernels.bags import check_bags
 from embedrock.backends.cuda.kernels.chunks import CHUNK
+from embedrock.backends.cuda.kernels.finite import check_finite
 from embedrock.backends.cuda.kernels.lookup import combine
 from embedrock.backends.cuda.tiling import Tiling
 from embedrock.backends.devices import DeviceArray
-from embedrock.backends.protocol import Bags, Buffer, RejectedBags, Route
+from embedrock.backends.protocol import Bags, Buffer, NotFinite, RejectedBags, Route
 from embedrock.dtypes import DType, int32, int64
 
 
@@ -49,7 +50,13 @@ class Call:
     """One batch on the device. Making it starts the check, and `finish` is the only wait for the device."""
 
     def __init__(
-        self, gpu: Gpu, routes: Routes, parts: Sequence[Bags], matrices: Sequence[Buffer], *others: np.ndarray
+        self,
+        gpu: Gpu,
+        routes: Routes,
+        parts: Sequence[Bags],
+        matrices: Sequence[Buffer],
+        *others: np.ndarray,
+        finite_only: bool = False,
     ) -> None:
         """`others` are more records, to be sent in the same transfer."""
         self._gpu, self._routes = gpu, routes
@@ -59,18 +66,28 @@ class Call:
         self.id_count = 0
         """Of all parts. Each starts at a multiple of the chunk."""
         records = routes.records.copy()
-        records[:, field.IDS.value : field.FIRST_BAG.value] = np.array(list(map(self._describe, parts)))[routes.parts]
+        described = list(map(self._describe, parts))
+        records[:, field.IDS.value : field.FIRST_BAG.value] = np.array(described)[routes.parts]
         records[:, field.FIRST_BAG.value] = routes.positions * records[:, field.SIZE.value]
         records[:, field.FIRST_DIVISOR.value] = np.arange(len(records)) * self.size
         if matrices:
             places = np.array([(x.tensor.data_ptr(), x.tensor.stride(0)) for x in self.matrices])[routes.matrices]
             records[:, field.MATRIX.value] = places[:, 0] + routes.columns * routes.dtype.itemsize
             records[:, field.MATRIX_STRIDE.value] = places[:, 1]
-        self.status, self.records, *self.others = gpu.send(np.zeros(1 + len(records), np.int64), records, *others)
+        scanned = []
+        if finite_only:
+            scanned += [(*x.shape, x.tensor.data_ptr(), x.tensor.stride(0)) for x in self.matrices]
+            scanned += [(1, count, weights, count) for _, _, weights, count, *_ in described if weights]
+        self.status, self.records, to_scan, *self.others = gpu.send(
+            np.zeros(1 + len(records), np.int64), records, np.array(scanned, np.int64), *others
+        )
 
         cut = Tiling.of(work := max(self.size, self.largest_part))
         grid = cut.looping_grid(work, len(records))
         gpu.launch(check_bags, grid, self.records, self.status, **routes.types, LANES=cut.lanes)
+        if scanned:
+            cut = Tiling.of(work := max(rows * dim for rows, dim, _, _ in scanned))
+            gpu.launch(check_finite, cut.looping_grid(work, len(scanned)), to_scan, self.status, LANES=cut.lanes)
         self._verdict = gpu.fetch(self.status)
 
     def _describe(self, bags: Bags) -> tuple[int, ...]:
@@ -109,7 +126,7 @@ class Call:
         """How many ids each route drops. Only the check is waited for: the other kernels may still be running."""
         status = self._verdict()
         if status[0]:
-            raise RejectedBags
+            raise RejectedBags if status[0] == field.BAD_BAGS.value else NotFinite
         return status[1 : 1 + len(self._routes.records)]
 
 

@@ -1,5 +1,6 @@
 """Updates: list a term for each id, sort all terms by row, then one launch for all tables that share a rule."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -102,12 +103,18 @@ class UpdatePlan(CudaPlan):
         )
         self._compiled: set[int] = set()
         """The vector widths for which every group's kernels have run."""
+        self._finite_only = False
         super().__init__(gpu, Routes(routes, dtype, [first_keys.get(route.table, -1) for route in routes]))
+
+    def finite_only(self) -> "UpdatePlan":
+        plan = copy.copy(self)
+        plan._finite_only = True
+        return plan
 
     def update(self, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray) -> None:
         records = [group.records(rates, counts) for group in self._groups]
         with self._gpu.current():
-            call = Call(self._gpu, self._routes, parts, gradients, self._edges, *records)
+            call = Call(self._gpu, self._routes, parts, gradients, self._edges, *records, finite_only=self._finite_only)
             edges, *sent = call.others
             terms = self._sorted_terms(call, edges[: len(self._edges)])
             vector = min(self._vector, vector_of(call.matrices))

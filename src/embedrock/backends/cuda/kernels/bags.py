@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from embedrock.backends.cuda.kernels.records import (
+    BAD_BAGS,
     BAG_COUNT,
     DROPS,
     FIRST_BAG,
@@ -89,6 +90,6 @@ def check_bags(routes, status, ID: tl.constexpr, OFFSET: tl.constexpr, LANES: tl
 
     dropped = tl.sum(invalid)
     if (tl.sum(faults) != 0) | ((dropped != 0) & (tl.load(route + DROPS) == 0)):
-        tl.store(status, 1)
+        tl.store(status, BAD_BAGS)
     if dropped != 0:
         tl.atomic_add(status + 1 + tl.program_id(1), dropped)

@@ -1,11 +1,11 @@
-"""Where the fields lie in the records, rows of int64, that tell kernels about routes and tables.
+"""Where the fields lie in the records, rows of int64, that tell kernels about routes, tables and matrices.
 
 An address is 0 where there is no array. Strides count elements.
 """
 
 import triton.language as tl
 
-# Both kinds of record start with the table.
+# A route's record and a table's start alike.
 ROWS = tl.constexpr(0)
 DIM = tl.constexpr(1)
 FIRST_KEY = tl.constexpr(2)  # an update numbers the rows of all its tables in one sequence; -1 if frozen
@@ -35,6 +35,15 @@ STEP_COUNT = tl.constexpr(4)
 RANDOM_KEY = tl.constexpr(5)
 CONSTANTS = tl.constexpr(6)
 ARRAYS = tl.constexpr(7)  # then the address and the stride of the parameters and of each slot
+
+# A float32 matrix to scan, whose record starts with its ROWS and its DIM.
+VALUES = tl.constexpr(2)
+VALUES_STRIDE = tl.constexpr(3)
+MATRIX_WORDS = tl.constexpr(4)
+
+# The first word of a call's status, if it is not 0.
+BAD_BAGS = tl.constexpr(1)
+NOT_FINITE = tl.constexpr(2)
 
 COMBINERS = ("sum", "mean", "sqrtn")
 SUM, MEAN, SQRTN = map(tl.constexpr, range(3))
