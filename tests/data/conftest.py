@@ -1,9 +1,9 @@
 import pytest
 from click_logs import write
 
+from embedrock.data.choices import ColumnChoices
 from embedrock.data.dataset import prepare
 from embedrock.data.files import Files
-from embedrock.data.fitting import ColumnChoices
 
 
 @pytest.fixture

@@ -90,6 +90,8 @@ def test_flags_override_what_is_inferred(load):
         ({"label": "sold"}, "--label: .* has no column 'sold'"),
         ({"numeric": ["price"], "ignore": ["price"]}, "another flag"),
         ({"numeric": ["city"]}, "holds words"),
+        ({"multi": {"tags": ""}}, "give 'tags' a separator"),
+        ({"positive": "yes"}, "no training row has --positive 'yes'"),
         ({"ignore": ["label"]}, "is the label"),
         ({"ignore": ["user_id", "price", "city", "tags"]}, "no column to learn from"),
     ],
@@ -97,6 +99,13 @@ def test_flags_override_what_is_inferred(load):
 def test_flags_that_cannot_hold_are_refused(load, flags, message):
     with pytest.raises(er.InvalidArgumentError, match=message):
         load(make_rows(), **flags)
+
+
+def test_a_separator_that_splits_nothing_is_warned_of(load, warned):
+    load(make_rows(), multi={"tags": "|"})
+    assert warned == []
+    load(make_rows(), multi={"tags": ";"})
+    assert "';' does not split the values of 'tags'" in warned[0]
 
 
 @pytest.mark.parametrize("as_json", [False, True])

@@ -7,7 +7,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from click_logs import changed, make_rows, to_csv
+from click_logs import changed, make_rows, to_csv, write
 
 import embedrock as er
 from embedrock.data import text
@@ -113,7 +113,7 @@ def test_files_of_mixed_formats_and_column_orders_are_one_table(load):
 @pytest.mark.usefixtures("any_block_size")
 def test_a_value_may_span_lines_and_later_lines_keep_their_numbers(load):
     rows = changed(ROWS, city=lambda city: city + "\nsecond line\nthird")
-    assert load(rows).summaries["city"].distinct == 6
+    assert len(load(rows, min_count=1).encoder.lookups["city"]) == 6
     with pytest.raises(er.InvalidArgumentError, match="line 1802: 2 field"):
         load(to_csv(rows) + "1,2\n")
 
@@ -136,7 +136,7 @@ def test_other_files_without_a_header_get_numbered_columns(load):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (with_line(400, "1,2,3"), r"part0, line 400: 3 field\(s\) where 5 were expected"),
+        (with_line(400, "1,2,3"), "part0, line 400: 3 fields where 5 were expected"),
         (with_line(2, "1,2,3"), "line 2: 3 field"),
         (with_line(400, "1,2,3,a,b,c"), "line 400: 6 field.*needs quotes"),
         (with_line(400, '1,2,3,Paris,"a'), "line 400: a quote opens"),
@@ -182,6 +182,58 @@ def test_a_header_with_a_nameless_column_may_repeat(load):
     assert len(load(numbered * 2).train) == 1080
 
 
+def as_r_writes(rows, separator, quote='"', names=None):
+    """The output of R's `write.table`, which quotes text and row names, and has no heading for the latter."""
+
+    def cell(text):
+        is_bare = not text or text.replace(".", "").isdigit()
+        return text or "NA" if is_bare else quote + text.replace('"', quote + '"') + quote
+
+    names = names or range(1, len(rows) + 1)
+    body = [[f"{quote}{name}{quote}", *map(cell, row.values())] for name, row in zip(names, rows, strict=True)]
+    return "".join(separator.join(fields) + "\n" for fields in [map(cell, rows[0]), *body])
+
+
+WITH_ROW_NAMES = {
+    "R's default": as_r_writes(ROWS, " "),
+    "commas": as_r_writes(ROWS, ","),
+    "decimal commas": as_r_writes(DECIMAL_COMMAS, ";"),
+    "no quotes": as_r_writes(ROWS, "\t", quote=""),
+    "shuffled": as_r_writes(ROWS, "\t", quote="", names=[7 * index % 601 for index in range(600)]),
+    "words": as_r_writes(ROWS, "\t", names=[f"visit {index}" for index in range(600)]),
+    "under a title": "Clicks\n" + as_r_writes(ROWS, ","),
+    "joined end to end": as_r_writes(ROWS[:300], " ") + as_r_writes(ROWS[300:], " "),
+}
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize("label", [None, "label"])
+@pytest.mark.parametrize("form", WITH_ROW_NAMES)
+def test_a_header_may_leave_out_the_row_names(load, warned, form, label):
+    assert load(WITH_ROW_NAMES[form], label=label).fingerprint == load(CLEAN).fingerprint
+    assert any("one field fewer than the rows" in warning for warning in warned)
+
+
+@pytest.mark.parametrize("names", [["city"], ["city", "price"]])
+def test_one_row_from_r_is_enough_to_predict_on(tmp_path, names):
+    path = write(tmp_path / "new", as_r_writes([{name: {"city": "Paris", "price": "5"}[name] for name in names}], " "))
+    (chunk,) = Files(path, warn=print).read(names, "label", [], None)
+    assert chunk.columns["city"].texts().to_pylist() == ["Paris"]
+
+
+@pytest.mark.parametrize("rows", [["5,New York, NY"], [f"{index % 9},New York, NY" for index in range(50)]])
+def test_a_stray_separator_in_every_row_is_not_taken_for_row_names(load, rows):
+    with pytest.raises(er.InvalidArgumentError, match=r"line 2: 3 fields where 2 were expected.*needs quotes"):
+        load("\n".join(["user,city", *rows]), label="user")
+
+
+@pytest.mark.parametrize(("name", "save"), [("", to_csv), ("Unnamed: 0", to_csv), ("__index_level_0__", parquet)])
+def test_an_index_that_starts_again_in_each_file_is_not_learned_from(load, name, save):
+    parts = [save([{name: index} | row for index, row in enumerate(rows)]) for rows in (ROWS[:300], ROWS[300:])]
+    assert load(*parts).fingerprint == load(CLEAN).fingerprint
+    assert load(*parts, categorical=[name or "row names"]).encoder.columns[0].kind == "integer id"
+
+
 def test_parquet_columns_of_one_name_are_refused(load):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pa.table([[0], ["a"], ["b"]], names=["label", "x", "x"]), file)
@@ -209,7 +261,7 @@ def test_the_limits_on_lines_and_columns_are_enforced(load):
     with pytest.raises(er.InvalidArgumentError, match="10,001 columns, and the limit is 10,000"):
         load(",".join(f"c{index}" for index in range(10_001)) + "\n")
     long_value = with_line(2, f"1,2,3,{'x' * (5 << 20)},a\n")
-    assert load(long_value).summaries["city"].distinct == 6
+    assert len(load(long_value, min_count=1).encoder.lookups["city"]) == 6
 
 
 @pytest.mark.parametrize(

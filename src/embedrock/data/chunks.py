@@ -1,16 +1,12 @@
 """What every reader yields: runs of rows as text, each row with its place in its file."""
 
-import unicodedata
-from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedrock.errors import InvalidArgumentError
-
-Warn = Callable[[str], None]
+from embedrock.data.messages import quote
 
 ITEM_END = "\x03"
 """Follows each item of a Parquet or JSON list, so that a list too is one piece of text."""
@@ -48,6 +44,12 @@ class Cells:
     def counts(self) -> np.ndarray:
         """How many rows hold each of `values`."""
         return np.bincount(self.codes, minlength=len(self.values))
+
+    def commonest(self, count: int) -> list[str]:
+        """Up to `count` of the values that rows hold, from the most frequent down."""
+        counts = self.counts() * ~self.missing
+        order = np.argsort(-counts, kind="stable")[: min(count, np.count_nonzero(counts))]
+        return list(self.values.take(order).to_pylist())
 
     def take(self, rows: np.ndarray) -> "Cells":
         return Cells(self.values, self.codes.take(rows))
@@ -89,36 +91,6 @@ def to_mask(flags: pa.BooleanArray) -> np.ndarray:
     return np.asarray((flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False))
 
 
-def quote(text: str) -> str:
-    """The user's text for a message: short, and with its control characters spelled out."""
-    return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
-def quote_all(texts: Iterable[str]) -> str:
-    first, *_ = shown = [quote(text) for text in texts] or ["nothing"]
-    return ", ".join(shown) if len(shown) <= 45 else f"{first} to {shown[-1]} ({len(shown):,} in all)"
-
-
-def fold(name: str) -> str:
-    """A column's name without what people vary: letter case, spaces against underscores, and a comment's `#`."""
-    return "_".join(unicodedata.normalize("NFKC", name).casefold().lstrip("# ").replace("_", " ").split())
-
-
-def match_names(wanted: Collection[str], present: list[str], path: str) -> dict[str, int]:
-    """The position in `present` of each wanted name that is there. An exact spelling wins over a folded one."""
-    exact = {name: position for position, name in enumerate(present)}
-    folded: dict[str, list[int]] = {}
-    taken = set(wanted)
-    for position, name in enumerate(present):
-        if name not in taken:
-            folded.setdefault(fold(name), []).append(position)
-    positions = {}
-    for name in wanted:
-        candidates = [exact[name]] if name in exact else folded.pop(fold(name), [])  # a column serves once
-        if len(candidates) > 1:
-            raise InvalidArgumentError(
-                f"{path}: {quote(name)} could be any of the columns {quote_all(present[i] for i in candidates)}."
-            )
-        if candidates:
-            positions[name] = candidates[0]
-    return positions
+def matches(texts: pa.StringArray, pattern: str) -> np.ndarray:
+    """Which of `texts` hold the regular expression."""
+    return to_mask(pc.match_substring_regex(texts, pattern))

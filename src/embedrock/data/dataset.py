@@ -8,19 +8,23 @@ from typing import TypeVar
 
 import numpy as np
 
-from embedrock.data.chunks import Chunk, Warn, quote
+from embedrock.data.choices import ColumnChoices
+from embedrock.data.chunks import Chunk
 from embedrock.data.encoder import Encoder, Surprises
 from embedrock.data.examples import Examples
 from embedrock.data.files import Files
-from embedrock.data.fitting import ColumnChoices, ColumnSummary, fit_encoder
+from embedrock.data.fitting import ColumnSummary, fit_encoder
 from embedrock.data.hashing import hash_rows
+from embedrock.data.labels import Label
+from embedrock.data.messages import Warn, plural, quote
 from embedrock.data.numbers import ASK
 from embedrock.data.storage import ShuffledStore, Spool
 from embedrock.errors import InvalidArgumentError
 
 Part = TypeVar("Part", Chunk, Examples)
 
-_HELD_OUT = 10  # without validation files, one row of every ten in a run serves
+_HELD_OUT = 10  # without validation files, one row out of each ten consecutive ones is held out
+_PASSES = 3  # over the parsed rows: to sample, to count and to encode them
 
 
 @dataclass(frozen=True)
@@ -51,14 +55,14 @@ def prepare(
         decimal = decimal or (ASK if chunk.decimal == "," else None)
     if rows < (_HELD_OUT if valid is None else 1):
         needed = f", too few to keep a tenth for validation. Give {_HELD_OUT} or more, or --valid" if rows else ""
-        raise InvalidArgumentError(f"{train} has {rows} row(s) of data{needed}.")
+        raise InvalidArgumentError(f"{train} has {plural(rows, 'row')} of data{needed}.")
     visited = 0
 
     def revisit() -> Iterator[Chunk]:
         nonlocal visited
         for chunk in parsed:
             visited += 1
-            advance(visited / (3 * len(parsed)))
+            advance(min(1, visited / (_PASSES * len(parsed))))
             yield chunk
 
     def split(parts: Iterable[Part]) -> Iterator[tuple[Part, np.ndarray]]:
@@ -90,8 +94,7 @@ def prepare(
     surprises.warn_of_strays(warn)
     if moments.deviation == 0:
         raise InvalidArgumentError(
-            f"{train}: the label {quote(encoder.label.name)} is {moments.mean:g} in every training row, "
-            "so there is nothing to learn."
+            f"{train}: {_describe_constant(encoder.label, moments.mean)}, so there is nothing to learn."
         )
     if valid is not None:
         held_out = spool_labelled(valid, encoder, warn)
@@ -100,7 +103,7 @@ def prepare(
     return Dataset(encoder, summaries, store, held_out, moments.mean, moments.deviation, digest.hex())
 
 
-def read_labelled(files: Files, encoder: Encoder, surprises: Surprises, warn: Warn) -> Iterable[Examples]:
+def read_labelled(files: Files, encoder: Encoder, surprises: Surprises, warn: Warn) -> Iterator[Examples]:
     """Rows to measure a model on, of which there must be some."""
     examples = None
     for examples in encoder.read(files, surprises, labelled=True):
@@ -115,6 +118,12 @@ def spool_labelled(files: Files, encoder: Encoder, warn: Warn) -> Spool[Examples
     for examples in read_labelled(files, encoder, Surprises(), warn):
         spool.append(examples)
     return spool
+
+
+def _describe_constant(label: Label, value: float) -> str:
+    if label.positive is None:
+        return f"the label {quote(label.name)} is {value:g} in every training row"
+    return f"{'every' if value else 'no'} training row has --positive {quote(label.positive)} in {quote(label.name)}"
 
 
 def _held_out(rows: np.ndarray, total: int, seed: int) -> np.ndarray:

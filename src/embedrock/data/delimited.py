@@ -14,8 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from embedrock.data.chunks import Cells, Chunk, Warn, to_mask
+from embedrock.data.chunks import Cells, Chunk, to_mask
 from embedrock.data.layout import Record, find_layout, split_records
+from embedrock.data.messages import Warn, plural
 from embedrock.data.text import MAX_LINE_BYTES, Block
 from embedrock.errors import InvalidArgumentError
 
@@ -30,7 +31,11 @@ class DelimitedReader:
         written = _as_headings(Cells.of(pa.array(layout.header, pa.string())).texts()).to_pylist()
         self._headings = {name: heading for name, heading in zip(self.names, written, strict=False) if heading}
         if layout.title_lines:
-            warn(f"{path}: skipped {layout.title_lines} line(s) of text above the table.")
+            warn(f"{path}: skipped {plural(layout.title_lines, 'line')} of text above the table.")
+        if layout.short_header:
+            warn(
+                f"{path}: the header has one field fewer than the rows, so each row's first field is read as its name."
+            )
         body = first.data.split(b"\n", layout.body_start)[-1]
         self._blocks = itertools.chain([Block(body, first.first_line + layout.body_start)], rest)
         self._spaced_quote = re.compile(b'(?:^|[\n%b]) +"' % re.escape(layout.separator.encode()))
@@ -98,9 +103,11 @@ class DelimitedReader:
     def _fit(self, record: Record, line: int) -> list[str]:
         """The row without empty fields past the last column. With one column, a blank line is a missing value."""
         fields, width = record.fields or [""], len(self.names)
+        if self._layout.short_header and fields == self._layout.header[1:]:
+            return self._layout.header  # a repeat, which `_without_headers` takes out
         if len(fields) < width or any(field.strip() for field in fields[width:]):
             raise InvalidArgumentError(
-                f"{self._path}, line {line}: {len(fields)} field(s) where {width} were expected. "
+                f"{self._path}, line {line}: {plural(len(fields), 'field')} where {width} were expected. "
                 + ("The row is cut short." if len(fields) < width else "A value that holds the separator needs quotes.")
             )
         return fields[:width]

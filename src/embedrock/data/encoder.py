@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from embedrock.data.chunks import Cells, Chunk, Warn
+from embedrock.data.chunks import Cells, Chunk
 from embedrock.data.columns import Column, Kind, canonical, split_lists
-from embedrock.data.examples import Examples, take_runs
+from embedrock.data.examples import Examples, take_runs, transpose_runs
 from embedrock.data.files import Files
 from embedrock.data.hashing import hash_text
 from embedrock.data.labels import Label
+from embedrock.data.messages import Warn, plural, quote
 from embedrock.data.numbers import read_numbers
 from embedrock.data.parallel import map_ahead
 from embedrock.data.vocabulary import FIRST_VALUE, MISSING, RARE, find_buckets, find_keys
+
+_MOST_NAMED = 5  # columns in one warning
 
 
 @dataclass
@@ -35,6 +38,12 @@ class Surprises:
     def warn_of_strays(self, warn: Warn) -> None:
         for name, count in self.strays.items():
             warn(f"{self.first_stray[name]}, which is not a number. It counts as missing ({count:,} such in all).")
+
+    def warn_of_unseen(self, warn: Warn) -> None:
+        if self.unseen:
+            columns = ", ".join(f"{count:,} in {quote(name)}" for name, count in self.unseen.most_common(_MOST_NAMED))
+            end = ", ..." if len(self.unseen) > _MOST_NAMED else "."
+            warn(f"{plural(self.unseen.total(), 'value')} unseen or rare in training: {columns}{end}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +87,9 @@ class Encoder:
         for row, column in zip(lengths, lists, strict=True):
             row[:], listed = self._encode_lists(chunk, column, surprises)
             items.append(listed)
-        by_example = np.arange(lengths.size).reshape(lengths.shape).T.ravel()
-        listed = take_runs(np.concatenate(items), lengths.ravel(), by_example)
-        return Examples(labels, ids.T.copy(), lengths.T.copy(), listed), surprises
+        return Examples(
+            labels, ids.T.copy(), lengths.T.copy(), transpose_runs(np.concatenate(items), lengths)
+        ), surprises
 
     def _encode_numbers(self, chunk: Chunk, column: Column, surprises: Surprises) -> np.ndarray:
         cells, numbers = chunk.columns[column.name], read_numbers(chunk, column.name)
@@ -107,9 +116,8 @@ class Encoder:
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """A description for JSON, and arrays by name."""
         columns = [dataclasses.asdict(column) for column in self.columns]
-        return {"label": dataclasses.asdict(self.label), "columns": columns, "decimal": self.decimal}, dict(
-            self.lookups
-        )
+        description = {"label": dataclasses.asdict(self.label), "columns": columns, "decimal": self.decimal}
+        return description, dict(self.lookups)
 
     @classmethod
     def from_stored(cls, description: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Encoder":

@@ -45,8 +45,7 @@ class Examples:
 
     def bags(self) -> tuple[np.ndarray, np.ndarray]:
         """The ids and the length of every bag, feature after feature, as `er.Batch` wants them."""
-        order = np.arange(self.lengths.size).reshape(self.lengths.shape).T.ravel()
-        values = np.concatenate([self.ids.T.ravel(), take_runs(self.items, self.lengths.ravel(), order)])
+        values = np.concatenate([self.ids.T.ravel(), transpose_runs(self.items, self.lengths)])
         return values, np.concatenate([np.ones(self.ids.size, np.int32), self.lengths.T.ravel()])
 
 
@@ -54,6 +53,11 @@ def take_runs(values: np.ndarray, lengths: np.ndarray, runs: np.ndarray) -> np.n
     """`values` is runs of the given lengths, end to end. Return those that `runs` names, end to end."""
     starts, taken = (np.cumsum(lengths) - lengths)[runs], lengths[runs]
     return np.asarray(values[np.repeat(starts - (np.cumsum(taken) - taken), taken) + np.arange(taken.sum())])
+
+
+def transpose_runs(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`values` is runs in the order of the matrix `lengths`. Return them in the order of its transpose."""
+    return take_runs(values, lengths.ravel(), np.arange(lengths.size).reshape(lengths.shape).T.ravel())
 
 
 def in_batches(parts: Iterable[Examples], size: int) -> Iterator[Examples]:

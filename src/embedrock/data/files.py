@@ -14,15 +14,15 @@ import numpy as np
 import pyarrow as pa
 
 from embedrock.data import parquet
-from embedrock.data.chunks import Chunk, Warn, match_names, quote_all
+from embedrock.data.chunks import Chunk
 from embedrock.data.delimited import DelimitedReader
 from embedrock.data.json_lines import JsonLinesReader
-from embedrock.data.layout import numbered_names
+from embedrock.data.messages import Warn, quote_all
+from embedrock.data.names import match_names, numbered_names
 from embedrock.data.numbers import find_decimal_mark
+from embedrock.data.paths import Paths, expand
 from embedrock.data.text import READ_ERRORS, decompressed, read_blocks
 from embedrock.errors import InvalidArgumentError
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class Reader(Protocol):
@@ -33,14 +33,14 @@ class Reader(Protocol):
 
 
 class Files:
-    """The rows of some files, in order, read once. A folder stands for the files in it."""
+    """The rows of some files, in order, read once. `advance` hears what share of them has been read."""
 
     def __init__(
         self, paths: Paths, *, warn: Warn, decimal: str | None = None, advance: Callable[[float], None] | None = None
     ) -> None:
         if decimal not in (None, ".", ","):
             raise InvalidArgumentError(f"--decimal is '.' or ',', not {decimal!r}.")
-        self.paths = _expand(paths, warn)
+        self.paths = expand(paths, warn)
         self._warn, self.decimal, self._advance = warn, decimal, advance
 
     def __str__(self) -> str:
@@ -49,8 +49,8 @@ class Files:
     def read_all(self, label: str | None) -> Iterator[Chunk]:
         """Every column of the first file, from each file. `label`, if it is known, helps to find the header."""
         names: list[str] = []
-        for path in self.paths:
-            with self._open(path, names or ([label] if label else [])) as (reader, chunks):
+        for index, path in enumerate(self.paths):
+            with self._open(index, names or ([label] if label else [])) as (reader, chunks):
                 names = names or list(reader.names)
                 found = set(match_names(names, reader.names, path).values())
                 if extra := [name for position, name in enumerate(reader.names) if position not in found]:
@@ -62,8 +62,8 @@ class Files:
 
         A row of empty cells is an example only in a file that has no labels.
         """
-        for path in self.paths:
-            with self._open(path, names) as (reader, chunks):
+        for index, path in enumerate(self.paths):
+            with self._open(index, names) as (reader, chunks):
                 _check_positions(reader.names, trained, label, path)
                 if (position := match_names([label, *names], reader.names, path).get(label)) is not None:
                     chunks = self._without_blank_rows(chunks, None if label in names else reader.names[position])
@@ -109,11 +109,12 @@ class Files:
             self._warn(f"{first}: skipped a row with no values ({skipped:,} in all).")
 
     @contextlib.contextmanager
-    def _open(self, path: str, expected: Collection[str]) -> Iterator[tuple[Reader, Iterator[Chunk]]]:
+    def _open(self, index: int, expected: Collection[str]) -> Iterator[tuple[Reader, Iterator[Chunk]]]:
+        path = self.paths[index]
         try:
             with open(path, "rb") as file, contextlib.ExitStack() as stack:
                 reader = self._choose_reader(file, path, expected, stack)
-                yield reader, self._with_progress(reader, file, path)
+                yield reader, self._with_progress(reader, file, index)
         except (*READ_ERRORS, pa.ArrowException) as error:
             cause = error.strerror if isinstance(error, OSError) and error.strerror else error
             raise InvalidArgumentError(f"{path} cannot be read: {cause}.") from error
@@ -136,8 +137,8 @@ class Files:
         is_json = opening.startswith((b'{"', b"{}", b"[{")) or ".jsonl" in Path(path).suffixes
         return (JsonLinesReader if is_json else DelimitedReader)(first, blocks, path, expected, self._warn)
 
-    def _with_progress(self, reader: Reader, file: io.BufferedReader, path: str) -> Iterator[Chunk]:
-        size, index = os.fstat(file.fileno()).st_size, self.paths.index(path)
+    def _with_progress(self, reader: Reader, file: io.BufferedReader, index: int) -> Iterator[Chunk]:
+        size = os.fstat(file.fileno()).st_size
         for chunk in reader.chunks():
             if self._advance and size and file.seekable():
                 self._advance((index + file.tell() / size) / len(self.paths))
@@ -153,34 +154,3 @@ def _check_positions(names: list[str], trained: Collection[str], label: str, pat
             f"{path} has no header and {len(names)} columns, but the training file had {len(expected)}. "
             "Give it the same columns in the same order. To predict, the label's may be empty."
         )
-
-
-def _expand(paths: Paths, warn: Warn) -> list[str]:
-    found = []
-    for given in paths if isinstance(paths, list | tuple) else [paths]:
-        if not isinstance(given, str | os.PathLike):
-            raise InvalidArgumentError(
-                f"Data is given as the path of a file, or a list of paths, but this is a {type(given).__name__}. "
-                "Save a table as Parquet first."
-            )
-        path = Path(os.path.expanduser(given))  # unlike Path's, it leaves a name such as `~$data.csv` alone
-        try:
-            if not (os.fspath(given) and path.exists()):
-                raise InvalidArgumentError(f"{os.fspath(given) or 'A file with an empty name'} does not exist.")
-            found += _parts(path, warn) if path.is_dir() else [path]
-        except OSError as error:
-            raise InvalidArgumentError(f"{error.filename} cannot be read: {error.strerror}.") from error
-    if not found:
-        raise InvalidArgumentError("No file was given.")
-    return [str(path) for path in found]
-
-
-def _parts(folder: Path, warn: Warn) -> list[Path]:
-    """Spark and its kin leave markers such as _SUCCESS beside the parts, and empty parts too."""
-    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "_")))
-    parts = [entry for entry in entries if entry.stat().st_size and entry.is_file()]
-    if not parts:
-        raise InvalidArgumentError(f"{folder} has no files with content, and folders inside it are not read.")
-    if skipped := sorted(set(entries) - set(parts)):
-        warn(f"{folder}: skipped the empty files or inner folders {quote_all(entry.name for entry in skipped)}.")
-    return parts

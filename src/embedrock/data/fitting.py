@@ -1,56 +1,28 @@
 """Learns an `Encoder` from the training rows: types from an even sample of them, vocabularies from all."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from embedrock import arguments
-from embedrock.data.chunks import ITEM_END, Cells, Chunk, Warn, match_names, quote, quote_all
+from embedrock.data.choices import ColumnChoices
+from embedrock.data.chunks import ITEM_END, Cells, Chunk
 from embedrock.data.columns import Column, split_lists
 from embedrock.data.encoder import Encoder, keys_of
 from embedrock.data.hashing import hash_rows
-from embedrock.data.inference import infer_column, is_row_number
-from embedrock.data.labels import Label, guess_label_name, infer_label
+from embedrock.data.inference import ONE_PER_ROW, infer_column
+from embedrock.data.labels import Label, infer_label
+from embedrock.data.messages import Warn, quote
 from embedrock.data.numbers import guess_numbers, read_numbers
 from embedrock.data.parallel import map_ahead
-from embedrock.data.vocabulary import Counter, bucket_edges
+from embedrock.data.vocabulary import KeyCounter, bucket_edges
 from embedrock.errors import InvalidArgumentError
 
 _SAMPLE_ROWS = 50_000
 _SAMPLE_CELLS = 4_000_000
-_ONE_PER_ROW = 0.98  # a column with this many distinct values a row is an identifier, and teaches nothing
-_FLAGGED = "set by a flag"
-
-
-@dataclass(frozen=True, kw_only=True)
-class ColumnChoices:
-    """What the user has said about columns. Whatever is left open is inferred."""
-
-    label: str | None = None
-    positive: str | None = None
-    numeric: Sequence[str] = ()
-    categorical: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    multi: Mapping[str, str] = field(default_factory=dict)  # column to separator
-    min_count: int = 2
-
-    def __post_init__(self) -> None:
-        arguments.instance("--label", self.label, str | None, "the name of a column")
-        arguments.instance("--positive", self.positive, str | None, "a value of the label, as text")
-        arguments.instance("--multi", self.multi, Mapping, "a dict from column to separator")
-        object.__setattr__(self, "min_count", arguments.integer("--min-count", self.min_count, at_least=1))
-        for option in ("numeric", "categorical", "ignore"):
-            names = getattr(self, option)
-            arguments.instance(f"--{option}", names, str | list | tuple, "a list of names")
-            object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
-        for text in (*self.numeric, *self.categorical, *self.ignore, *self.multi, *self.multi.values()):
-            arguments.instance("Each column's name or separator", text, str, "text")
-        for text in (self.positive or "", *self.multi.values()):
-            if text.encode(errors="replace").decode() != text:
-                raise InvalidArgumentError(f"--positive and --multi take UTF-8 text, which {quote(text)} is not.")
+_NEARLY_ALL = 0.98  # a column with this many distinct values a row is an identifier, and teaches nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,24 +31,26 @@ class ColumnSummary:
 
     missing: float  # the share of rows without a value
     rare: float  # the share of values that have no row of their own
-    distinct: int | None  # not counted for numbers
-    examples: list[str]
+    commonest: list[str]
 
 
 def fit_encoder(
     chunks: Callable[[], Iterable[Chunk]], rows: int, choices: ColumnChoices, warn: Warn
 ) -> tuple[Encoder, dict[str, ColumnSummary]]:
-    """`chunks()` yields the same `rows` rows each time that it is called, which is twice."""
+    """`chunks()` yields the same `rows` rows each time that it is called."""
     first = next(iter(chunks()))
-    flagged = _flagged_columns(choices, first)
-    label_name = _resolve(choices.label, first, "--label") if choices.label is not None else None
-    if label_name is None:
-        label_name = guess_label_name(list(first.columns), first.path)
-    share = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(first.columns))) / rows
+    names = list(first.columns)
+    flagged, label_name = choices.flagged_columns(names, first.path), choices.label_name(names, first.path)
+    share = min(_SAMPLE_ROWS, max(1000, _SAMPLE_CELLS // len(names))) / rows
 
     samples = _draw_samples(chunks(), share)
-    label = _choose_label(label_name, samples.pop(label_name), flagged, choices.positive)
-    tallies = [_Tally(_choose(name, sample, flagged.get(name), rows, warn)) for name, sample in samples.items()]
+    label = _choose_label(label_name, samples.pop(label_name), flagged.get(label_name), choices.positive)
+    tallies = [
+        _Tally(_follow_flag(flagged[name], sample, warn), sample, flagged=True)
+        if name in flagged
+        else _Tally(infer_column(name, sample, rows, warn), sample, flagged=False)
+        for name, sample in samples.items()
+    ]
 
     def count(part: tuple[Chunk, np.ndarray]) -> list[_Counted]:
         label.read(part[0])  # fail on a bad label before any more work is done
@@ -88,7 +62,7 @@ def fit_encoder(
 
     columns, lookups, summaries = [], {}, {}
     for tally in tallies:
-        column, lookup, summaries[tally.column.name] = tally.finish(rows, samples[tally.column.name], choices.min_count)
+        column, lookup, summaries[tally.column.name] = tally.finish(rows, choices.min_count)
         columns.append(column)
         if column.kind != "ignored":
             lookups[column.name] = lookup
@@ -98,45 +72,22 @@ def fit_encoder(
     return Encoder(label, columns, lookups), summaries
 
 
-def _resolve(name: str, chunk: Chunk, flag: str) -> str:
-    names = list(chunk.columns)
-    if not (found := match_names([name], names, chunk.path)):
-        raise InvalidArgumentError(f"{flag}: {chunk.path} has no column {quote(name)}. It has {quote_all(names)}.")
-    return names[found[name]]
-
-
-def _flagged_columns(choices: ColumnChoices, chunk: Chunk) -> dict[str, Column]:
-    wishes = [
-        *(("--numeric", Column(name=name, kind="number", reason=_FLAGGED)) for name in choices.numeric),
-        *(("--categorical", Column(name=name, kind="category", reason=_FLAGGED)) for name in choices.categorical),
-        *(("--ignore", Column(name=name, kind="ignored", reason=_FLAGGED)) for name in choices.ignore),
-        *(("--multi", Column(name=n, kind="list", reason=_FLAGGED, separator=s)) for n, s in choices.multi.items()),
-    ]
-    columns: dict[str, Column] = {}
-    for flag, column in wishes:
-        name = _resolve(column.name, chunk, flag)
-        if name in columns and columns[name].kind != column.kind:
-            raise InvalidArgumentError(f"{flag}: another flag has already made {quote(name)} {columns[name].kind}.")
-        if column.separator == "":
-            raise InvalidArgumentError(f"--multi: give {quote(name)} a separator, as in --multi 'genres=|'.")
-        columns[name] = dataclasses.replace(column, name=name)
-    return columns
-
-
-def _choose_label(name: str, sample: Cells, flagged: Mapping[str, Column], positive: str | None) -> Label:
-    if name in flagged and flagged[name].kind != "number":
+def _choose_label(name: str, sample: Cells, flagged: Column | None, positive: str | None) -> Label:
+    if flagged and flagged.kind != "number":
         raise InvalidArgumentError(f"{quote(name)} is the label, so the only other flag that may name it is --numeric.")
-    return infer_label(name, sample, numeric=name in flagged, positive=positive)
+    return infer_label(name, sample, numeric=flagged is not None, positive=positive)
 
 
-def _choose(name: str, sample: Cells, flagged: Column | None, rows: int, warn: Warn) -> Column:
-    if flagged:
+def _follow_flag(column: Column, sample: Cells, warn: Warn) -> Column:
+    if column.kind == "category":
         numbers = guess_numbers(sample.values.drop_null())
-        is_id = flagged.kind == "category" and np.all(numbers == np.rint(numbers))
-        return dataclasses.replace(flagged, kind="integer id") if is_id else flagged
-    column = infer_column(name, sample, warn)
-    if column.kind != "list" and not column.reason.endswith("measurement") and is_row_number(sample, rows):
-        return Column(name=name, kind="ignored", reason="one value per row")
+        if np.all(numbers == np.rint(numbers)):
+            return dataclasses.replace(column, kind="integer id")
+    if column.separator and split_lists(sample.values, column.separator)[1].max(initial=0) == 1:
+        warn(
+            f"--multi: {quote(column.separator)} does not split the values of {quote(column.name)}, "
+            f"such as {quote(sample.commonest(1)[0])}. Each is read as a list of one item."
+        )
     return column
 
 
@@ -183,10 +134,10 @@ def _count(column: Column, chunk: Chunk, sampled: np.ndarray) -> _Counted:
 class _Tally:
     """Gathers what one column's lookup and summary are made from."""
 
-    def __init__(self, column: Column) -> None:
-        self.column = column
+    def __init__(self, column: Column, sample: Cells, *, flagged: bool) -> None:
+        self.column, self._sample, self._flagged = column, sample, flagged
         self._missing = 0
-        self._counter = Counter()
+        self._counter = KeyCounter()
         self._numbers: list[np.ndarray] = []
 
     def add(self, counted: _Counted) -> None:
@@ -196,25 +147,24 @@ class _Tally:
         if counted.keys is not None:
             self._counter.add(*counted.keys)
 
-    def finish(self, rows: int, sample: Cells, min_count: int) -> tuple[Column, np.ndarray, ColumnSummary]:
+    def finish(self, rows: int, min_count: int) -> tuple[Column, np.ndarray, ColumnSummary]:
+        """The column, which all of its rows may show to be useless; its lookup; and its summary."""
         column = self.column
         keys, counts = self._counter.totals()
         lookup = keys[counts >= min_count]
         if column.kind == "number":
             numbers = np.concatenate(self._numbers)
             lookup = bucket_edges(numbers[~np.isnan(numbers)])
-            if np.isnan(numbers).all() and not sample.missing.all():
+            if np.isnan(numbers).all() and not self._sample.missing.all():
                 raise InvalidArgumentError(f"--numeric: column {quote(column.name)} holds words, not numbers.")
-        elif column.reason != _FLAGGED and self._missing == rows:
+        elif not self._flagged and self._missing == rows:
             column = Column(name=column.name, kind="ignored", reason="empty")
-        elif column.reason != _FLAGGED and column.kind != "list" and len(keys) >= _ONE_PER_ROW * rows:
-            column = Column(name=column.name, kind="ignored", reason="one value per row")
+        elif not self._flagged and column.kind != "list" and len(keys) >= _NEARLY_ALL * rows:
+            column = Column(name=column.name, kind="ignored", reason=ONE_PER_ROW)
 
-        commonest = sample.values.take(np.argsort(-sample.counts(), kind="stable")[:4]).drop_null().to_pylist()
         summary = ColumnSummary(
             missing=self._missing / rows,
             rare=float(counts[counts < min_count].sum() / max(1, counts.sum())),
-            distinct=len(keys) or None,
-            examples=[text.strip(ITEM_END).replace(ITEM_END, "|")[:60] for text in commonest[:3]],
+            commonest=[text.strip(ITEM_END).replace(ITEM_END, "|")[:60] for text in self._sample.commonest(3)],
         )
         return column, lookup, summary

@@ -3,14 +3,19 @@
 import re
 
 import numpy as np
-import pyarrow.compute as pc
 
-from embedrock.data.chunks import ITEM_END, Cells, Warn, quote, to_mask
+from embedrock.data.chunks import ITEM_END, Cells, matches
 from embedrock.data.columns import SCIENTIFIC, Column, Kind, split_lists
-from embedrock.data.layout import CRITEO_NUMBERS
+from embedrock.data.messages import Warn, quote
+from embedrock.data.names import CRITEO_NUMBERS, ROW_NAMES
 from embedrock.data.numbers import MOSTLY, guess_numbers
 from embedrock.data.vocabulary import BUCKETS
 
+ONE_PER_ROW = "one value per row"
+_MEASUREMENT = "named like a measurement"
+
+# An index starts again in each file, so it is known by its name and not by its values. The others are pandas'.
+_INDEX_NAMES = {ROW_NAMES, "Unnamed: 0", "__index_level_0__"}
 _ID_WORDS = {"id", "ids", "idx", "uid", "key", "code", "zip", "hash", "sku", "user", "item", "userid", "itemid"}
 _CODE_ENDINGS = {"id", "uid", "userid", "itemid", "code", "ip", "sku", "version", "zip"}  # even `1.10` is no number
 _MEASURE_WORDS = {"age", "amount", "count", "days", "duration", "num", "price", "score", "seconds", "total", "year"}
@@ -22,7 +27,17 @@ _PLACEHOLDER = r"(?i)^([?.\p{Pd}]+|n[./]?a\.?|nan|none|null|missing|unknown)$"
 _ROUGH = 2.5
 
 
-def infer_column(name: str, sample: Cells, warn: Warn) -> Column:
+def infer_column(name: str, sample: Cells, rows: int, warn: Warn) -> Column:
+    """`sample` is drawn evenly from `rows` rows."""
+    if name in _INDEX_NAMES:
+        return Column(name=name, kind="ignored", reason="a data frame's index")
+    column = _type_values(name, sample, warn)
+    if column.kind != "list" and column.reason != _MEASUREMENT and _is_row_number(sample, rows):
+        return Column(name=name, kind="ignored", reason=ONE_PER_ROW)
+    return column
+
+
+def _type_values(name: str, sample: Cells, warn: Warn) -> Column:
     def column(kind: Kind, reason: str, separator: str | None = None) -> Column:
         return Column(name=name, kind=kind, reason=reason, separator=separator)
 
@@ -30,7 +45,7 @@ def infer_column(name: str, sample: Cells, warn: Warn) -> Column:
     numbers = guess_numbers(sample.values)
     is_number = ~np.isnan(numbers)
     if is_number.sum() > BUCKETS:  # however many rows say `?`, it stands for a number that is missing
-        counts = counts * ~to_mask(pc.match_substring_regex(sample.values, _PLACEHOLDER))
+        counts = counts * ~matches(sample.values, _PLACEHOLDER)
     filled, numeric = counts.sum(), counts[is_number].sum()
     words = np.count_nonzero(counts[~is_number])
     if numeric and filled - numeric <= max(1, (1 - MOSTLY) * filled) and words < is_number.sum():
@@ -50,8 +65,8 @@ def infer_column(name: str, sample: Cells, warn: Warn) -> Column:
 
 def _warn_of_rounded_ids(name: str, sample: Cells, numbers: np.ndarray, warn: Warn) -> None:
     """A float keeps 53 bits of an id, and Excel, which writes a capital E, keeps six digits."""
-    lossy = (np.abs(numbers) >= 2**53) | to_mask(pc.match_substring(sample.values, "E"))
-    if (rounded := lossy & to_mask(pc.match_substring_regex(sample.values, SCIENTIFIC))).any():
+    lossy = (np.abs(numbers) >= 2**53) | matches(sample.values, "E")
+    if (rounded := lossy & matches(sample.values, SCIENTIFIC)).any():
         warn(
             f"Column {quote(name)} has ids such as {quote(sample.values[int(rounded.argmax())].as_py())}, which were "
             "rounded when the file was written, so different ids may have become one. Save them as text or integers."
@@ -72,10 +87,10 @@ def _type_numbers(name: str, sample: Cells, numbers: np.ndarray, counts: np.ndar
         return "integer id", "too long for a number"
     words = set(_words(name))
     if name.upper() in CRITEO_NUMBERS or (words & _MEASURE_WORDS and not name.lower().endswith("id")):
-        return "number", "named like a measurement"
+        return "number", _MEASUREMENT
     if words & _ID_WORDS or "ip" in _words(name)[-1:]:
         return "integer id", "named like an id"
-    if to_mask(pc.match_substring_regex(sample.values, r"^0\d+$"))[present].any():
+    if matches(sample.values, r"^0\d+$")[present].any():
         return "integer id", "has leading zeros"
     if len(values) <= BUCKETS:
         return "number", "a few integers"
@@ -98,7 +113,7 @@ def _type_by_histogram(values: np.ndarray, counts: np.ndarray) -> tuple[Kind, st
     return "number", "integers on a scale"
 
 
-def is_row_number(sample: Cells, rows: int) -> bool:
+def _is_row_number(sample: Cells, rows: int) -> bool:
     """Whether a sample of `rows` rows in all could be their numbering, which gives away the label of a sorted file."""
     if len(sample.values) < len(sample.codes) or len(sample.codes) < 10:
         return False
@@ -108,7 +123,7 @@ def is_row_number(sample: Cells, rows: int) -> bool:
 
 def _find_list_separator(sample: Cells, counts: np.ndarray) -> str | None:
     def share(pattern: str) -> float:
-        return float(counts[to_mask(pc.match_substring_regex(sample.values, pattern))].sum() / max(1, counts.sum()))
+        return float(counts[matches(sample.values, pattern)].sum() / max(1, counts.sum()))
 
     if share(ITEM_END) > 0 or share(r"^(\[.*\]|\{.*\})$") >= MOSTLY:
         return "|"

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedrock.data.chunks import ITEM_END, Cells, Chunk, Warn, match_names, quote_all
-from embedrock.data.text import Block, check_width
+from embedrock.data.chunks import ITEM_END, Cells, Chunk
+from embedrock.data.messages import Warn, quote_all
+from embedrock.data.names import check_width, match_names
+from embedrock.data.text import Block
 from embedrock.errors import InvalidArgumentError
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)

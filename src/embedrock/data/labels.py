@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedrock.data.chunks import Cells, Chunk, fold, quote, quote_all, to_mask
+from embedrock.data.chunks import Cells, Chunk, to_mask
+from embedrock.data.messages import quote, quote_all
+from embedrock.data.names import fold
 from embedrock.data.numbers import MOSTLY, guess_numbers, read_numbers
 from embedrock.errors import InvalidArgumentError
 
@@ -47,7 +49,9 @@ class Label:
 
 
 def guess_label_name(names: Sequence[str], path: str) -> str:
-    candidates = next(filter(None, ([name for name in names if fold(name) in usual] for usual in _USUAL_NAMES)), [])
+    for usual in _USUAL_NAMES:
+        if candidates := [name for name in names if fold(name) in usual]:
+            break
     if len(candidates) != 1:
         raise InvalidArgumentError(f"Say with --label which column to predict. {path} has {quote_all(names)}.")
     return candidates[0]
@@ -71,9 +75,8 @@ def infer_label(name: str, sample: Cells, *, numeric: bool, positive: str | None
         return Label(name=name, task="binary")  # reading it names the line of any stray value
     if len(np.unique(numbers[is_number])) > 2 and 2 * counts[is_number].sum() > counts.sum():
         return Label(name=name, task="regression")
-    commonest = sample.values.take(np.argsort(-counts, kind="stable")[: min(5, np.count_nonzero(counts))])
     raise InvalidArgumentError(
-        f"The label {quote(name)} has values such as {quote_all(commonest.to_pylist())}. Pass --positive VALUE to say "
+        f"The label {quote(name)} has values such as {quote_all(sample.commonest(5))}. Pass --positive VALUE to say "
         f"which one counts as 1, or --numeric {quote(name)} to predict a number."
     )
 

@@ -1,22 +1,29 @@
 """Works out from the first lines of a delimited file how its fields are separated and where its header is."""
 
 import csv
+import dataclasses
 import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from embedrock.data.chunks import fold, quote
-from embedrock.data.text import MAX_LINE_BYTES, check_width
+from embedrock.data.names import (
+    CRITEO_CATEGORIES,
+    CRITEO_NUMBERS,
+    ROW_NAMES,
+    check_distinct,
+    check_width,
+    fold,
+    numbered_names,
+)
+from embedrock.data.text import MAX_LINE_BYTES
 from embedrock.errors import InvalidArgumentError
-
-CRITEO_NUMBERS = tuple(f"I{i}" for i in range(1, 14))
-CRITEO_CATEGORIES = tuple(f"C{i}" for i in range(1, 27))
 
 _SEPARATORS = "\t;,|\x01"  # a tie goes to the earlier: commas and bars also occur inside values
 _LINES_SEEN = 200
 _CHARACTERS_SEEN = 1 << 20
+_ENOUGH_ROW_NAMES = 10  # fewer distinct first fields, without quotes, could be chance
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 
 
@@ -28,6 +35,7 @@ class Layout:
     title_lines: int  # lines of text above the header
     body_start: int  # lines before the first row of data
     header: list[str]  # as it was written; empty if there is none
+    short_header: bool = False  # it was written without a field for the row names, which `header` has in front
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Record:
     fields: list[str]
     start: int
     end: int
+    padded: bool = False  # with a first field that the file does not have
 
     @property
     def filled(self) -> int:
@@ -76,16 +85,21 @@ def find_layout(data: bytes, path: str, expected: Collection[str]) -> Layout:
             names = _criteo_names([r for r in records if len(r.fields) == width]) or numbered_names(width)
             return Layout(separator, names, width, len(titles), titles[-1].end if titles else bool(declared), [])
 
+    where = f"{path}, line {header.start + 1}"
     if header.fields[-1].endswith("\n") and header.end == len(lines):
-        raise InvalidArgumentError(f"{path}, line {header.start + 1}: a quote opens and never closes.")
+        raise InvalidArgumentError(f"{where}: a quote opens and never closes.")
     body = [record for record in records if record.start >= header.start and len(record.fields) == len(header.fields)]
     fields = header.fields[: max(map(_used_width, body))]
-    names = [" ".join(field.split()) or f"column{position}" for position, field in enumerate(fields, 1)]
+    names = _names_in(fields)
+    check_distinct(names, where)
+    return Layout(separator, names, max(width, len(names)), records.index(header), header.end, fields, header.padded)
+
+
+def _names_in(header: list[str]) -> list[str]:
+    unnamed = [ROW_NAMES, *numbered_names(len(header))[1:]]
+    names = [" ".join(field.split()) or default for field, default in zip(header, unnamed, strict=True)]
     names[0] = names[0].lstrip("# ") or names[0]  # NumPy writes a header as a comment
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InvalidArgumentError(f"{path}, line {header.start + 1}: {count} columns are named {quote(name)}.")
-    return Layout(separator, names, max(width, len(names)), records.index(header), header.end, fields)
+    return names
 
 
 def _first_lines(data: bytes) -> list[str]:
@@ -99,7 +113,8 @@ def _split_best(lines: list[str], separators: str, expected: Collection[str]) ->
     """The separator that reveals the expected names, or else the one under which most rows are equally wide."""
 
     def split(separator: str) -> tuple[str, list[Record]]:
-        return separator, [record for record in split_records(lines, separator) if record.filled]
+        records = [record for record in split_records(lines, separator) if record.filled]
+        return separator, _pad_short_header(records, lines, separator)
 
     def merit(candidate: tuple[str, list[Record]]) -> tuple[bool, int, int]:
         records = candidate[1]
@@ -110,12 +125,35 @@ def _split_best(lines: list[str], separators: str, expected: Collection[str]) ->
 
     best = max(map(split, separators), key=merit)
     named, rows, _ = merit(best)
-    if not named and rows < len(best[1]):  # spaces are the last resort, because they occur inside so many values
+    if rows < len(best[1]):  # spaces are the last resort, because they occur inside so many values
         lines = [line.strip(" \n") + "\n" for line in lines]
         spaced = split(" ")
-        if merit(spaced)[1] == len(spaced[1]) > max(rows, 1):
+        spaced_named, spaced_rows, _ = merit(spaced)
+        if spaced_named >= named and spaced_rows == len(spaced[1]) > max(rows, 1):
             return spaced
     return best
+
+
+def _pad_short_header(records: list[Record], lines: list[str], separator: str) -> list[Record]:
+    """R's `write.table` starts each row with its name, and gives that column no field in the header.
+
+    A stray separator also makes a row too wide. Row names are all different, and are quoted or else many.
+    """
+    width = _usual_width(records)[0]
+    rows = [record for record in records if len(record.fields) == width]
+    if not rows or rows[0] is records[0]:
+        return records
+    position = records.index(rows[0]) - 1
+    header = records[position]
+    is_short = header.filled == len(header.fields) == width - 1 and max(map(_used_width, rows)) == width
+    if not is_short or header.fields[0].startswith("#") or _is_data(header, []) or not _is_data(rows[0], rows[1:]):
+        return records
+    are_quoted = all(lines[row.start].startswith(f'"{row.fields[0]}"{separator}') for row in rows)
+    are_many = len(rows) >= _ENOUGH_ROW_NAMES and width > 2
+    if len({row.fields[0] for row in rows}) < len(rows) or not (are_quoted or are_many):
+        return records
+    padded = dataclasses.replace(header, fields=[ROW_NAMES, *header.fields], padded=True)
+    return [*records[:position], padded, *records[position + 1 :]]
 
 
 def _usual_width(records: list[Record]) -> tuple[int, int]:
@@ -185,7 +223,3 @@ def _criteo_names(rows: list[Record]) -> list[str] | None:
         if fits and are_hashes(start, end) and not are_hashes(start - 1, start):
             return names
     return None
-
-
-def numbered_names(width: int) -> list[str]:
-    return [f"column{position}" for position in range(1, width + 1)]

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedrock.data.chunks import Cells, Chunk, to_mask
+from embedrock.data.chunks import Cells, Chunk, matches, to_mask
 from embedrock.errors import InvalidArgumentError
 
 MOSTLY = 0.95
@@ -74,7 +74,7 @@ def read_numbers(chunk: Chunk, name: str) -> np.ndarray:
     shown = _marks_shown(point, comma)
     mark = shown.pop() if len(shown) == 1 else chunk.decimal
     if mark in (None, ASK):
-        doubtful = to_mask(pc.match_substring_regex(values, "[.,]" if mark else ","))
+        doubtful = matches(values, "[.,]" if mark else ",")
         if found := chunk.find(name, doubtful & ~np.isnan(point) & ~np.isnan(comma)):
             raise InvalidArgumentError(
                 f"{found}, where the mark could start decimals or group thousands. "
@@ -98,5 +98,5 @@ def find_decimal_mark(columns: Iterable[Cells]) -> str | None:
 
 def _marks_hinted(marked: pa.StringArray, cells: Cells) -> set[str]:
     """`1.250` beside `17` is thousands: whatever leaves the decimals off 17 would not pad them on 1.25."""
-    beside_integers = pc.any(pc.match_substring_regex(cells.values, r"^[1-9]\d\d?$")).as_py()
-    return {","} if beside_integers and pc.any(pc.match_substring_regex(marked, r"\.\d\d0$")).as_py() else set()
+    beside_integers = matches(cells.values, r"^[1-9]\d\d?$").any()
+    return {","} if beside_integers and matches(marked, r"\.\d\d0$").any() else set()

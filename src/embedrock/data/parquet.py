@@ -1,6 +1,5 @@
 """Reads Parquet. Values become their shortest exact text, so a table gives the same model in any format."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
@@ -9,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from embedrock.data.chunks import ITEM_END, Cells, Chunk, Warn, quote
-from embedrock.data.text import check_width
-from embedrock.errors import InvalidArgumentError
+from embedrock.data.chunks import ITEM_END, Cells, Chunk
+from embedrock.data.messages import Warn, quote
+from embedrock.data.names import check_distinct, check_width
 
 MAGIC = b"PAR1"
 _CHUNK_CELLS = 1 << 20
@@ -27,9 +26,7 @@ class ParquetReader:
         self._file = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         schema = _flatten(self._file.schema_arrow.empty_table()).schema
         check_width(len(schema), path)
-        for name, count in Counter(schema.names).items():
-            if count > 1:
-                raise InvalidArgumentError(f"{path}: {count} columns are named {quote(name)}.")
+        check_distinct(schema.names, path)
         self.names = []
         for field in schema:
             if _is_readable(field.type):

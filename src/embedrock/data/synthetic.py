@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from embedrock.data.hashing import hash_rows
-from embedrock.data.layout import CRITEO_CATEGORIES, CRITEO_NUMBERS
+from embedrock.data.names import CRITEO_CATEGORIES, CRITEO_NUMBERS
 
 # fmt: off
 CRITEO_SIZES = (

@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from embedrock.data.chunks import Warn
+from embedrock.data.messages import Warn
 from embedrock.errors import InvalidArgumentError
 
 MAX_LINE_BYTES = 16 << 20
-MAX_COLUMNS = 10_000
 BLOCK_BYTES = 4 << 20
 
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
@@ -58,11 +57,6 @@ def decompressed(file: io.BufferedReader) -> io.BufferedReader:
         if file.peek(8).startswith(magic):
             return io.BufferedReader(opener(file))
     return file
-
-
-def check_width(count: int, where: str) -> None:
-    if count > MAX_COLUMNS:
-        raise InvalidArgumentError(f"{where}: there are {count:,} columns, and the limit is {MAX_COLUMNS:,}.")
 
 
 def read_blocks(stream: io.BufferedReader, path: str, warn: Warn) -> Iterator[Block]:

@@ -9,7 +9,7 @@ BUCKETS = 32
 _FEWEST_BUCKETS, _ROWS_A_BUCKET = 4, 128  # in a small file, many buckets would each learn noise
 
 
-class Counter:
+class KeyCounter:
     """Counts 64-bit keys, in 16 bytes for each distinct one."""
 
     def __init__(self) -> None:

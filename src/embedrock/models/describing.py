@@ -39,7 +39,7 @@ def show_column(column: Mapping[str, Any]) -> list[str]:
         f"{column['table_rows']:,}" if used else "",
         _show_share(column["missing"]),
         _show_share(column["rare"]) if used and column["kind"] != "number" else "",
-        ", ".join(column["examples"]),
+        ", ".join(column["commonest"]),
     ]
     return [printable(cell) for cell in cells]
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from embedrock import checkpoint
 from embedrock.backends import get_backend
-from embedrock.data.chunks import quote
 from embedrock.data.dataset import read_labelled
 from embedrock.data.encoder import Surprises
-from embedrock.data.files import Files, Paths
+from embedrock.data.files import Files
+from embedrock.data.paths import Paths
 from embedrock.embedding import persistence
 from embedrock.models import folder
 from embedrock.models.learner import Learner
@@ -65,10 +65,7 @@ def stream_predictions(model: Model, files: Paths, decimal: str | None) -> Itera
     examples = learner.encoder.read(model._files(files, decimal), surprises, labelled=False)
     yield from learner.predict(examples)
     surprises.warn_of_strays(warn)
-    if unseen := surprises.unseen:
-        columns = ", ".join(f"{count:,} in {quote(name)}" for name, count in unseen.most_common(5))
-        end = ", ..." if len(unseen) > 5 else "."
-        warn(f"{unseen.total():,} value(s) were unseen or rare in training: {columns}{end}")
+    surprises.warn_of_unseen(warn)
 
 
 def prediction_name(model: Model) -> str:

@@ -11,9 +11,10 @@ from typing import Any
 
 from embedrock import arguments, backends, checkpoint
 from embedrock.checkpoint.folder import AnyPath
+from embedrock.data.choices import ColumnChoices
 from embedrock.data.dataset import Dataset, prepare, spool_labelled
-from embedrock.data.files import Files, Paths
-from embedrock.data.fitting import ColumnChoices
+from embedrock.data.files import Files
+from embedrock.data.paths import Paths
 from embedrock.errors import InvalidArgumentError
 from embedrock.models import folder
 from embedrock.models.folder import RunFolder

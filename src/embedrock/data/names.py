@@ -1,0 +1,56 @@
+"""The names of columns: those we give where a file has none, and how a wanted name finds its column."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from embedrock.data.messages import quote, quote_all
+from embedrock.errors import InvalidArgumentError
+
+MAX_COLUMNS = 10_000
+
+CRITEO_NUMBERS = tuple(f"I{i}" for i in range(1, 14))
+CRITEO_CATEGORIES = tuple(f"C{i}" for i in range(1, 27))
+
+ROW_NAMES = "row names"
+"""For a first column that the header does not name. R and pandas write one unless they are told not to."""
+
+
+def numbered_names(width: int) -> list[str]:
+    return [f"column{position}" for position in range(1, width + 1)]
+
+
+def check_width(count: int, where: str) -> None:
+    if count > MAX_COLUMNS:
+        raise InvalidArgumentError(f"{where}: there are {count:,} columns, and the limit is {MAX_COLUMNS:,}.")
+
+
+def check_distinct(names: Iterable[str], where: str) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InvalidArgumentError(f"{where}: {count} columns are named {quote(name)}.")
+
+
+def fold(name: str) -> str:
+    """A column's name without what people vary: letter case, spaces against underscores, and a comment's `#`."""
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().lstrip("# ").replace("_", " ").split())
+
+
+def match_names(wanted: Collection[str], present: list[str], path: str) -> dict[str, int]:
+    """The position in `present` of each wanted name that is there. An exact spelling wins over a folded one."""
+    exact = {name: position for position, name in enumerate(present)}
+    folded: dict[str, list[int]] = {}
+    taken = set(wanted)
+    for position, name in enumerate(present):
+        if name not in taken:
+            folded.setdefault(fold(name), []).append(position)
+    positions = {}
+    for name in wanted:
+        candidates = [exact[name]] if name in exact else folded.pop(fold(name), [])  # a column serves once
+        if len(candidates) > 1:
+            raise InvalidArgumentError(
+                f"{path}: {quote(name)} could be any of the columns {quote_all(present[i] for i in candidates)}."
+            )
+        if candidates:
+            positions[name] = candidates[0]
+    return positions
