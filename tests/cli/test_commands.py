@@ -69,12 +69,12 @@ def test_every_flag_reaches_the_run(run):
         "--label user_id --categorical price,label --ignore city --multi tags=| --min-count 1 --model dcnv2 --dim 3 "
         "--layers 5,4 --cross-layers 1 --dropout 0.1 --batch-norm --l2 0.5 --optimizer row-wise-adagrad "
         "--learning-rate 0.01 --table-rate 0.02 --linear-rate 0.03 --table-dtype float16 "
-        "--batch-size 600 --decay 0.4 --patience 7 --epochs 1 --seed 9"
+        "--batch-size 600 --patience 7 --epochs 1 --seed 9"
     )
     results = json.loads(run("train", "train.csv", "train.csv", "--valid", "test.csv", *flags.split(), "--json").out)
     assert list(results["settings"].values()) == [
         *("dcnv2", 3, "float16", [5, 4], 1, 0.1, True, 0.5),
-        *("RowWiseAdagrad", 0.01, 0.02, 0.03, 600, 0.4, 7, 1, 9),
+        *("RowWiseAdagrad", 0.01, 0.02, 0.03, 600, 7, 1, 9),
     ]
     assert [column["kind"] for column in results["columns"]] == ["integer id", "category", "ignored", "list"]
     assert results["rows"] == {"train": 1200, "valid": 200, "test": 0}
@@ -87,6 +87,9 @@ def test_every_flag_reaches_the_run(run):
         ("train absent.csv", "absent.csv does not exist"),
         ("train train.csv --test broken.csv", "broken.csv, line 202"),
         ("train train.csv --test test.csv broken.csv", "broken.csv would be trained on"),
+        ("train --test test.csv broken.csv train.csv", "broken.csv would be trained on"),
+        ("train --valid=test.csv broken.csv train.csv", "broken.csv would be trained on"),
+        ("train train.csv --ignore city tags", "If it belongs to --ignore, join"),
         ("train train.csv --label=", "has no column ''"),
         ("train train.csv --positive \udcff", "UTF-8"),
         ("train train.csv --layers wide", "--layers"),
@@ -94,6 +97,7 @@ def test_every_flag_reaches_the_run(run):
         ("train train.csv --device tpu", "device"),
         ("train train.csv --out test.csv", "is a file"),
         ("train train.csv --out .", "not a model's folder"),
+        ("export model .", "not an export's folder: it holds broken.csv"),
         ("predict model broken.csv", "line 202"),
         ("predict train.csv model", "it is a file"),
         ("evaluate absent test.csv", "no such folder"),
@@ -111,9 +115,34 @@ def test_names_may_come_one_on_each_line(run):
     assert [column["kind"] for column in json.loads(out)["columns"][2:]] == ["ignored", "ignored"]
 
 
-def test_measuring_on_a_training_file_is_warned_of(run):
-    _, err = run("train", "train.csv", "test.csv", "--test", "./test.csv", "--model", "lr", "--epochs", 1)
-    assert "test.csv is also a training file" in err
+def test_a_run_says_which_files_play_which_part(run):
+    out, err = run("train", "--test", "test.csv", "train.csv", "--model", "lr", "--epochs", 1, "--json")
+    assert "train  540 rows of train.csv\nvalid  60 rows held out from training\ntest   200 rows of test.csv\n" in err
+    assert json.loads(out)["files"] == {"train": ["train.csv"], "valid": [], "test": ["test.csv"]}
+    assert "not saved" in err
+    assert "warning" not in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ("test.csv --test ./test.csv", "test.csv is also a training file"),
+        ("./train.csv", "train.csv is given twice"),
+        ("--dim 4", "--dim has no effect on --model lr"),
+    ],
+)
+def test_what_would_mislead_is_warned_of(run, arguments, warning):
+    assert f"warning: {warning}" in run("train", "train.csv", *arguments.split(), "--model", "lr", "--epochs", 1).err
+
+
+def test_the_keys_of_json_output_stay(run):
+    results = json.loads(run("inspect", "model", "--json").out)["model"]["results"]
+    assert " ".join(results) == (
+        "model files label rows valid test epochs best_epoch parameters examples_per_second seconds settings columns "
+        "history warnings"
+    )
+    assert " ".join(results["columns"][0]) == "name kind reason separator missing rare commonest table_rows"
+    assert " ".join([*results["label"], *results["history"][0]]) == "name task positive epoch train valid"
 
 
 def test_text_from_a_file_stays_text_in_the_terminal(run, tmp_path):

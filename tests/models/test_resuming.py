@@ -45,10 +45,10 @@ def test_a_resumed_run_has_the_bits_of_an_uninterrupted_one(
 
 def test_a_finished_run_resumes_for_more_epochs(log, tmp_path, uninterrupted):
     er.train(log["train"], out=tmp_path, **OPTIONS | {"epochs": 1})
-    assert (
-        er.train(log["train"], out=tmp_path, resume=True, epochs=4).results["history"]
-        == uninterrupted.results["history"]
-    )
+    with pytest.warns(UserWarning, match="nothing is trained. Raise --epochs to"):
+        er.train(log["train"], out=tmp_path, resume=True)
+    resumed = er.train(log["train"], out=tmp_path, resume=True, epochs=4, label="label")
+    assert resumed.results["history"] == uninterrupted.results["history"]
 
 
 def test_resuming_with_other_rows_or_settings_is_refused_and_loses_nothing(log, tmp_path):
@@ -57,6 +57,8 @@ def test_resuming_with_other_rows_or_settings_is_refused_and_loses_nothing(log, 
         er.train(log["valid"], out=tmp_path, resume=True)
     with pytest.raises(er.InvalidArgumentError, match="has --dim 4, not 8"):
         er.train(log["train"], out=tmp_path, resume=True, dim=8)
+    with pytest.raises(er.InvalidArgumentError, match="has --ignore '', not city,tags"):
+        er.train(log["train"], out=tmp_path, resume=True, ignore=["city", "tags"])
     with pytest.warns(UserWarning, match="has not finished"):
         assert len(er.Model.load(tmp_path).predict(log["test"])) == 400
 
@@ -80,8 +82,8 @@ def test_an_unfinished_run_outlives_a_fresh_start_until_that_saves(log, tmp_path
 
     interrupt(log, tmp_path, "epoch 3", 0.5)
     with pytest.warns(UserWarning, match="Starting afresh"):
-        interrupt(log, tmp_path, "epoch 1", 0.5, model="lr")
-    assert er.train(log["train"], out=tmp_path, resume=True, epochs=1).results["model"] == "lr"
+        interrupt(log, tmp_path, "epoch 1", 0.5, model="dlrm")
+    assert er.train(log["train"], out=tmp_path, resume=True, epochs=1).results["model"] == "dlrm"
 
 
 def test_resuming_nothing_starts_afresh_and_says_so(log, tmp_path):
@@ -99,31 +101,3 @@ def test_a_run_that_fails_at_once_leaves_no_folder(log, tmp_path):
     with pytest.raises(er.InvalidArgumentError):
         er.train(log["train"], out=tmp_path / "new", label="sold")
     assert os.listdir(tmp_path) == []
-
-
-@pytest.mark.parametrize(
-    "name", ["thesis.txt", "report.html", "manifest.json", "unfinished/notes.txt", "unfinished/best/x"]
-)
-def test_out_never_overwrites_a_folder_that_is_not_a_model(log, tmp_path, name):
-    (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
-    (tmp_path / name).write_text("{}")
-    with pytest.raises(er.InvalidArgumentError, match="not a model's folder"):
-        er.train(log["train"], out=tmp_path)
-    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / name]
-
-
-def test_a_saved_engine_is_not_a_model(log, tmp_path):
-    er.Embedding({"item": er.FeatureConfig(er.TableConfig("items", vocabulary_size=3, dim=2))}).save(tmp_path)
-    with pytest.raises(er.InvalidArgumentError, match="not a model's folder"):
-        er.train(log["train"], out=tmp_path)
-    with pytest.raises(er.InvalidArgumentError, match="tables alone"):
-        er.Model.load(tmp_path)
-
-
-def test_two_runs_cannot_share_a_folder(log, tmp_path):
-    class Rival(Listener):
-        def epoch(self, record):
-            er.train(log["train"], out=tmp_path)
-
-    with pytest.raises(er.InvalidArgumentError, match="Another run"):
-        training.run(training.Job(log["train"], out=tmp_path, options={"model": "lr"}), Rival())

@@ -4,6 +4,8 @@ import sklearn.metrics
 from click_logs import changed, make_rows, to_csv, write
 
 import embedrock as er
+from embedrock.models.architectures import ARCHITECTURES
+from embedrock.models.folder import read_run
 from embedrock.models.settings import MODELS, OPTIMIZER_RATES
 
 SMALL = {"dim": 4, "layers": [16]}
@@ -47,7 +49,7 @@ def test_the_model_kept_is_that_of_the_best_epoch(log, trained):
     results = trained[0].results
     assert results["epochs"] == results["best_epoch"] + results["settings"]["patience"]
     assert trained[0].evaluate(log["valid"])["auc"] == max(record["valid"]["auc"] for record in results["history"])
-    assert results["history"][-1]["rate_scale"] < results["history"][0]["rate_scale"]
+    assert read_run(trained[1])["progress"]["rate_scale"] < 0.1, "each stalled epoch lowers the rates"
 
 
 def test_the_tables_of_a_model_open_as_an_engine(trained):
@@ -57,7 +59,7 @@ def test_the_tables_of_a_model_open_as_an_engine(trained):
 def test_a_new_category_a_blank_and_reordered_columns_each_get_a_prediction(tmp_path):
     rows = [{"label": str(index % 2), "letter": "ab"[index % 2], "other": "x"} for index in range(200)]
     model = er.train(write(tmp_path / "train", rows), **SMALL)
-    with pytest.warns(UserWarning, match="1 value.*1 in 'letter'"):
+    with pytest.warns(UserWarning, match="1 value unseen.*1 in 'letter'"):
         a, c, blank, b = model.predict(write(tmp_path / "new", "OTHER,Letter\nx,a\nx,c\nx,\nx,b\n"))
     assert 0 < a < min(c, blank) <= max(c, blank) < b < 1
 
@@ -71,6 +73,22 @@ def test_an_auc_near_chance_suggests_the_flag_that_finds_interactions(tmp_path):
     results = er.train(path, model="fm", l2=0, table_rate=0.01, epochs=4).results
     assert results["valid"]["auc"] > 0.95
     assert results["warnings"] == []
+
+
+def test_validation_rows_of_one_label_are_warned_of(log, tmp_path):
+    valid = write(tmp_path / "valid", changed(make_rows(20), label=lambda _: "0"))
+    with pytest.warns(UserWarning, match="validation rows all have the same label"):
+        assert er.train(log["train"], valid=valid, model="lr", epochs=1).results["valid"]["auc"] is None
+
+
+@pytest.mark.parametrize("model", ["lr", "fm", "dlrm"])
+def test_options_that_a_model_ignores_are_warned_of_and_change_nothing(log, model):
+    others = {"dim": 3, "l2": 1, "linear_rate": 1, "layers": [3], "dropout": 0.5, "batch_norm": True, "cross_layers": 1}
+    idle = {name: others[name] for name in ARCHITECTURES[model].idle_settings}
+    with pytest.warns(UserWarning, match=f"has no effect on --model {model}") as warned:
+        results = er.train(log["train"], model=model, epochs=1, **idle).results
+    assert len(warned) == len(idle)
+    assert results["history"] == er.train(log["train"], model=model, epochs=1).results["history"]
 
 
 def test_a_numeric_label_is_learned_in_its_own_unit(tmp_path):

@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import csv
+import os
 import sys
 from collections.abc import Iterable
 from importlib import metadata
@@ -9,7 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from embedrock.cli.terminal import Quiet, Terminal, print_json, print_results, say
+from embedrock.cli.terminal import Terminal, print_json, print_results, say
+from embedrock.data.messages import plural
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.describing import show_metrics
 from embedrock.models.settings import MODELS, OPTIMIZER_RATES, Settings
@@ -36,7 +38,7 @@ def _training_flag(text: str, default: object) -> Any:
 
 
 Data = Annotated[list[str], typer.Argument(metavar="FILE", help="CSV, TSV, Parquet or JSON Lines, or a folder.")]
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="A folder that --out wrote.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A folder that train --out or export wrote.")]
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="Save the model and an HTML report here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, or reference for the slow NumPy back end.")]
@@ -61,7 +63,7 @@ def train(
     context: typer.Context,
     files: Data,
     valid: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="Rows for early stopping.", show_default="a tenth of FILE")
+        list[str] | None, typer.Option(metavar="FILE", help="Rows for early stopping.", show_default="a held-out tenth")
     ] = None,
     test: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Rows to measure the final model on.")] = None,
     out: Out = None,
@@ -80,30 +82,36 @@ def train(
     decimal: Decimal = None,
     model: Annotated[str | None, _model_flag(", ".join(MODELS) + ".", Settings.model)] = None,
     dim: Annotated[int | None, _model_flag("The length of each value's vector.", Settings.dim)] = None,
-    table_dtype: Annotated[str | None, _model_flag("Or bfloat16, or float16.", Settings.table_dtype)] = None,
-    layers: Annotated[str | None, _model_flag("Hidden widths.", ",".join(map(str, Settings.layers)))] = None,
+    table_dtype: Annotated[str | None, _model_flag("float32, bfloat16 or float16.", Settings.table_dtype)] = None,
+    layers: Annotated[
+        str | None, _model_flag("The hidden widths, with commas.", ",".join(map(str, Settings.layers)))
+    ] = None,
     cross_layers: Annotated[int | None, _model_flag("DCN-v2's cross layers.", Settings.cross_layers)] = None,
     dropout: Annotated[float | None, _model_flag("The share of hidden units dropped.", Settings.dropout)] = None,
-    batch_norm: Annotated[bool | None, _model_flag("Normalise the hidden layers.", "off")] = None,
+    batch_norm: Annotated[
+        bool | None, typer.Option("--batch-norm", help="Normalise the hidden layers.", rich_help_panel="Model")
+    ] = None,
     l2: Annotated[float | None, _model_flag("The penalty on each vector that a batch touches.", "by rows")] = None,
     optimizer: Annotated[
         str | None, _training_flag(f"For the tables: {', '.join(OPTIMIZER_RATES)}.", "Adam; FTRL for lr")
     ] = None,
-    learning_rate: Annotated[float | None, _training_flag("For the dense layers.", Settings.learning_rate)] = None,
-    table_rate: Annotated[float | None, _training_flag("For --optimizer.", "by optimizer")] = None,
-    linear_rate: Annotated[float | None, _training_flag("For the linear weights.", "by the column count")] = None,
+    learning_rate: Annotated[
+        float | None, _training_flag("Adam's, for the dense layers.", Settings.learning_rate)
+    ] = None,
+    table_rate: Annotated[float | None, _training_flag("The rate of --optimizer.", "by optimizer")] = None,
+    linear_rate: Annotated[float | None, _training_flag("FTRL's, for linear weights.", "by columns")] = None,
     batch_size: Annotated[int | None, _training_flag("Examples in a step.", "1024; less for a small file")] = None,
-    decay: Annotated[float | None, _training_flag("Scales all rates when validation stalls.", Settings.decay)] = None,
     patience: Annotated[int | None, _training_flag("Stop after this many stalled epochs.", Settings.patience)] = None,
     epochs: Annotated[int | None, _training_flag("The most epochs to train.", Settings.epochs)] = None,
     seed: Annotated[int | None, _training_flag("Decides every random choice.", Settings.seed)] = None,
 ) -> None:
     """Train a model. Columns are typed by looking at them."""
-    from embedrock.models import ranks as launch
     from embedrock.models import training
+    from embedrock.models.options import OPTIONS
+    from embedrock.models.ranks import launched
 
-    _check_one_file_a_flag(files)
-    options = {name: value for name, value in context.params.items() if name in training.OPTIONS} | {
+    _check_one_word_a_flag(sys.argv, files)
+    options = {name: value for name, value in context.params.items() if name in OPTIONS} | {
         "numeric": _names(numeric),
         "categorical": _names(categorical),
         "ignore": _names(ignore),
@@ -111,13 +119,15 @@ def train(
         "layers": None if layers is None else _widths(layers),
     }
     job = training.Job(files, valid or None, test or None, out, resume, checkpoint_every, decimal, device, options)
-    with launch.launched(device, rank_timeout) as ranks, Terminal() as terminal:
+    with launched(device, rank_timeout) as ranks, Terminal() as terminal:
         if not ranks.is_first:
             try:
                 training.run(job, terminal, ranks)
             except InvalidArgumentError:  # the first rank has it too, and says so
                 raise typer.Exit(2) from None
             return
+        if out is None:
+            terminal.tell("Without --out DIR, the model is measured but not saved.")
         try:
             results = training.run(job, terminal, ranks).results
         except KeyboardInterrupt:
@@ -138,8 +148,8 @@ def evaluate(
     if as_json:
         print_json(results)
     else:
-        unseen = sum(results["unseen"].values())
-        say(f"{show_metrics(results)}  ({results['rows']:,} rows, {unseen:,} unseen or rare values)")
+        unseen = plural(sum(results["unseen"].values()), "unseen or rare value")
+        say(f"{show_metrics(results)}  ({plural(results['rows'], 'row')}, {unseen})")
 
 
 @app.command()
@@ -147,7 +157,7 @@ def predict(folder: Folder, files: Data, decimal: Decimal = None, device: Device
     """Write one prediction for each row, in order, as CSV on standard output."""
     from embedrock.models.model import load_model, prediction_name, stream_predictions
 
-    with Quiet() if sys.stdout.isatty() else Terminal() as terminal:
+    with Terminal(bar=not sys.stdout.isatty()) as terminal:  # a bar would get among the predictions
         model = load_model(folder, device, terminal)
         header = prediction_name(model) + "\n"
         for predictions in stream_predictions(model, files, decimal):
@@ -159,7 +169,7 @@ def predict(folder: Folder, files: Data, decimal: Decimal = None, device: Device
 @app.command()
 def export(
     folder: Folder,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="The folder to write.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder, or an earlier export.")],
     dtype: Annotated[str, typer.Option(help="Of the tables: int8, int4, bfloat16, float16 or float32.")] = "int8",
 ) -> None:
     """Write a small copy of a model, for predict and evaluate."""
@@ -228,11 +238,18 @@ def _widths(text: str) -> list[int]:
         raise InvalidArgumentError(f"--layers takes widths such as 256,128, not {text!r}.") from None
 
 
-def _check_one_file_a_flag(files: list[str]) -> None:
-    """The shell turns `--test test-*.csv` into one test file and more training files, which would leak silently."""
-    for flag, _, following in zip(sys.argv, sys.argv[1:], sys.argv[2:], strict=False):
-        if flag in ("--valid", "--test") and following in files[1:]:
+def _check_one_word_a_flag(words: list[str], files: list[str]) -> None:
+    """A second word after a flag is a training file. After `--test test-*.csv`, that would leak silently."""
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for flag, _, following in zip(words, words[1:], words[2:], strict=False):
+        if len(files) == 1 or following not in files:
+            continue
+        if flag in ("--valid", "--test"):
             raise InvalidArgumentError(
                 f"{flag} takes one file or folder, so {following} would be trained on. Repeat {flag} for each file, "
-                "or name all training files first."
+                "or name all training files before it."
+            )
+        if flag in ("--numeric", "--categorical", "--ignore", "--layers") and not os.path.exists(following):
+            raise InvalidArgumentError(
+                f"{following} does not exist. If it belongs to {flag}, join the values with commas and no spaces."
             )

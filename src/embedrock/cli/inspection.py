@@ -7,6 +7,7 @@ from rich.filesize import decimal
 
 from embedrock import checkpoint
 from embedrock.cli.terminal import console, print_columns, print_results, say, table
+from embedrock.data.messages import plural
 from embedrock.embedding import persistence
 from embedrock.models.describing import show_settings
 from embedrock.models.folder import RUN_SECTION
@@ -55,7 +56,7 @@ def _describe_tables(reader: checkpoint.Reader) -> list[dict[str, Any]]:
 
 def print_checkpoint(description: Mapping[str, Any]) -> None:
     out, tables = console(), description["tables"]
-    say(f"{description['path']}: {len(tables)} table(s), {decimal(description['bytes'])}, all checksums match")
+    say(f"{description['path']}: {plural(len(tables), 'table')}, {decimal(description['bytes'])}, all checksums match")
     out.print(table(_HEADINGS, map(_show_table, tables), numeric=("rows", "dim", "steps", "size")))
     if model := description["model"]:
         say("")

@@ -6,11 +6,19 @@ from types import TracebackType
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
-from embedrock.models.describing import COLUMN_HEADINGS, NUMERIC_HEADINGS, printable, show_column, show_metrics
+from embedrock.data.messages import plural
+from embedrock.models.describing import (
+    COLUMN_HEADINGS,
+    NUMERIC_HEADINGS,
+    printable,
+    show_column,
+    show_metrics,
+    show_split,
+)
 from embedrock.models.listener import Listener
 
 _WIDTH_IN_A_FILE = 240
@@ -58,13 +66,13 @@ def print_results(results: Mapping[str, Any]) -> None:
     )
     for split in ("valid", "test"):
         if results[split]:
-            say(f"{split:5}  {show_metrics(results[split])}  ({results['rows'][split]:,} rows)", style="bold")
+            say(f"{split:5}  {show_metrics(results[split])}  ({plural(results['rows'][split], 'row')})", style="bold")
 
 
 class Terminal(Listener):
     """Shows a run on standard error, with a progress bar if that is a terminal."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, bar: bool = True) -> None:
         self._console = console(stderr=True)
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -75,9 +83,9 @@ class Terminal(Listener):
             transient=True,
             redirect_stdout=False,
             refresh_per_second=4,  # drawing holds the interpreter's lock, and so pauses training
-            disable=not self._console.is_terminal,
+            disable=not (bar and self._console.is_terminal),
         )
-        self._stage: tuple[str, TaskID] | None = None
+        self._stage, self._task = "", self._bar.add_task("", total=1)
 
     def __enter__(self) -> Self:
         return self
@@ -93,26 +101,21 @@ class Terminal(Listener):
         say(f"warning: {message}", to=self._console, style="yellow")
 
     def progress(self, stage: str, share: float) -> None:
-        if self._stage is None:
+        if stage != self._stage:
+            self._stage = stage
+            self._bar.reset(self._task, description=stage)
             self._bar.start()
-        elif self._stage[0] != stage:
-            self._bar.remove_task(self._stage[1])
-        if self._stage is None or self._stage[0] != stage:
-            self._stage = stage, self._bar.add_task(stage, total=1)
-        self._bar.update(self._stage[1], completed=share)
+        self._bar.update(self._task, completed=share)
 
     def columns(self, label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
         print_columns(self._console, label, columns)
         self.tell("To change a type: --numeric, --categorical, --multi or --ignore.")
 
+    def splits(self, paths: Mapping[str, Sequence[str]], rows: Mapping[str, int]) -> None:
+        for split in filter(rows.get, rows):
+            self.tell(f"{split:5}  {show_split(paths[split], rows[split])}")
+
     def epoch(self, record: Mapping[str, Any]) -> None:
         self.tell(
             f"epoch {record['epoch']:2}  train {show_metrics(record['train'])}  valid {show_metrics(record['valid'])}"
         )
-
-
-class Quiet(Terminal):
-    """Without a bar, for when predictions scroll down the same terminal."""
-
-    def progress(self, stage: str, share: float) -> None:
-        pass

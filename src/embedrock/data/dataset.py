@@ -93,9 +93,8 @@ def prepare(
     parsed.close()
     surprises.warn_of_strays(warn)
     if moments.deviation == 0:
-        raise InvalidArgumentError(
-            f"{train}: {_describe_constant(encoder.label, moments.mean)}, so there is nothing to learn."
-        )
+        constant = _describe_constant(encoder.label, moments.mean)
+        raise InvalidArgumentError(f"{train}: {constant}, so there is nothing to learn.")
     if valid is not None:
         held_out = spool_labelled(valid, encoder, warn)
         for examples in held_out:

@@ -33,9 +33,7 @@ class DelimitedReader:
         if layout.title_lines:
             warn(f"{path}: skipped {plural(layout.title_lines, 'line')} of text above the table.")
         if layout.short_header:
-            warn(
-                f"{path}: the header has one field fewer than the rows, so each row's first field is read as its name."
-            )
+            warn(f"{path}: the header has one field fewer than the rows, so the first column is read as row names.")
         body = first.data.split(b"\n", layout.body_start)[-1]
         self._blocks = itertools.chain([Block(body, first.first_line + layout.body_start)], rest)
         self._spaced_quote = re.compile(b'(?:^|[\n%b]) +"' % re.escape(layout.separator.encode()))

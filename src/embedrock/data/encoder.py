@@ -87,9 +87,8 @@ class Encoder:
         for row, column in zip(lengths, lists, strict=True):
             row[:], listed = self._encode_lists(chunk, column, surprises)
             items.append(listed)
-        return Examples(
-            labels, ids.T.copy(), lengths.T.copy(), transpose_runs(np.concatenate(items), lengths)
-        ), surprises
+        by_example = transpose_runs(np.concatenate(items), lengths)
+        return Examples(labels, ids.T.copy(), lengths.T.copy(), by_example), surprises
 
     def _encode_numbers(self, chunk: Chunk, column: Column, surprises: Surprises) -> np.ndarray:
         cells, numbers = chunk.columns[column.name], read_numbers(chunk, column.name)

@@ -1,13 +1,16 @@
 """A run's results in words, for the terminal and for the report alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from embedrock.data.messages import plural
+from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.settings import flag
 
 METRIC_NAMES = {"auc": "AUC", "logloss": "logloss", "rmse": "RMSE"}
 COLUMN_HEADINGS = ("column", "type", "why", "table rows", "missing", "rare", "commonest values")
 NUMERIC_HEADINGS = ("table rows", "missing", "rare")
+_MOST_FILES = 6  # that are named for one split
 
 
 def printable(text: str) -> str:
@@ -18,11 +21,19 @@ def printable(text: str) -> str:
 def show_metric(value: float | None) -> str:
     if value is None:
         return "undefined"
-    return f"{value:.4f}" if 0.01 <= value < 1e6 else f"{value:.4g}"
+    return f"{value:.4f}" if value == 0 or 0.01 <= value < 1e6 else f"{value:.4g}"
 
 
 def show_metrics(metrics: Mapping[str, Any]) -> str:
     return "  ".join(f"{title} {show_metric(metrics[name])}" for name, title in METRIC_NAMES.items() if name in metrics)
+
+
+def show_split(files: Sequence[str], rows: int) -> str:
+    """Where the rows of one split came from. Without files, they are the tenth that is held out."""
+    if not files:
+        return f"{plural(rows, 'row')} held out from training"
+    more = f" and {len(files) - _MOST_FILES:,} more" if len(files) > _MOST_FILES else ""
+    return printable(f"{plural(rows, 'row')} of {', '.join(files[:_MOST_FILES])}{more}")
 
 
 def _show_share(share: float) -> str:
@@ -45,11 +56,20 @@ def show_column(column: Mapping[str, Any]) -> list[str]:
 
 
 def show_settings(settings: Mapping[str, Any]) -> str:
-    """The flags that would repeat a run."""
-    words = []
+    """The flags that give these settings, without those that their model ignores."""
+    idle, words = ARCHITECTURES[settings["model"]].idle_settings, []
     for name, value in settings.items():
-        if isinstance(value, bool):
-            words += [flag(name)] * value
-        else:
-            words += [flag(name), (",".join(map(str, value)) or "''") if isinstance(value, list) else str(value)]
+        if name not in idle and value is not False:
+            words += [flag(name)] if value is True else [flag(name), show_option(value)]
     return " ".join(words)
+
+
+def show_option(value: Any) -> str:
+    """An option's value, as its flag takes it."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={separator}" for name, separator in value.items()]
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value)) or "''"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "unset" if value is None else str(value)

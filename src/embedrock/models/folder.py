@@ -1,4 +1,4 @@
-"""The folder that a run writes.
+"""The folders that hold models: that of a run, and that of an export.
 
 A finished model is a checkpoint at its top, replaced in one step when a run succeeds. Until then the run keeps to
 `unfinished/`, so a run that fails leaves an earlier model whole.
@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from embedrock import checkpoint
-from embedrock.checkpoint import folder
+from embedrock.checkpoint.folder import OWN_FILE, AnyPath, as_folder, create, own_files, storage_errors
+from embedrock.embedding import persistence
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.learner import SECTION, Learner
 
@@ -22,25 +23,26 @@ RUN_SECTION = "training"
 EXPORTED = "exported_as"  # all that an export has in that section
 REPORT = "report.html"
 _UNFINISHED = "unfinished"
+_MODEL, _EXPORT = "a model that training can continue from", "an export, which cannot be trained"
 
 
 class RunFolder:
-    def __init__(self, path: folder.AnyPath) -> None:
-        self.path = folder.as_folder(path)
+    def __init__(self, path: AnyPath) -> None:
+        self.path = as_folder(path)
         self.unfinished = self.path / _UNFINISHED
         self.best, self.latest = self.unfinished / "best", self.unfinished / "latest"
 
     @classmethod
     @contextlib.contextmanager
-    def claim(cls, out: folder.AnyPath | None) -> Iterator["RunFolder"]:
+    def claim(cls, out: AnyPath | None) -> Iterator["RunFolder"]:
         """Hold `out`, or a temporary folder, for one run. A folder made for a run that saved nothing is removed."""
         with contextlib.ExitStack() as stack:
             run = cls(stack.enter_context(tempfile.TemporaryDirectory(prefix="embedrock-")) if out is None else out)
-            with folder.storage_errors(f"Cannot use {run.path} for the model"):
+            with storage_errors(f"Cannot use {run.path} for the model"):
                 run._check_is_ours()
                 if not run.path.exists():
                     stack.callback(_remove_if_empty, run.path)
-                folder.create(run.unfinished)
+                create(run.unfinished)
                 descriptor = os.open(run.unfinished, os.O_RDONLY)
             stack.callback(os.close, descriptor)
             try:
@@ -55,20 +57,15 @@ class RunFolder:
     def _check_is_ours(self) -> None:
         if not self.path.is_dir():
             return
-        if checkpoint.exists(self.path):
-            with checkpoint.reading(self.path) as reader:
-                foreign = [] if SECTION in reader.sections else ["a checkpoint of tables"]
-                foreign += ["an export, which cannot be trained"] * (EXPORTED in reader.sections.get(RUN_SECTION, {}))
-        else:
-            foreign = sorted(set(os.listdir(self.path)) - {_UNFINISHED} - folder.own_files(self.path))
+        foreign = [item for item in _contents(self.path) if item not in (_MODEL, _UNFINISHED)]
         ours = (self.best, self.latest)
         for path in self.unfinished.rglob("*"):
-            is_saved = path.name == checkpoint.MANIFEST or folder.OWN_FILE.fullmatch(path.name)
+            is_saved = path.name == checkpoint.MANIFEST or OWN_FILE.fullmatch(path.name)
             if path not in ours and not (path.parent in ours and is_saved):
                 foreign.append(str(path.relative_to(self.path)))
         if foreign:
             raise InvalidArgumentError(
-                f"--out: {self.path} is not a model's folder, and holds {foreign[0]}. Choose a new or empty one."
+                f"--out: {self.path} is not a model's folder: it holds {foreign[0]}. Choose a new or empty one."
             )
 
     def newest(self) -> Path | None:
@@ -85,7 +82,7 @@ class RunFolder:
                 shutil.rmtree(path)
 
     def write_report(self, page: str) -> None:
-        with folder.storage_errors(f"Cannot write the report in {self.path}"):
+        with storage_errors(f"Cannot write the report in {self.path}"):
             (self.path / REPORT).write_text(page, encoding="utf-8")
 
 
@@ -103,6 +100,28 @@ def load(path: Path, device: str) -> Learner:
 def read_run(path: Path) -> Any:
     with checkpoint.reading(path) as reader:
         return reader.section(RUN_SECTION)
+
+
+def export(path: AnyPath, learner: Learner, dtype: str) -> None:
+    """Write into a new or empty folder, or replace an earlier export."""
+    forms = persistence.exported_forms(learner._engine, dtype)
+    with checkpoint.writing(path) as writer:
+        if foreign := [item for item in _contents(writer.path) if item != _EXPORT]:
+            raise InvalidArgumentError(
+                f"{writer.path} is not an export's folder: it holds {foreign[0]}. Choose a new or empty one."
+            )
+        learner.write(writer, forms)
+        writer.add_section(RUN_SECTION, {EXPORTED: dtype})
+
+
+def _contents(path: Path) -> list[str]:
+    """In words, the checkpoint that a folder holds. Without one, the names of the files that no save left there."""
+    if not checkpoint.exists(path):
+        return sorted(set(os.listdir(path)) - own_files(path))
+    with checkpoint.reading(path) as reader:
+        if SECTION not in reader.sections:
+            return ["a checkpoint of tables"]
+        return [_EXPORT if EXPORTED in reader.sections.get(RUN_SECTION, {}) else _MODEL]
 
 
 def _remove_if_empty(path: Path) -> None:

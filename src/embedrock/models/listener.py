@@ -15,7 +15,10 @@ class Listener:
         """`share` of the work of `stage` is done."""
 
     def columns(self, label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
-        """The columns have been typed. The arguments are those of `Model.results`."""
+        """The columns have been typed. The arguments are as in `Model.results`."""
+
+    def splits(self, paths: Mapping[str, Sequence[str]], rows: Mapping[str, int]) -> None:
+        """The files have been read. The keys are "train", "valid" and "test"."""
 
     def epoch(self, record: Mapping[str, Any]) -> None:
         """An epoch has ended, with this entry of the history."""

@@ -14,8 +14,11 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.models.folder import RunFolder
 from embedrock.models.learner import Learner
 from embedrock.models.listener import Listener
-from embedrock.models.metrics import merit
+from embedrock.models.metrics import Metrics, merit
 from embedrock.models.ranks import Ranks
+from embedrock.models.settings import Settings
+
+_DECAY = 0.3  # of every rate, after an epoch that is not the best so far
 
 
 @dataclass
@@ -36,6 +39,16 @@ class Progress:
         """The epochs since the best one."""
         return len(self.history) - self.best_epoch
 
+    @property
+    def best_valid(self) -> Metrics:
+        metrics: Metrics = self.history[self.best_epoch - 1]["valid"]
+        return metrics
+
+    def limits_reached(self, settings: Settings) -> list[str]:
+        """The settings that stop training here."""
+        reached = {"epochs": len(self.history) >= settings.epochs, "patience": self.stalls >= settings.patience}
+        return [name for name in reached if reached[name]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
@@ -48,8 +61,7 @@ class Loop:
 
     def run(self, learner: Learner, progress: Progress) -> None:
         """Train until the epochs or the patience run out. The best epoch is then in `folder.best`."""
-        settings = learner.settings
-        while len(progress.history) < settings.epochs and progress.stalls < settings.patience:
+        while not progress.limits_reached(learner.settings):
             self._train_epoch(learner, progress)
             self._end_epoch(learner, progress)
             if progress.stalls == 0:
@@ -84,12 +96,12 @@ class Loop:
         _check_finite(scored.predictions.sum(), epoch)
         valid = scored.metrics()
         train = {"logloss": loss} if learner.task == "binary" else {"rmse": math.sqrt(loss)}
-        if epoch == 1 or merit(valid) > merit(progress.history[progress.best_epoch - 1]["valid"]):
+        if epoch == 1 or merit(valid) > merit(progress.best_valid):
             progress.best_epoch = epoch
-        progress.history.append({"epoch": epoch, "train": train, "valid": valid, "rate_scale": progress.rate_scale})
+        progress.history.append({"epoch": epoch, "train": train, "valid": valid})
         progress.epoch_steps, progress.epoch_loss = 0, 0.0
         if progress.stalls:
-            progress.rate_scale *= learner.settings.decay
+            progress.rate_scale *= _DECAY
 
 
 def _check_finite(value: float, epoch: int) -> None:

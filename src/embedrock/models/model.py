@@ -12,7 +12,6 @@ from embedrock.data.dataset import read_labelled
 from embedrock.data.encoder import Surprises
 from embedrock.data.files import Files
 from embedrock.data.paths import Paths
-from embedrock.embedding import persistence
 from embedrock.models import folder
 from embedrock.models.learner import Learner
 from embedrock.models.listener import Listener
@@ -30,7 +29,7 @@ class Model:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "cpu") -> "Model":
-        """Open the folder that `train` wrote."""
+        """Open a folder that `train` or `export` wrote."""
         return load_model(path, device, Listener())
 
     def predict(self, files: Paths, *, decimal: str | None = None) -> np.ndarray:
@@ -45,12 +44,11 @@ class Model:
         return {**scored.metrics(), "rows": len(scored.labels), "unseen": dict(surprises.unseen)}
 
     def export(self, path: str | os.PathLike[str], *, dtype: str = "int8") -> None:
-        """Write a small copy that `load` opens but training cannot resume. `dtype` is as for `Embedding.export`."""
-        forms = persistence.exported_forms(self._learner._engine, dtype)
-        with checkpoint.writing(path) as writer:
-            persistence.check_replaceable_by_export(path)
-            self._learner.write(writer, forms)
-            writer.add_section(folder.RUN_SECTION, {folder.EXPORTED: dtype})
+        """Write a small copy that `load` opens but training cannot resume. `dtype` is as for `Embedding.export`.
+
+        The folder must be new or empty, or hold an earlier export.
+        """
+        folder.export(path, self._learner, dtype)
 
     def _files(self, files: Paths, decimal: str | None) -> Files:
         listener = self._listener

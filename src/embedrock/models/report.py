@@ -6,7 +6,7 @@ from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
 from embedrock.models import describing
-from embedrock.models.describing import METRIC_NAMES, printable, show_metric
+from embedrock.models.describing import METRIC_NAMES, printable, show_metric, show_split
 from embedrock.models.metrics import Scored
 from embedrock.models.plots import draw_charts
 
@@ -62,11 +62,9 @@ def _tag(name: str, /, *children: Element | str, **attributes: str) -> Element:
 
 
 def _summary(results: Mapping[str, Any]) -> str:
-    rows = results["rows"]
-    tested = f", tested on {rows['test']:,}" if rows["test"] else ""
-    first, *others = map(printable, results["files"])
-    files = f"{first} and {len(others):,} more" if others else first
-    return f"Trained on {rows['train']:,} rows of {files}, validated on {rows['valid']:,}{tested}."
+    verbs = {"train": "Trained", "valid": "Validated", "test": "Tested"}
+    files, rows = results["files"], results["rows"]
+    return " ".join(f"{verbs[split]} on {show_split(files[split], rows[split])}." for split in verbs if rows[split])
 
 
 def _headlines(results: Mapping[str, Any], split: str) -> list[tuple[str, str]]:

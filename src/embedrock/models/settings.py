@@ -38,7 +38,6 @@ _LOWEST_INTEGERS = {"dim": 1, "cross_layers": 0, "batch_size": 1, "epochs": 1, "
 _NUMBER_BOUNDS: dict[str, dict[str, float]] = {
     "dropout": {"at_least": 0, "below": 1},
     "l2": {"at_least": 0},
-    "decay": {"above": 0, "at_most": 1},
     "learning_rate": {"above": 0},
     "table_rate": {"above": 0},
     "linear_rate": {"above": 0},
@@ -60,7 +59,6 @@ class Settings:
     table_rate: float | None = None  # by default the one that suits the optimizer
     linear_rate: float | None = None  # by default less where more columns add up
     batch_size: int | None = None  # by default 1024, or less for a small file
-    decay: float = 0.3
     patience: int = 3
     epochs: int = 15
     seed: int = 0

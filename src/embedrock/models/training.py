@@ -14,21 +14,22 @@ from embedrock.checkpoint.folder import AnyPath
 from embedrock.data.choices import ColumnChoices
 from embedrock.data.dataset import Dataset, prepare, spool_labelled
 from embedrock.data.files import Files
+from embedrock.data.numbers import ASK
 from embedrock.data.paths import Paths
 from embedrock.errors import InvalidArgumentError
 from embedrock.models import folder
+from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.folder import RunFolder
 from embedrock.models.learner import Learner, read_section
 from embedrock.models.listener import Listener, Silent
 from embedrock.models.loop import Loop, Progress
+from embedrock.models.metrics import Metrics
 from embedrock.models.model import Model
+from embedrock.models.options import resume_options, split_options, warn_of_idle_options
 from embedrock.models.ranks import Ranks
 from embedrock.models.settings import Settings, flag
 
-_MAY_CHANGE_ON_RESUME = ("epochs", "patience")
 _NEAR_CHANCE = 0.55  # an AUC
-_COLUMN_OPTIONS = {field.name for field in dataclasses.fields(ColumnChoices)}
-OPTIONS = _COLUMN_OPTIONS | {field.name for field in dataclasses.fields(Settings)}
 
 
 def train(
@@ -80,6 +81,8 @@ def run(job: Job, listener: Listener, ranks: Ranks | None = None) -> Model:
 
 
 class _Run:
+    """Making one reads every file, so that a fault in any of them costs seconds and not hours. `finish` trains."""
+
     def __init__(self, job: Job, run_folder: RunFolder, listener: Listener, ranks: Ranks) -> None:
         self._job, self._folder, self._listener, self._ranks = job, run_folder, listener, ranks
         self._warnings: list[str] = []
@@ -88,28 +91,57 @@ class _Run:
         if job.resume and self._source is None:
             self._warn(f"{run_folder.path} holds no run to resume, so training starts from the beginning.")
         self._must_discard = self._source is None  # whatever an earlier run left unfinished
-        self._decimal = job.decimal
-        self._choices, settings = self._read_options()
+        self._choices, settings, decimal = self._read_options()
 
-        # Every file is read before any training, so that a fault in one costs seconds and not hours.
-        self._files = files = self._open(job.files)
-        valid, test = (None if paths is None else self._open(paths) for paths in (job.valid, job.test))
-        trained_on = set(map(os.path.realpath, files.paths))
-        for path in (path for held in (valid, test) if held for path in held.paths):
-            if os.path.realpath(path) in trained_on:
-                self._warn(f"{path} is also a training file, so what is measured on it is too good.")
-        advance = functools.partial(listener.progress, "encoding")
-        self._dataset = prepare(files, valid, self._choices, seed=settings.seed, warn=self._warn, advance=advance)
+        reading, encoding = (functools.partial(listener.progress, stage) for stage in ("reading", "encoding"))
+        open_files = functools.partial(Files, warn=self._warn, decimal=decimal, advance=reading)
+        train = open_files(job.files)
+        valid, test = (None if paths is None else open_files(paths) for paths in (job.valid, job.test))
+        self._paths = {"train": train.paths, "valid": valid.paths if valid else [], "test": test.paths if test else []}
+        self._warn_of_leaks()
+
+        self._dataset = prepare(train, valid, self._choices, seed=settings.seed, warn=self._warn, advance=encoding)
         self._test = None if test is None else spool_labelled(test, self._dataset.encoder, self._warn)
-        self._settings = settings.completed(len(self._dataset.train), len(self._dataset.encoder.features))
+        self._rows = {
+            "train": len(self._dataset.train),
+            "valid": sum(map(len, self._dataset.valid)),
+            "test": sum(map(len, self._test or ())),
+        }
+        self._settings = settings.completed(self._rows["train"], len(self._dataset.encoder.features))
         self._reading_seconds = time.perf_counter() - self._started
         listener.columns(dataclasses.asdict(self._dataset.encoder.label), _describe_columns(self._dataset))
+        listener.splits(self._paths, self._rows)
+
+    def _read_options(self) -> tuple[ColumnChoices, Settings, str | None]:
+        """The options, and the decimal mark."""
+        given = {name: value for name, value in self._job.options.items() if value is not None}
+        if self._source is None:
+            choices, settings = split_options(given)
+            warn_of_idle_options(given, settings.model, self._warn)
+            return choices, settings, self._job.decimal
+        with checkpoint.reading(self._source) as reader:
+            model = read_section(reader)
+            stored = model["settings"] | reader.section(folder.RUN_SECTION)["choices"]
+        if "label" in given:
+            stored["label"] = stored["label"] or model["label"]["name"]  # naming what was guessed changes nothing
+        flagged_mark = None if model["decimal"] == ASK else model["decimal"]
+        return *resume_options(stored, given, self._folder.path), self._job.decimal or flagged_mark
+
+    def _warn_of_leaks(self) -> None:
+        trained_on = set()
+        for path in self._paths["train"]:
+            if os.path.realpath(path) in trained_on and not self._paths["valid"]:
+                self._warn(f"{path} is given twice, so the rows that are held out are also trained on.")
+            trained_on.add(os.path.realpath(path))
+        for path in self._paths["valid"] + self._paths["test"]:
+            if os.path.realpath(path) in trained_on:
+                self._warn(f"{path} is also a training file, so what is measured on it is too good.")
 
     def finish(self) -> Model:
-        self._ranks.check_same("rows", [self._dataset.fingerprint, sum(map(len, self._test or ()))])
+        self._ranks.check_same("rows", [self._dataset.fingerprint, self._rows["test"]])
         self._ranks.check_same("options", repr((self._settings, self._choices, self._job.out is None, self._source)))
         learner, progress = self._train()
-        self._warn_if_nothing_was_learned(progress)
+        self._warn_of_validation(progress.best_valid)
         scored = learner.score(self._dataset.valid if self._test is None else self._test)
         results = self._results(learner, progress, None if self._test is None else scored.metrics())
         if self._job.out is not None:
@@ -140,10 +172,17 @@ class _Run:
             learner = self._load(self._folder.best)
         return learner, progress
 
-    def _warn_if_nothing_was_learned(self, progress: Progress) -> None:
-        """The penalty holds vectors at zero where no column predicts anything on its own."""
-        auc, settings = progress.history[progress.best_epoch - 1]["valid"].get("auc"), self._settings
-        if auc is not None and auc < _NEAR_CHANCE and settings.l2 and settings.model != "lr":
+    def _warn_of_validation(self, metrics: Metrics) -> None:
+        if "auc" not in metrics:
+            return
+        auc, settings = metrics["auc"], self._settings
+        if auc is None:
+            self._warn(
+                "The validation rows all have the same label, so they say little about which epoch is best, and "
+                "probabilities are not calibrated. Give --valid rows of both labels."
+            )
+        elif auc < _NEAR_CHANCE and settings.l2 and ARCHITECTURES[settings.model].vectors:
+            # The penalty holds vectors at zero where no column predicts anything on its own.
             self._warn(
                 f"A validation AUC of {auc:.3f} is close to chance. If the label depends only on combinations of "
                 f"columns, --l2 {settings.l2:g} may be too strong: try --l2 0."
@@ -168,36 +207,18 @@ class _Run:
         learner, progress = self._load(source), Progress(**stored["progress"])
         if source == self._folder.path:
             self._save(self._folder.best, learner, progress)
+            if limits := progress.limits_reached(self._settings):
+                flags = " and ".join(map(flag, limits))
+                self._warn(f"The run in {source} has finished, so nothing is trained. Raise {flags} to continue it.")
         return learner, progress
 
-    def _read_options(self) -> tuple[ColumnChoices, Settings]:
-        """On resuming, an option that is not given is what it was, and one that is given must agree."""
-        given = {name: value for name, value in self._job.options.items() if value is not None}
-        if self._source is None:
-            return _split_options(given)
-        with checkpoint.reading(self._source) as reader:
-            model = read_section(reader)
-            stored = model["settings"] | reader.section(folder.RUN_SECTION)["choices"]
-        if self._decimal is None and model.get("decimal") in (".", ","):
-            self._decimal = model["decimal"]
-        before, after = _split_options(stored), _split_options(stored | given)
-        for old, new in zip(before, after, strict=True):
-            for name, value in vars(old).items():
-                if value != getattr(new, name) and name not in _MAY_CHANGE_ON_RESUME:
-                    raise InvalidArgumentError(
-                        f"--resume: the run in {self._folder.path} has {flag(name)} {value}, not {getattr(new, name)}."
-                    )
-        return after
-
-    def _results(self, learner: Learner, progress: Progress, test: Any) -> dict[str, Any]:
-        dataset = self._dataset
-        rows = {"valid": dataset.valid, "test": self._test or ()}
+    def _results(self, learner: Learner, progress: Progress, test: Metrics | None) -> dict[str, Any]:
         return {
             "model": self._settings.model,
-            "files": [Path(path).name for path in self._files.paths],
-            "label": dataclasses.asdict(dataset.encoder.label),
-            "rows": {"train": len(dataset.train), **{split: sum(map(len, parts)) for split, parts in rows.items()}},
-            "valid": progress.history[progress.best_epoch - 1]["valid"],
+            "files": {split: [Path(path).name for path in paths] for split, paths in self._paths.items()},
+            "label": dataclasses.asdict(self._dataset.encoder.label),
+            "rows": self._rows,
+            "valid": progress.best_valid,
             "test": test,
             "epochs": len(progress.history),
             "best_epoch": progress.best_epoch,
@@ -209,7 +230,7 @@ class _Run:
                 "total": time.perf_counter() - self._started,
             },
             "settings": dataclasses.asdict(self._settings) | {"layers": list(self._settings.layers)},
-            "columns": _describe_columns(dataset),
+            "columns": _describe_columns(self._dataset),
             "history": progress.history,
             "warnings": self._warnings,
         }
@@ -228,20 +249,9 @@ class _Run:
         learner.settings = self._settings
         return learner
 
-    def _open(self, paths: Paths) -> Files:
-        advance = functools.partial(self._listener.progress, "reading")
-        return Files(paths, warn=self._warn, decimal=self._decimal, advance=advance)
-
     def _warn(self, message: str) -> None:
         self._warnings.append(message)
         self._listener.warn(message)
-
-
-def _split_options(options: Mapping[str, Any]) -> tuple[ColumnChoices, Settings]:
-    if unknown := sorted(options.keys() - OPTIONS):
-        raise InvalidArgumentError(f"There is no option {unknown[0]!r}. There are {', '.join(sorted(OPTIONS))}.")
-    choices = ColumnChoices(**{name: value for name, value in options.items() if name in _COLUMN_OPTIONS})
-    return choices, Settings(**{name: value for name, value in options.items() if name not in _COLUMN_OPTIONS})
 
 
 def _describe_columns(dataset: Dataset) -> Sequence[dict[str, Any]]:

@@ -12,12 +12,25 @@ class Architecture:
     logits: Callable[[Network, Activations], Tensor]
     vectors: bool  # whether each value has a vector of `dim` numbers
     weights: bool  # whether each value has a linear weight
+    layers: bool = False  # whether it has a perceptron
+    crosses: bool = False  # whether it has cross layers
+
+    @property
+    def idle_settings(self) -> set[str]:
+        """Those that shape a part that this model does not have."""
+        parts = [
+            (self.vectors, ("dim", "l2")),
+            (self.weights, ("linear_rate",)),
+            (self.layers, ("layers", "dropout", "batch_norm")),
+            (self.crosses, ("cross_layers",)),
+        ]
+        return {name for present, names in parts if not present for name in names}
 
 
 ARCHITECTURES = {
     "lr": Architecture(logits=lr.logits, vectors=False, weights=True),
     "fm": Architecture(logits=fm.logits, vectors=True, weights=True),
-    "deepfm": Architecture(logits=deepfm.logits, vectors=True, weights=True),
-    "dlrm": Architecture(logits=dlrm.logits, vectors=True, weights=False),
-    "dcnv2": Architecture(logits=dcnv2.logits, vectors=True, weights=False),
+    "deepfm": Architecture(logits=deepfm.logits, vectors=True, weights=True, layers=True),
+    "dlrm": Architecture(logits=dlrm.logits, vectors=True, weights=False, layers=True),
+    "dcnv2": Architecture(logits=dcnv2.logits, vectors=True, weights=False, layers=True, crosses=True),
 }
