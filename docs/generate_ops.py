@@ -15,7 +15,10 @@ RAW_SECTIONS = {
     "risc_control": "Branches and loops",
     "segment": "Sparse segments",
     "execute": "Running programs",
+    "tpu_embedding": "Setting up a TPU embedding",
+    "tpu_embedding_step": "A step of a TPU embedding",
 }
+LIKE_NUMPY = "These mean what they do in NumPy, but lack its rarer keywords, such as `out` and `dtype`"
 TEMPLATE = """\
 <!-- Made by generate_ops.py. Edit that or the docstrings, and run it. -->
 
@@ -58,7 +61,8 @@ an axis has `ceil(size / stride)` places, and is padded evenly to fit them, with
 ## `er.raw_ops`
 
 Each also takes `name=`, and ignores it. Integer inputs are int32, int64, or Python numbers and lists. The ops that
-load and retrieve tables are in [from-tpu.md](from-tpu.md).
+run programs or work on a TPU embedding have state, and cannot be traced.
+[Coming from TPUEmbedding](from-tpu.md#the-raw-ops) shows the latter in use, with the 26 that load and retrieve tables.
 
 {raw}
 """
@@ -79,7 +83,10 @@ def page() -> str:
     plain = ", ".join(f"`{function.__name__}`" for function in functions if not function.__doc__)
     modules = {title: getattr(raw_ops, name) for name, title in RAW_SECTIONS.items()}
     return TEMPLATE.format(
-        like_numpy=textwrap.fill(f"These mean what they do in NumPy: {plain}. The rest are:", 120),
+        like_numpy=textwrap.fill(
+            f"{LIKE_NUMPY}: {plain}. The rest are:",
+            120,
+        ),
         described=table(function for function in functions if function.__doc__),
         raw="\n\n".join(
             f"### {title}\n\n{table(getattr(module, name) for name in module.__all__)}"

@@ -6,7 +6,7 @@ import embedrock as er
 
 BUILT_IN = [
     kind
-    for kind in map(vars(er.optimizers).get, er.optimizers.__all__)
+    for kind in (getattr(er.optimizers, name) for name in er.optimizers.__all__)
     if issubclass(kind, er.optimizers.Optimizer) and kind is not er.optimizers.Optimizer
 ]
 UNIT_SGD = er.optimizers.SGD(learning_rate=1.0)

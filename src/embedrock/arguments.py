@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,11 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 def instance(name: str, value: Any, kind: Any, described: str) -> None:
     if not isinstance(value, kind):
         raise InvalidArgumentError(f"{name} must be {described}, but is {_brief(value)}.")
+
+
+def check_field(config: Any, name: str, check: Callable[..., Any], **bounds: float) -> None:
+    """Replace a field of a frozen dataclass by what `check`, such as `integer`, makes of it."""
+    object.__setattr__(config, name, check(name, getattr(config, name), **bounds))
 
 
 def _is_finite(value: Any) -> bool:

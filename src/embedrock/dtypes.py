@@ -27,8 +27,10 @@ INTEGERS: frozenset[DType] = frozenset(np.dtype(f"{sign}int{bits}") for sign in 
 HALVES: frozenset[DType] = frozenset({float16, bfloat16})
 FLOATS: frozenset[DType] = HALVES | {float32, float64}
 COMPLEX: frozenset[DType] = frozenset({np.dtype(np.complex64), np.dtype(np.complex128)})
+EXACT = BOOL | INTEGERS
+INEXACT = FLOATS | COMPLEX
 REAL = INTEGERS | FLOATS
-ANY = BOOL | REAL | COMPLEX
+ANY = EXACT | INEXACT
 
 
 def as_dtype(name: Any) -> DType:
@@ -45,6 +47,11 @@ def as_dtype(name: Any) -> DType:
 def computed_in(dtype: DType) -> DType:
     """The dtype of arithmetic on `dtype`: 16-bit floats are widened, and rounded once at the end."""
     return float32 if dtype in HALVES else dtype
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """`array` in the dtype that it is computed in. Only 16-bit floats are copied."""
+    return array.astype(computed_in(array.dtype), copy=False)
 
 
 def names(dtypes: frozenset[DType]) -> str:

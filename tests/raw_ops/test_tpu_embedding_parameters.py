@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 import pydoc
 import subprocess
 import sys
@@ -140,6 +141,19 @@ def test_the_same_slot_names_do_not_make_the_same_optimizer(optimizer):
         raw_ops.RetrieveTPUEmbeddingAdagradParameters(1, 0, table_id=0)
 
 
+def test_a_table_with_raw_keys_is_refused():
+    table = er.TableConfig("t", vocabulary_size=4, dim=2, optimizer=er.optimizers.Adagrad(), keys=er.DynamicKeys())
+    engine = er.Embedding({"x": er.FeatureConfig(table)})
+    with engine.as_default(), pytest.raises(er.InvalidArgumentError, match="DynamicKeys"):
+        er.raw_ops.RetrieveTPUEmbeddingAdagradParameters(table_id=0, num_shards=1, shard_id=0)
+
+
+def test_what_is_retrieved_can_be_pickled():
+    with engine_for().as_default():
+        shard = raw_ops.RetrieveTPUEmbeddingAdagradParameters(table_name="b", num_shards=1, shard_id=0)
+    np.testing.assert_equal(pickle.loads(pickle.dumps(shard))._asdict(), shard._asdict())
+
+
 def test_an_engine_of_table_configs_has_no_serialized_config():
     with engine_of().as_default():
         assert raw_ops.IsTPUEmbeddingInitialized()
@@ -185,10 +199,3 @@ if __name__ == "__main__":  # a process of its own, since nothing undoes Configu
     assert (ThreadPoolExecutor().submit(retrieve_b).result() == 1).all()
     with engine_for().as_default():
         assert (retrieve_b() != 1).all()
-
-
-def test_a_table_with_raw_keys_is_refused():
-    table = er.TableConfig("t", vocabulary_size=4, dim=2, optimizer=er.optimizers.Adagrad(), keys=er.DynamicKeys())
-    engine = er.Embedding({"x": er.FeatureConfig(table)})
-    with engine.as_default(), pytest.raises(er.InvalidArgumentError, match="DynamicKeys"):
-        er.raw_ops.RetrieveTPUEmbeddingAdagradParameters(table_id=0, num_shards=1, shard_id=0)

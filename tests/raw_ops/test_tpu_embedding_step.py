@@ -2,7 +2,6 @@
 
 import gc
 import json
-import pickle
 import weakref
 
 import numpy as np
@@ -232,15 +231,3 @@ def test_gradients_that_could_be_for_either_of_two_batches_are_refused():
 def test_an_input_shape_too_large_for_memory_is_refused():
     with engine_for([2_000_000, 2_000_000]).as_default(), pytest.raises(er.InvalidArgumentError, match="input_shape"):
         enqueue([np.zeros((1, 2), np.int32)], [[0]], [NO_WEIGHTS], "unspecified")
-
-
-def test_what_is_retrieved_can_be_pickled():
-    with engine_for([1], optimizer="adagrad {}").as_default():
-        shard = er.raw_ops.RetrieveTPUEmbeddingAdagradParameters(table_id=0, num_shards=1, shard_id=0)
-    np.testing.assert_equal(pickle.loads(pickle.dumps(shard))._asdict(), shard._asdict())
-
-
-def test_an_infinite_clipping_limit_is_an_open_side():
-    engine = engine_for([1], optimizer="adagrad {} clipping_limits { lower { value: -inf } upper { value: 2 } }")
-    optimizer = next(iter(engine.features.values())).table.optimizer
-    assert (optimizer.clip_weight_min, optimizer.clip_weight_max) == (None, 2)

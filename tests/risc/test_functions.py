@@ -143,6 +143,9 @@ def test_results_on_plain_arrays_are_new_and_writable(function):
         (lambda x: x.reshape(7, -1), "does not have the elements"),
         (lambda x: x @ x, r"columns of float32\[3, 4, 5\]"),
         (lambda x: x.sum((1, -2)), "twice"),
+        (lambda x: risc.argmax(x, np.array([0, 1])), "axis must be an integer"),
+        (lambda x: risc.take(x, [0], 0.0), "axis must be an integer"),
+        (lambda x: risc.logical_not(risc.fft(x)), "complex64"),
         (lambda x: risc.split(x, 2), "2 equal parts"),
         (lambda x: risc.concatenate([x, x.T]), "array 1 is"),
         (lambda x: risc.pad(x, 2**40), "bytes"),
@@ -159,6 +162,16 @@ def test_results_on_plain_arrays_are_new_and_writable(function):
 def test_a_wrong_program_fails_when_it_is_traced(function, message):
     with pytest.raises(er.InvalidArgumentError, match=message):
         er.compile(function, X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [risc.sum, er.raw_ops.RiscAbs, er.grad(risc.sum), lambda x: er.compile(risc.sum, X)(x)],
+    ids=["risc", "raw_ops", "grad", "program"],
+)
+def test_a_masked_array_is_refused_rather_than_unmasked(function):
+    with pytest.raises(er.InvalidArgumentError, match="mask"):
+        function(np.ma.masked_less(X, 0))
 
 
 def test_random_numbers_depend_only_on_the_key_and_the_position():

@@ -47,6 +47,11 @@ def test_an_absent_number_is_zero_but_an_absent_limit_is_none():
     }
 
 
+def test_an_infinite_limit_is_an_open_side():
+    (read,) = tpu_config.read(table("adagrad {} clipping_limits { lower { value: -inf } upper { value: 2 } }")).tables
+    assert (read.keywords["clip_weight_min"], read.keywords["clip_weight_max"]) == (None, 2)
+
+
 def test_floats_are_the_decimals_that_were_written():
     (read,) = tpu_config.read(table("adam { beta1: 0.9 epsilon: 1e-7 use_non_lazy_adam: true }")).tables
     assert (read.keywords["beta_1"], read.keywords["epsilon"], read.keywords["lazy_adam"]) == (0.9, 1e-7, False)

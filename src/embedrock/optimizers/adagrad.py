@@ -5,19 +5,9 @@ from typing import ClassVar
 
 from embedrock import risc
 from embedrock.errors import InvalidArgumentError
-from embedrock.optimizers.base import (
-    FRACTION,
-    NOT_NEGATIVE,
-    POSITIVE,
-    STRENGTHS,
-    LearningRate,
-    Optimizer,
-    Row,
-    Slot,
-    Step,
-    proximal,
-    quotient,
-)
+from embedrock.optimizers.base import LearningRate, Optimizer, Row, Slot, Step
+from embedrock.optimizers.bounds import FRACTION, NOT_NEGATIVE, POSITIVE, STRENGTHS
+from embedrock.optimizers.formulas import proximal, quotient
 from embedrock.risc import Value
 
 
@@ -103,9 +93,8 @@ class ProximalAdagrad(Adagrad):
         accumulators = row.accumulators + gradient**2
         rate = step.learning_rate / risc.sqrt(accumulators)
         l1, l2 = self.l1_regularization_strength, self.l2_regularization_strength
-        return row.replace(
-            parameters=proximal(row.parameters - rate * gradient, rate, l1, l2), accumulators=accumulators
-        )
+        parameters = proximal(row.parameters - rate * gradient, rate, l1, l2)
+        return row.replace(parameters=parameters, accumulators=accumulators)
 
 
 @dataclass(frozen=True, kw_only=True)

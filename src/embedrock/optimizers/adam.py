@@ -5,19 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from embedrock import risc
-from embedrock.optimizers.base import (
-    DECAY_RATE,
-    NOT_NEGATIVE,
-    POSITIVE,
-    STRENGTHS,
-    LearningRate,
-    Optimizer,
-    Row,
-    Slot,
-    Step,
-    proximal,
-    quotient,
-)
+from embedrock.optimizers.base import LearningRate, Optimizer, Row, Slot, Step
+from embedrock.optimizers.bounds import DECAY_RATE, NOT_NEGATIVE, POSITIVE, STRENGTHS
+from embedrock.optimizers.formulas import proximal, quotient
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
 
@@ -63,10 +53,9 @@ class Adam(_TwoMoments):
     def update(self, row: Row, gradient: Value, step: Step) -> Row:
         momenta = self.beta_1 * row.momenta + (1 - self.beta_1) * gradient
         velocities = self.beta_2 * row.velocities + (1 - self.beta_2) * gradient**2
-        scale = (
-            risc.sqrt(velocities + self.epsilon**2) if self.sum_inside_sqrt else risc.sqrt(velocities) + self.epsilon
-        )
-        parameters = row.parameters - quotient(self._rate(step) * momenta, scale, least=self.epsilon**2)
+        epsilon = self.epsilon
+        scale = risc.sqrt(velocities + epsilon**2) if self.sum_inside_sqrt else risc.sqrt(velocities) + epsilon
+        parameters = row.parameters - quotient(self._rate(step) * momenta, scale, least=epsilon**2)
         return row.replace(parameters=parameters, momenta=momenta, velocities=velocities)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from embedrock import arguments, risc
 from embedrock.errors import InvalidArgumentError
+from embedrock.optimizers.bounds import check_clipvalue, check_order
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
 
@@ -22,7 +23,7 @@ class DynamicLearningRate:
     tag: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "tag", arguments.integer("tag", self.tag))
+        arguments.check_field(self, "tag", arguments.integer)
 
 
 LearningRate: TypeAlias = float | DynamicLearningRate
@@ -38,7 +39,8 @@ class Slot:
     def __post_init__(self) -> None:
         object.__setattr__(self, "fill", arguments.number("A slot's fill", self.fill))
         if self.width is not None:
-            arguments.integer("A slot's width, unless it is None,", self.width, at_least=1, at_most=1)
+            width = arguments.integer("A slot's width, unless it is None,", self.width, at_least=1, at_most=1)
+            object.__setattr__(self, "width", width)
 
 
 class Row:
@@ -98,7 +100,7 @@ class Optimizer:
     # What follows is internal: the hooks that a few built-in optimizers need.
 
     _bounds: ClassVar[dict[str, dict[str, float]]] = {}
-    """For some fields, the keywords of `arguments.number`."""
+    """The range of each field that has one."""
     _counts_every_call: ClassVar[bool] = False
     """Whether `step.count` also advances in updates that leave this table out."""
 
@@ -135,14 +137,14 @@ class Optimizer:
             name, value = f"{type(self).__name__}'s {field.name}", getattr(self, field.name)
             value = value.item() if isinstance(value, np.generic) else value  # a float64 would widen the whole rule
             if field.name == "clipvalue":
-                value = _check_clipvalue(name, value)
+                value = check_clipvalue(name, value)
             elif field.type in ("bool", bool):
                 value = arguments.flag(name, value)
             elif self._is_number(field, value):
                 value = arguments.number(name, value, **self._bounds.get(field.name, {}))
             object.__setattr__(self, field.name, value)
 
-        _check_order("clip_weight_min and clip_weight_max", self.clip_weight_min, self.clip_weight_max)
+        check_order("clip_weight_min and clip_weight_max", self.clip_weight_min, self.clip_weight_max)
         if not self.use_gradient_accumulation and (self.clipvalue is not None or self._updates_every_row):
             raise InvalidArgumentError("clipvalue and lazy_adam=False both need use_gradient_accumulation=True.")
 
@@ -166,42 +168,3 @@ class Optimizer:
         if not isinstance(row, Row):
             raise InvalidArgumentError(f"update returned {row!r}. Return row.replace(parameters=..., ...).")
         return row.replace(parameters=risc.clip(row.parameters, self.clip_weight_min, self.clip_weight_max))
-
-
-POSITIVE: dict[str, float] = {"above": 0}
-NOT_NEGATIVE: dict[str, float] = {"at_least": 0}
-DECAY_RATE: dict[str, float] = {"at_least": 0, "below": 1}
-FRACTION: dict[str, float] = {"at_least": 0, "at_most": 1}
-STRENGTHS = {"l1_regularization_strength": NOT_NEGATIVE, "l2_regularization_strength": NOT_NEGATIVE}
-
-
-def quotient(numerator: Value, denominator: Value, least: float) -> Tensor:
-    """Division by something that is at least `least`. If that is 0 in float32, 0 / 0 gives 0 and not NaN."""
-    result = numerator / denominator
-    return result if least >= np.finfo(np.float32).tiny else risc.where(numerator == 0, 0, result)
-
-
-def shrink(x: Value, threshold: Tensor) -> Tensor:
-    """`sign(x) * max(|x| - threshold, 0)`."""
-    return x - risc.clip(x, -threshold, threshold)
-
-
-def proximal(parameters: Value, rate: Value, l1: float, l2: float) -> Tensor:
-    """The proximal step of elastic-net regularization."""
-    parameters = shrink(parameters, rate * l1) if l1 else parameters
-    return parameters / (1 + rate * l2) if l2 else parameters
-
-
-def _check_clipvalue(name: str, value: Any) -> Any:
-    if not isinstance(value, tuple | list):
-        return None if value is None else arguments.number(name, value, at_least=0)
-    if len(value) != 2:
-        raise InvalidArgumentError(f"{name} must be a number or a pair (lower, upper), but is {value!r}.")
-    lower, upper = (None if bound is None else arguments.number(name, bound) for bound in value)
-    _check_order(name, lower, upper)
-    return lower, upper
-
-
-def _check_order(name: str, lower: float | None, upper: float | None) -> None:
-    if lower is not None and upper is not None and lower > upper:
-        raise InvalidArgumentError(f"{name}: the lower bound {lower} is above the upper bound {upper}.")

@@ -8,14 +8,8 @@ import numpy as np
 
 from embedrock import risc
 from embedrock.errors import InvalidArgumentError
-from embedrock.optimizers.base import (
-    POSITIVE,
-    DynamicLearningRate,
-    Optimizer,
-    Row,
-    Slot,
-    Step,
-)
+from embedrock.optimizers.base import DynamicLearningRate, Optimizer, Row, Slot, Step
+from embedrock.optimizers.bounds import POSITIVE
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
 

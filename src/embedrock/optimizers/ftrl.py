@@ -4,17 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from embedrock import risc
-from embedrock.optimizers.base import (
-    POSITIVE,
-    STRENGTHS,
-    DynamicLearningRate,
-    LearningRate,
-    Optimizer,
-    Row,
-    Slot,
-    Step,
-    shrink,
-)
+from embedrock.optimizers.base import DynamicLearningRate, LearningRate, Optimizer, Row, Slot, Step
+from embedrock.optimizers.bounds import POSITIVE, STRENGTHS
+from embedrock.optimizers.formulas import shrink
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
 

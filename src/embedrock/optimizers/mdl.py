@@ -5,15 +5,8 @@ from typing import ClassVar
 
 from embedrock import risc
 from embedrock.errors import InvalidArgumentError
-from embedrock.optimizers.base import (
-    NOT_NEGATIVE,
-    POSITIVE,
-    LearningRate,
-    Optimizer,
-    Row,
-    Slot,
-    Step,
-)
+from embedrock.optimizers.base import LearningRate, Optimizer, Row, Slot, Step
+from embedrock.optimizers.bounds import NOT_NEGATIVE, POSITIVE
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
 

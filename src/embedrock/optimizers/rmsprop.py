@@ -4,16 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from embedrock import risc
-from embedrock.optimizers.base import (
-    FRACTION,
-    NOT_NEGATIVE,
-    LearningRate,
-    Optimizer,
-    Row,
-    Slot,
-    Step,
-    quotient,
-)
+from embedrock.optimizers.base import LearningRate, Optimizer, Row, Slot, Step
+from embedrock.optimizers.bounds import FRACTION, NOT_NEGATIVE
+from embedrock.optimizers.formulas import quotient
 from embedrock.risc import Value
 
 
@@ -33,9 +26,8 @@ class RMSProp(Optimizer):
 
     def update(self, row: Row, gradient: Value, step: Step) -> Row:
         ms = self.rho * row.ms + (1 - self.rho) * gradient**2
-        mom = self.momentum * row.mom + quotient(
-            step.learning_rate * gradient, risc.sqrt(ms + self.epsilon), self.epsilon
-        )
+        scale = risc.sqrt(ms + self.epsilon)
+        mom = self.momentum * row.mom + quotient(step.learning_rate * gradient, scale, least=self.epsilon)
         return row.replace(parameters=row.parameters - mom, ms=ms, mom=mom)
 
 
@@ -51,5 +43,5 @@ class CenteredRMSProp(RMSProp):
         mg = self.rho * row.mg + (1 - self.rho) * gradient
         variance = ms - mg**2 + self.epsilon
         variance = risc.where(variance <= 0, self.epsilon, variance)  # under a steady gradient it rounds below zero
-        mom = self.momentum * row.mom + quotient(step.learning_rate * gradient, risc.sqrt(variance), self.epsilon)
+        mom = self.momentum * row.mom + quotient(step.learning_rate * gradient, risc.sqrt(variance), least=self.epsilon)
         return row.replace(parameters=row.parameters - mom, ms=ms, mom=mom, mg=mg)

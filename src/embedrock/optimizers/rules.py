@@ -20,7 +20,7 @@ class Rules:
 
     def __init__(self, optimizer: Optimizer | None, dim: int) -> None:
         self._optimizer = optimizer or _FROZEN
-        self._slots = slots_of(self._optimizer)
+        self._slots = _slots_of(self._optimizer)
         self.widths = {"parameters": dim} | {name: slot.width or dim for name, slot in self._slots.items()}
         """The table's arrays, in order."""
 
@@ -43,11 +43,11 @@ class Rules:
 
     def resume(self) -> Rule:
         """Keeps a row's parameters, and resets its slots so that the next update continues from them."""
-        return self._trace(
-            lambda inputs: self._optimizer._resume(
-                self._filled(inputs.arrays[0]), Step(inputs.learning_rate, inputs.count)
-            )
-        )
+
+        def new_row(inputs: RuleInputs[Value]) -> Row:
+            return self._optimizer._resume(self._filled(inputs.arrays[0]), Step(inputs.learning_rate, inputs.count))
+
+        return self._trace(new_row)
 
     def _filled(self, parameters: Tensor) -> Row:
         fills = {name: as_value(float32.type(slot.fill)) for name, slot in self._slots.items()}
@@ -61,17 +61,13 @@ class Rules:
         try:
             return Rule.trace(outputs, list(self.widths.values()), every_row=every_row)
         except Exception as error:
-            advice = (
-                ""
-                if isinstance(error, InvalidArgumentError | AttributeError)
-                else (". A rule works on traced values: use Python's operators and er.risc, not NumPy or math.")
-            )
-            raise InvalidArgumentError(
-                f"{type(self._optimizer).__name__}.update cannot be compiled. {error}{advice}"
-            ) from error
+            message = f"{type(self._optimizer).__name__}.update cannot be compiled. {error}"
+            if not isinstance(error, InvalidArgumentError | AttributeError):  # which bring their own advice
+                message += ". A rule works on traced values: use Python's operators and er.risc, not NumPy or math."
+            raise InvalidArgumentError(message) from error
 
 
-def slots_of(optimizer: Optimizer) -> dict[str, Slot]:
+def _slots_of(optimizer: Optimizer) -> dict[str, Slot]:
     owner = type(optimizer).__name__
     try:
         slots = optimizer.slots()
@@ -92,10 +88,7 @@ def _checked(name: str, new: Tensor, width: int) -> Tensor:
     new = as_value(risc.astype(new, float32))
     is_constant = new.op is not None and not new.operands
     if new.shape != (width,) and not (new.size == 1 and (width == 1 or is_constant)):
-        mend = (
-            "Reduce it, as with er.risc.mean."
-            if width == 1
-            else ("Use er.risc.broadcast_to, or declare a slot of one value a row with Slot(width=1).")
-        )
+        widen = "Use er.risc.broadcast_to, or declare a slot of one value a row with Slot(width=1)."
+        mend = "Reduce it, as with er.risc.mean." if width == 1 else widen
         raise InvalidArgumentError(f"The new {name} has shape {list(new.shape)}, but must have shape [{width}]. {mend}")
     return new

@@ -2,12 +2,7 @@
 
 from dataclasses import dataclass
 
-from embedrock.optimizers.base import (
-    Optimizer,
-    Row,
-    Slot,
-    Step,
-)
+from embedrock.optimizers.base import Optimizer, Row, Slot, Step
 from embedrock.risc import Value
 
 

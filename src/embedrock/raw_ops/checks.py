@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from embedrock import arguments, dtypes
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
@@ -54,7 +56,13 @@ def choice(name: str, value: Any, options: Mapping[str, T]) -> T:
     return options[arguments.choice(name, value, options)]
 
 
-def dtype_attribute(name: str, value: Any, allowed: frozenset[DType] = dtypes.ANY) -> DType:
+def text(value: Any) -> Any:
+    """TensorFlow's strings arrive as bytes, or as tensors of rank 0. Anything else is left for the next check."""
+    value = value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def dtype_attribute(name: str, value: Any, allowed: frozenset[DType]) -> DType:
     dtype = dtypes.as_dtype(value)
     if dtype not in allowed:
         raise InvalidArgumentError(f"{name} = {dtype.name} is not one of {dtypes.names(allowed)}.")
@@ -66,6 +74,6 @@ def sequence(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def refuse_tracing(op: str) -> None:
+def refuse_tracing() -> None:
     if is_tracing():
-        raise InvalidArgumentError(f"{op} has state, so it cannot be part of a program. Call it outside.")
+        raise InvalidArgumentError("It has state, so it cannot be part of a program. Call it outside.")

@@ -16,7 +16,7 @@ __all__ = ["TPUExecute", "TPUExecuteAndUpdateVariables"]
 @raw_op
 def TPUExecute(args: Sequence[Any], key: keys.Key, Tresults: Sequence[Any]) -> list[np.ndarray]:
     """`er.execute`. `Tresults` lists the dtypes of the results."""
-    refuse_tracing("TPUExecute")
+    refuse_tracing()
     _check_results(Tresults, keys.result_dtypes(key))
     return keys.execute(key, args)
 
@@ -30,7 +30,7 @@ def TPUExecuteAndUpdateVariables(
     device_var_updates_indices: Sequence[int],
 ) -> list[np.ndarray]:
     """`er.execute_and_update_variables`. `Tresults` lists the dtypes of the results that go to no variable."""
-    refuse_tracing("TPUExecuteAndUpdateVariables")
+    refuse_tracing()
     _check_results(Tresults, keys.result_dtypes(key, device_var_reads_indices, device_var_updates_indices))
     return keys.execute_and_update_variables(key, args, device_var_reads_indices, device_var_updates_indices)
 

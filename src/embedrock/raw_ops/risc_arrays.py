@@ -61,10 +61,11 @@ def RiscGather(params: Tensor, indices: Any, axis: Any, batch_dims: int = 0) -> 
 def RiscPad(input: Tensor, paddings: Any, constant_values: Tensor) -> Tensor:
     """`input` with a border of the scalar `constant_values`. `paddings` has a row (before, after) for each axis."""
     input, fill = floats(input=input, constant_values=constant_values)
-    widths = np.array(constant("paddings", paddings), np.int64).reshape(np.shape(paddings))
-    if widths.shape != (input.ndim, 2) and (input.ndim or widths.shape != (0,) or isinstance(paddings, np.ndarray)):
-        raise InvalidArgumentError(f"paddings has shape {list(widths.shape)}, but must have [{input.ndim}, 2].")
-    return risc.pad(input, widths.reshape(-1, 2), constant_values=fill)
+    widths = constant("paddings", paddings)
+    shape = np.shape(paddings) if widths != [] or isinstance(paddings, np.ndarray) else (0, 2)  # a list of no pairs
+    if shape != (input.ndim, 2):
+        raise InvalidArgumentError(f"paddings has shape {list(shape)}, but must have [{input.ndim}, 2].")
+    return risc.pad(input, np.reshape(widths, shape), constant_values=fill)
 
 
 @raw_op
@@ -80,9 +81,8 @@ def RiscRandomUniform(shape: Any, seed: int = 0) -> Tensor:
 def RiscReduce(tensor: Tensor, axis: Any, reduce_type: str) -> Tensor:
     """The SUM or the MEAN along one axis or a vector of them, which are dropped."""
     function = choice("reduce_type", reduce_type, {"MEAN": risc.mean, "SUM": risc.sum})
-    return function(
-        checked("tensor", tensor, FLOATS), constant("axis", axis, rank=min(index_tensor("axis", axis).ndim, 1))
-    )
+    rank = min(index_tensor("axis", axis).ndim, 1)
+    return function(checked("tensor", tensor, FLOATS), constant("axis", axis, rank))
 
 
 @raw_op

@@ -1,6 +1,6 @@
 """The RISC ops on matrices, signals and images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from embedrock import dtypes, risc
@@ -56,9 +56,8 @@ def RiscConv(
     """`er.risc.conv2d` on NHWC or NCHW images. `strides` and `dilations` have four entries, in that order."""
     input, filter = floats(input=tensor("input", input, rank=4), filter=filter)
     steps, gaps = _spatial("strides", strides, data_format), _spatial("dilations", dilations, data_format)
-    return _as_nhwc(
-        lambda x: risc.conv2d(x, filter, strides=steps, dilations=gaps, padding=padding), input, data_format
-    )
+    result = risc.conv2d(_to_nhwc(input, data_format), filter, strides=steps, dilations=gaps, padding=padding)
+    return _from_nhwc(result, data_format)
 
 
 @raw_op
@@ -74,7 +73,7 @@ def RiscPool(
     pool = choice("pooling_type", pooling_type, {"AVG": risc.avg_pool, "MAX": risc.max_pool})
     value = tensor("value", value, dtypes.FLOATS, rank=4)
     size, steps = _spatial("ksize", ksize, data_format), _spatial("strides", strides, data_format)
-    return _as_nhwc(lambda x: pool(x, size, strides=steps, padding=padding), value, data_format)
+    return _from_nhwc(pool(_to_nhwc(value, data_format), size, strides=steps, padding=padding), data_format)
 
 
 def _spatial(name: str, attribute: Any, data_format: str) -> list[int]:
@@ -85,7 +84,9 @@ def _spatial(name: str, attribute: Any, data_format: str) -> list[int]:
     return [entries[axis] for axis in order[1:3]]
 
 
-def _as_nhwc(function: Callable[[Tensor], Tensor], images: Tensor, data_format: str) -> Tensor:
-    if data_format == "NHWC":
-        return function(images)
-    return risc.transpose(function(images.transpose(_TO_NHWC["NCHW"])), (0, 3, 1, 2))
+def _to_nhwc(images: Tensor, data_format: str) -> Tensor:
+    return images if data_format == "NHWC" else images.transpose(_TO_NHWC["NCHW"])
+
+
+def _from_nhwc(images: Tensor, data_format: str) -> Tensor:
+    return images if data_format == "NHWC" else risc.transpose(images, (0, 3, 1, 2))

@@ -17,9 +17,8 @@ __all__ = [
 ]
 
 
-def _family(combiner: Combiner) -> list[Callable[..., Any]]:
+def _family(combiner: Combiner, meaning: str) -> list[Callable[..., Any]]:
     def plain(data: Tensor, indices: Tensor, segment_ids: Tensor, sparse_gradient: bool = False) -> Tensor:
-        """Row s combines `data[indices[i]]` over the i with `segment_ids[i] == s`. The ids are sorted."""
         flag("sparse_gradient", sparse_gradient)  # er.grad returns dense arrays, so it changes nothing
         return reduce(combiner, data, indices, segment_ids, None)
 
@@ -38,9 +37,15 @@ def _family(combiner: Combiner) -> list[Callable[..., Any]]:
         """The rows of the gradient that `indices` names, ascending, and those indices."""
         return spread_sparsely(combiner, grad, indices, segment_ids, dense_output_dim0)
 
+    plain.__doc__ = f"Row s is {meaning}. Its members are `data[indices[i]]` where the sorted `segment_ids[i]` is s."
     return [plain, sized, gradient, sparse]
 
 
-for _name, _op in zip(__all__, [*_family("sum"), *_family("mean"), *_family("sqrtn")], strict=True):
+_OPS = [
+    *_family("sum", "a segment's sum"),
+    *_family("mean", "a segment's mean"),
+    *_family("sqrtn", "a segment's sum over the square root of its size"),
+]
+for _name, _op in zip(__all__, _OPS, strict=True):
     _op.__name__ = _op.__qualname__ = _name
     globals()[_name] = raw_op(_op)

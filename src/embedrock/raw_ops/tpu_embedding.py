@@ -18,7 +18,7 @@ def ConfigureTPUEmbedding(config: tpu_config.Source) -> Embedding:
     Inside `engine.as_default()` they use that engine anyway, so there this only checks that `config` is its own.
     """
     global _configured
-    refuse_tracing("ConfigureTPUEmbedding")
+    refuse_tracing()
     if (engine := default_engine.get()) is None:
         engine = _configured = Embedding.from_tpu_config(config)
     else:
@@ -29,14 +29,14 @@ def ConfigureTPUEmbedding(config: tpu_config.Source) -> Embedding:
 @raw_op
 def IsTPUEmbeddingInitialized(config: tpu_config.Source = "") -> bool:
     """Whether there is an engine in force and, if `config` is given, whether it was built from that."""
-    refuse_tracing("IsTPUEmbeddingInitialized")
+    refuse_tracing()
     engine, given = default_engine.get() or _configured, _read_unless_empty(config)
     return engine is not None and (given is None or (engine._tpu_config and engine._tpu_config.text) == given.text)
 
 
 def engine_in_force(config: tpu_config.Source = "") -> Embedding:
     """`config`, unless it is empty, must be the engine's."""
-    refuse_tracing("It")
+    refuse_tracing()
     engine, given = default_engine.get() or _configured, _read_unless_empty(config)
     if engine is None:
         raise InvalidArgumentError(

@@ -11,7 +11,7 @@ from embedrock.embedding.engine import Embedding
 from embedrock.embedding.shards import shard_rows
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
-from embedrock.raw_ops.checks import raw_op
+from embedrock.raw_ops.checks import raw_op, text
 from embedrock.raw_ops.tpu_embedding import engine_in_force, tables_by_id
 
 # What the names of the ops call each optimizer.
@@ -66,8 +66,7 @@ def _find_shard(
 
 
 def _find_table(engine: Embedding, table_id: int, table_name: str | bytes) -> TableConfig:
-    arguments.instance("table_name", table_name, str | bytes, "a string")
-    name = table_name.decode(errors="replace") if isinstance(table_name, bytes) else table_name
+    arguments.instance("table_name", name := text(table_name), str, "a string")
     if (table_id >= 0) == bool(name):
         raise InvalidArgumentError(
             f"Give exactly one of table_id and table_name, but table_id is {table_id} and table_name is {name!r}."

@@ -2,29 +2,29 @@
 
 import collections
 import dataclasses
-import math
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from embedrock import arguments, dtypes, machine, tpu_config
+from embedrock import arguments, tpu_config
 from embedrock.backends.protocol import Combiner, RejectedBags
 from embedrock.embedding.batch import Ragged
 from embedrock.embedding.diagnosis import explain
 from embedrock.embedding.engine import Embedding
-from embedrock.embedding.inputs import as_array, read_batch, read_floats
+from embedrock.embedding.inputs import read_batch, read_floats
 from embedrock.embedding.routing import Router
 from embedrock.errors import InvalidArgumentError
-from embedrock.raw_ops.checks import choice, raw_op, sequence
+from embedrock.raw_ops.checks import choice, raw_op, sequence, text
 from embedrock.raw_ops.tpu_embedding import engine_in_force, tables_by_id
+from embedrock.raw_ops.tpu_embedding_bags import read_bags
 
 __all__ = ["EnqueueTPUEmbeddingArbitraryTensorBatch", "RecvTPUEmbeddingActivations", "SendTPUEmbeddingGradients"]
 
 # TensorFlow documents "training", but its own TPUEmbedding class passes "train".
 _MODES = {mode: mode for mode in ("unspecified", "inference", "training", "backward_pass_only")} | {"train": "training"}
-_COMBINERS: dict[str, Combiner] = {"sum": "sum", "mean": "mean", "sqrtn": "sqrtn"}
+_COMBINERS: dict[str, Combiner] = {combiner: combiner for combiner in get_args(Combiner)}
 
 
 class _Enqueued(NamedTuple):
@@ -67,7 +67,7 @@ def EnqueueTPUEmbeddingArbitraryTensorBatch(
     sample. Empty weights are all 1. `combiners` has one for each table, and overrides the tables' own: empty is "sum".
     """
     engine = engine_in_force()
-    mode = choice("mode_override", _text(mode_override), _MODES)
+    mode = choice("mode_override", text(mode_override), _MODES)
     if mode == "unspecified" and engine._tpu_config:
         mode = engine._tpu_config.mode
     if arguments.integer("device_ordinal", device_ordinal) not in (-1, 0):
@@ -86,7 +86,7 @@ def EnqueueTPUEmbeddingArbitraryTensorBatch(
     shapes = {}
     for name, *arrays in columns:
         try:
-            bags = _read_bags(fixed.get(name), *arrays)
+            bags = read_bags(fixed.get(name), *arrays)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"Feature {name!r}: {error}") from None
         size = len(bags.values) if bags.offsets is None else len(bags.offsets) - 1
@@ -144,12 +144,10 @@ def SendTPUEmbeddingGradients(inputs: Sequence[Any], learning_rates: Sequence[An
             raise InvalidArgumentError(
                 "No batch is waiting for gradients. Enqueue one in training mode, and receive its activations first."
             )
-        gradients = {
-            name: read_floats(f"The gradient of {name!r}", given[name], shape).reshape(
-                -1, *engine.features[name]._shape
-            )
-            for name, shape in batch.shapes.items()
-        }
+        gradients = {}
+        for name, shape in batch.shapes.items():
+            gradient = read_floats(f"The gradient of {name!r}", given[name], shape)
+            gradients[name] = gradient.reshape(-1, *engine.features[name]._shape)
         pairs = [(read_batch(group), {name: gradients[name] for name in group}) for group in batch.groups]
         batch.view._update(pairs, rates)
         if pipeline.received is None:
@@ -157,73 +155,18 @@ def SendTPUEmbeddingGradients(inputs: Sequence[Any], learning_rates: Sequence[An
         pipeline.received, pipeline.unanswered = None, 0
 
 
-def _text(value: Any) -> Any:
-    """TensorFlow's strings arrive as bytes, or as tensors of rank 0."""
-    value = value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _for_each_feature(name: str, values: Any, engine: Embedding) -> list[Any]:
-    values = sequence(name, values)
+def _for_each_feature(name: str, given: Any, engine: Embedding) -> list[Any]:
+    values = sequence(name, given)
     if len(values) != len(engine.features):
         raise InvalidArgumentError(f"{name} has {len(values)} entries, but there are {len(engine.features)} features.")
-    return list(values)
+    return values
 
 
 def _read_combiners(combiners: Any, num_tables: int) -> tuple[Combiner, ...]:
     names = sequence("combiners", combiners) or ["sum"] * num_tables
     if len(names) != num_tables:
         raise InvalidArgumentError(f"combiners has {len(names)} entries, but there are {num_tables} tables.")
-    return tuple(choice(f"combiners[{table_id}]", _text(name), _COMBINERS) for table_id, name in enumerate(names))
-
-
-def _read_bags(shape: tuple[int, ...] | None, positions: Any, ids: Any, weights: Any) -> Ragged:
-    """One feature's entries, copied, as a bag for each sample in row-major order."""
-    positions = np.array(as_array("sample_indices_or_row_splits", positions, dtypes.INDICES))
-    ids = np.array(as_array("embedding_indices", ids, dtypes.INDICES))
-    is_float64 = isinstance(weights, np.ndarray) and weights.dtype == dtypes.float64  # TensorFlow narrows these too
-    weights = np.array(as_array("aggregation_weights", weights.astype(np.float32) if is_float64 else weights))
-    if ids.ndim != 1 or (weights.size and weights.shape != ids.shape):
-        raise InvalidArgumentError(
-            "embedding_indices must be a vector, and aggregation_weights as long or empty, "
-            f"but they have shapes {list(ids.shape)} and {list(weights.shape)}."
-        )
-    if positions.ndim not in (1, 2):
-        raise InvalidArgumentError(f"sample_indices_or_row_splits must have rank 1 or 2, not {positions.ndim}.")
-
-    offsets: np.ndarray | None = positions if len(positions) else None
-    if positions.ndim == 2 and (len(positions) or not len(ids)):
-        order, offsets = _sort_by_sample(positions, shape, len(ids))
-        ids, weights = ids[order], weights[order] if weights.size else weights
-    size = len(ids) if offsets is None else len(offsets) - 1
-    if shape is not None and size != math.prod(shape):
-        raise InvalidArgumentError(f"there are {size} samples, but input_shape {list(shape)} has {math.prod(shape)}.")
-    return Ragged(ids, offsets, weights if weights.size else None)
-
-
-def _sort_by_sample(
-    coordinates: np.ndarray, shape: tuple[int, ...] | None, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The order that brings each sample's ids together, and the offsets of those bags.
-
-    A SparseTensor's indices have one more column, the place within the bag, which no combiner needs.
-    """
-    if shape is None:
-        raise InvalidArgumentError("coordinates need an input_shape to say how many samples there are. Use row splits.")
-    if len(coordinates) != count or coordinates.shape[1] not in (len(shape), len(shape) + 1):
-        raise InvalidArgumentError(
-            f"{count} ids in input_shape {list(shape)} need coordinates of shape [{count}, {len(shape)}] or "
-            f"[{count}, {len(shape) + 1}], but they have {list(coordinates.shape)}."
-        )
-    coordinates = coordinates[:, : len(shape)]
-    for row in np.flatnonzero(((coordinates < 0) | (coordinates >= shape)).any(axis=1))[:1]:
-        raise InvalidArgumentError(
-            f"the id at position {row} is for sample {coordinates[row].tolist()}, outside input_shape {list(shape)}."
-        )
-    machine.check_fits(shape, 8, f"input_shape = {list(shape)}")
-    samples = np.ravel_multi_index(tuple(coordinates.T), shape)
-    sizes = np.bincount(samples, minlength=math.prod(shape))
-    return np.argsort(samples, kind="stable"), np.concatenate([[0], np.cumsum(sizes)])
+    return tuple(choice(f"combiners[{table_id}]", text(name), _COMBINERS) for table_id, name in enumerate(names))
 
 
 def _with_combiners(engine: Embedding, combiners: Sequence[Combiner]) -> Embedding:

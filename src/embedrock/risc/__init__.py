@@ -1,5 +1,8 @@
 """The small set of operations that optimizers and programs are written in. Each works on plain arrays too."""
 
+from typing import TYPE_CHECKING
+
+from embedrock import lazy
 from embedrock.risc.arithmetic import (
     abs,
     add,
@@ -52,10 +55,7 @@ from embedrock.risc.arithmetic import (
     tanh,
     where,
 )
-from embedrock.risc.control import cond, while_loop
 from embedrock.risc.graph import Value
-from embedrock.risc.indexing import argmax, argmin, argsort, scatter, sort, take
-from embedrock.risc.linalg import cholesky, fft, imag, matmul, real, solve_triangular
 from embedrock.risc.random import random_uniform
 from embedrock.risc.shapes import (
     bitcast,
@@ -76,7 +76,14 @@ from embedrock.risc.shapes import (
     transpose,
     zeros_like,
 )
-from embedrock.risc.windows import avg_pool, conv2d, max_pool
+
+if TYPE_CHECKING:
+    from embedrock.risc.control import cond, while_loop
+    from embedrock.risc.indexing import argmax, argmin, argsort, scatter, sort, take
+    from embedrock.risc.linalg import cholesky, fft, imag, matmul, real, solve_triangular
+    from embedrock.risc.windows import avg_pool, conv2d, max_pool
+else:  # tables and optimizers need none of these, and each op class takes a millisecond to define
+    __getattr__, __dir__ = lazy.exports(__name__, "control", "indexing", "linalg", "windows")
 
 __all__ = [
     "Value",

@@ -33,7 +33,7 @@ def _binary(op: ops.Elementwise) -> Callable[[Tensor, Tensor], Tensor]:
 def _rounding(op: ops.Elementwise) -> Callable[[Tensor], Tensor]:
     def function(x: Tensor) -> Tensor:
         x = as_tensor(x)
-        return astype(x, x.dtype) if x.dtype in dtypes.INTEGERS | dtypes.BOOL else op(x)
+        return astype(x, x.dtype) if x.dtype in dtypes.EXACT else op(x)
 
     return _named(function, op)
 
@@ -96,15 +96,20 @@ def fmod(x: Tensor, y: Tensor) -> Tensor:
 
 
 def logical_and(x: Tensor, y: Tensor) -> Tensor:
-    return bitwise_and(astype(x, bool), astype(y, bool))
+    return bitwise_and(_truth(x), _truth(y))
 
 
 def logical_or(x: Tensor, y: Tensor) -> Tensor:
-    return bitwise_or(astype(x, bool), astype(y, bool))
+    return bitwise_or(_truth(x), _truth(y))
 
 
 def logical_not(x: Tensor) -> Tensor:
-    return invert(astype(x, bool))
+    return invert(_truth(x))
+
+
+def _truth(x: Tensor) -> Tensor:
+    x = as_tensor(x)
+    return x if x.dtype == dtypes.bool_ else not_equal(x, 0)
 
 
 def power(x: Tensor, y: Tensor) -> Tensor:
@@ -169,7 +174,7 @@ def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def _reduce(kind: Literal["sum", "max", "min"], x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     x = as_tensor(x)
-    if kind == "sum" and x.dtype in dtypes.INTEGERS | dtypes.BOOL and x.dtype.itemsize < 8:
+    if kind == "sum" and x.dtype in dtypes.EXACT and x.dtype.itemsize < 8:
         x = astype(x, dtypes.uint64 if x.dtype.kind == "u" else dtypes.int64)
     op = Reduce(kind, normalize_axes(kind, axis, x.ndim))
     return Reshape(op.kept_shape(x.shape))(op(x)) if keepdims else op(x)

@@ -17,8 +17,6 @@ from embedrock.risc.static import Ints, check_callable, integers
 from embedrock.risc.tracing import is_tracing, tracing
 from embedrock.risc.trees import flatten
 
-_INEXACT = dtypes.FLOATS | dtypes.COMPLEX
-
 
 def grad(fn: Callable[..., Any], argnums: Ints = 0, *, has_aux: bool = False) -> Callable[..., Any]:
     """Like `value_and_grad`, but it gives only the gradient, or with `has_aux` the pair (gradient, aux)."""
@@ -67,7 +65,7 @@ def value_and_grad(fn: Callable[..., Any], argnums: Ints = 0, *, has_aux: bool =
 def _source(leaf: Any) -> Value:
     """A new value for `leaf`, so that a use of the same array by another route is not differentiated."""
     source: Value = Identity()(as_value(leaf))
-    if source.dtype not in _INEXACT:
+    if source.dtype not in dtypes.INEXACT:
         raise InvalidArgumentError(f"grad: only floats have gradients, but an argument is {source.type}. Use astype.")
     return source
 
@@ -111,7 +109,7 @@ def _between(sources: Sequence[Value], outputs: Sequence[Value]) -> dict[Value, 
     active = dict.fromkeys(sources, False)
     for value in sorted(needed.difference(sources), key=lambda value: value.serial):
         # A bitcast to integers hides a float. It stays on the path so that casting back is refused, not ignored.
-        varies = value.dtype not in dtypes.INTEGERS | dtypes.BOOL or isinstance(value.op, Bitcast)
+        varies = value.dtype not in dtypes.EXACT or isinstance(value.op, Bitcast)
         if varies and not isinstance(value.op, StopGradient) and any(x in active for x in value.operands):
             active[value] = True
     return active

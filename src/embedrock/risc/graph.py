@@ -228,6 +228,8 @@ def as_tensor(x: Any) -> Tensor:
         array = np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"Expected an array, but this {type(x).__name__} is not one: {error}") from None
+    if array is not x and isinstance(x, np.ndarray) and np.ma.isMaskedArray(x):  # np.ma is slow to import
+        raise InvalidArgumentError("Expected a plain array, but this one has a mask, which would be ignored.")
     if array.dtype not in dtypes.ANY:
         raise InvalidArgumentError(f"Expected an array of numbers, but got a {type(x).__name__} of {array.dtype}.")
     return array
@@ -276,13 +278,6 @@ class Graph:
             nodes.append((value.type, what, *(numbers[operand] for operand in value.operands)))
         return tuple(value.type for value in self.inputs), tuple(nodes), tuple(map(numbers.get, self.outputs))
 
-    def __call__(self, *arguments: Tensor) -> list[Tensor]:
-        """Replay the ops one by one: on arrays that evaluates the graph, and on values it inlines it."""
-        results = dict(zip(self.inputs, arguments, strict=True))
-        for value, op in self.nodes:
-            results[value] = op(*(results[operand] for operand in value.operands))
-        return [results[value] for value in self.outputs]
-
     def inline(self, *arguments: Value) -> list[Value]:
         """Copy every op onto `arguments`, even those whose operands are all constant."""
         copies = dict(zip(self.inputs, arguments, strict=True))
@@ -305,9 +300,8 @@ class Graph:
         results, taken = [], {id(_owner(array)) for array in arguments}  # comparing each pair would be quadratic
         for array in map(arrays.__getitem__, self.outputs):
             owner = _owner(array)
-            results.append(
-                array if array.flags.writeable and owner.flags.owndata and id(owner) not in taken else array.copy()
-            )
+            is_ours = array.flags.writeable and owner.flags.owndata and id(owner) not in taken
+            results.append(array if is_ours else array.copy())
             taken.add(id(owner))
         return results
 

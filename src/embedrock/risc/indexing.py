@@ -60,8 +60,8 @@ def take(x: Tensor, indices: Tensor, axis: int | None = None, *, batch_dims: int
 
     The first `batch_dims` axes of `x` and `indices` are paired instead of being crossed.
     """
-    x, indices = (reshape(x, -1) if axis is None else as_tensor(x)), index_tensor("indices", indices)
-    op = Gather(normalize_axis("take", axis or 0, x.ndim), integer("take: batch_dims", batch_dims))
+    x, axis = _along("take", x, axis)
+    op, indices = Gather(axis, integer("take: batch_dims", batch_dims)), index_tensor("indices", indices)
     result = op(x, indices)
     if isinstance(result, Value) and not isinstance(indices, Value):  # fail now, not when the program runs
         check_indices(indices, x.shape[op.axis])
@@ -101,5 +101,11 @@ def argmin(x: Tensor, axis: int | None = None) -> Tensor:
 
 
 def _extreme(kind: Literal["argmax", "argmin"], x: Tensor, axis: int | None) -> Tensor:
-    x = reshape(x, -1) if axis is None else as_tensor(x)
-    return ArgExtreme(kind, normalize_axis(kind, axis or 0, x.ndim))(x)
+    x, axis = _along(kind, x, axis)
+    return ArgExtreme(kind, axis)(x)
+
+
+def _along(name: str, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """`x` and the axis meant. None means the only axis of the flattened array."""
+    x = as_tensor(x)
+    return (reshape(x, -1), 0) if axis is None else (x, normalize_axis(name, axis, x.ndim))

@@ -18,7 +18,7 @@ def promote(*operands: Any, to_float: bool = False) -> list[Tensor]:
     """The operands in their common dtype. A Python scalar takes the dtype of the arrays beside it where it can."""
     operands = tuple(x if is_python_scalar(x) else as_tensor(x) for x in operands)
     dtype = _common_dtype({x.dtype for x in operands if not is_number(x)}, [*filter(is_number, operands)])
-    if to_float and dtype in dtypes.INTEGERS | dtypes.BOOL:
+    if to_float and dtype in dtypes.EXACT:
         dtype = dtypes.float64
     return [_scalar(x, dtype) if is_python_scalar(x) else _converted(x, dtype) for x in operands]
 

@@ -52,7 +52,7 @@ def reshape(x: Tensor, shape: Ints) -> Tensor:
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known > 0 and x.size % known == 0:
         sizes = tuple(x.size // known if size == -1 else size for size in sizes)
-    TensorType(x.dtype, Reshape(sizes).infer(TensorType.of(x)).shape).check_fits(f"reshape: shape = {list(sizes)}")
+    Reshape(sizes).infer(TensorType.of(x)).check_fits(f"reshape: shape = {list(sizes)}")
     return Reshape(sizes)(x)
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from embedrock import arguments
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Tensor, TensorType
 from embedrock.risc.ops.windows import Conv, Pool, Window
@@ -65,8 +66,7 @@ def _slide(op: Conv | Pool, x: Tensor, padding: str, fill: float, *others: Tenso
     """`op` of the padded image."""
     if x.ndim != 4:
         raise InvalidArgumentError(f"{op.name}: expected [batch, height, width, channels], not {TensorType.of(x)}.")
-    if not isinstance(padding, str) or padding not in ("VALID", "SAME"):
-        raise InvalidArgumentError(f'{op.name}: padding must be "VALID" or "SAME", but is {padding!r}.')
+    arguments.choice(f"{op.name}: padding", padding, ("VALID", "SAME"))
     if padding == "SAME" and isinstance(op, Pool):  # at twice the image's size, a window covers it from every place
         sizes = tuple(min(size, 2 * length or 1) for size, length in zip(op.window.size, x.shape[1:3], strict=True))
         op = replace(op, window=replace(op.window, size=sizes))

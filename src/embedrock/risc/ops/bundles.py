@@ -1,6 +1,6 @@
 """How an op has several results: its value is a bundle, which only `Part` may take as an operand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,8 @@ class BundleType(TensorType):
     parts: tuple[TensorType, ...]
 
     @staticmethod
-    def holding(values: Sequence[Value]) -> "BundleType":
-        return BundleType(np.dtype(object), (), tuple(value.type for value in values))
+    def holding(parts: Iterable[TensorType]) -> "BundleType":
+        return BundleType(np.dtype(object), (), tuple(parts))
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.parts))})"

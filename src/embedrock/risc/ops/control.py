@@ -47,7 +47,7 @@ class Condition(Control):
     if_false: Graph
 
     def infer(self, *_: TensorType) -> BundleType:
-        return BundleType.holding(self.if_true.outputs)
+        return BundleType.holding(value.type for value in self.if_true.outputs)
 
     def runner(self, prepare: Callable[[Graph], Runner]) -> Runner:
         if_true, if_false = prepare(self.if_true), prepare(self.if_false)
@@ -57,7 +57,7 @@ class Condition(Control):
         self, cotangents: dict[int, Value], result: Value, pred: Value, *operands: Value, wanted: Container[Value]
     ) -> list[Value | None]:
         """Another condition, each of whose branches repeats the original's work and then goes back through it."""
-        floats = [i for i, x in enumerate(operands) if x in wanted and x.dtype in dtypes.FLOATS | dtypes.COMPLEX]
+        floats = [i for i, x in enumerate(operands) if x in wanted and x.dtype in dtypes.INEXACT]
 
         def backward(branch: Graph, *values: Value) -> list[Value]:
             outputs = branch.inline(*values[: len(operands)])
@@ -80,7 +80,7 @@ class While(Control):
     body: Graph
 
     def infer(self, *_: TensorType) -> BundleType:
-        return BundleType.holding(self.body.outputs)
+        return BundleType.holding(value.type for value in self.body.outputs)
 
     def runner(self, prepare: Callable[[Graph], Runner]) -> Runner:
         test, body, count = prepare(self.test), prepare(self.body), len(self.body.outputs)
@@ -102,7 +102,7 @@ class CheckFits(Control):
     operand: TensorType
 
     def infer(self, *_: TensorType) -> BundleType:
-        return BundleType(np.dtype(object), (), (self.operand,))
+        return BundleType.holding([self.operand])
 
     def runner(self, prepare: Callable[[Graph], Runner]) -> Runner:
         limits = np.iinfo(self.dtype)

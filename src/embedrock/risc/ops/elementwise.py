@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from embedrock import dtypes
-from embedrock.dtypes import BOOL, COMPLEX, FLOATS, INTEGERS, REAL, DType
+from embedrock.dtypes import BOOL, COMPLEX, EXACT, FLOATS, INTEGERS, REAL, DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Op, Tensor, TensorType, Value
 from embedrock.risc.ops.structure import broadcast_shape, unbroadcast
@@ -42,9 +42,8 @@ class Elementwise(Op):
         return TensorType(dtypes.bool_ if self.is_predicate else dtype, shape)
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        dtype = operands[0].dtype
-        result = self.function(*(operand.astype(dtypes.computed_in(dtype), copy=False) for operand in operands))
-        return result if self.is_predicate else result.astype(dtype, copy=False)
+        result = self.function(*map(dtypes.widened, operands))
+        return result if self.is_predicate else result.astype(operands[0].dtype, copy=False)
 
     def vjp(self, cotangent: Value, result: Value, *operands: Value) -> list[Value | None]:
         if self.partials is None:  # constant between its jumps
@@ -79,9 +78,9 @@ class Cast(Op):
         return TensorType(self.dtype, x.shape)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        if x.dtype in dtypes.COMPLEX and self.dtype not in dtypes.COMPLEX:
+        if x.dtype in COMPLEX and self.dtype not in COMPLEX:
             x = x.real
-        x = x.astype(dtypes.computed_in(x.dtype), copy=False)
+        x = dtypes.widened(x)
         if x.dtype in FLOATS and self.dtype in INTEGERS:
             limits = np.iinfo(self.dtype)
             low, high = x <= float(limits.min), x >= float(limits.max + 1)
@@ -145,8 +144,8 @@ less = Elementwise("less", np.less, REAL, is_predicate=True)
 less_equal = Elementwise("less_equal", np.less_equal, REAL, is_predicate=True)
 isfinite = Elementwise("isfinite", np.isfinite, FLOATS, is_predicate=True)
 
-bitwise_and = Elementwise("bitwise_and", np.bitwise_and, INTEGERS | BOOL)
-bitwise_or = Elementwise("bitwise_or", np.bitwise_or, INTEGERS | BOOL)
-bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor, INTEGERS | BOOL)
-invert = Elementwise("invert", np.invert, INTEGERS | BOOL)
+bitwise_and = Elementwise("bitwise_and", np.bitwise_and, EXACT)
+bitwise_or = Elementwise("bitwise_or", np.bitwise_or, EXACT)
+bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor, EXACT)
+invert = Elementwise("invert", np.invert, EXACT)
 right_shift = Elementwise("right_shift", np.right_shift, INTEGERS)

@@ -78,10 +78,10 @@ class Scatter(Op):
         if updates.size == 0:
             return np.zeros(self.shape, updates.dtype)
         rows = self.gather.row_numbers(self.shape, indices)
-        dtype = dtypes.computed_in(updates.dtype)
+        terms = dtypes.widened(updates).reshape(len(rows), -1)
         size = (math.prod(self.shape[: self.gather.axis + 1]), len(rows))
-        selection = scipy.sparse.csc_array((np.ones(len(rows), dtype), rows, np.arange(len(rows) + 1)), size)
-        total: np.ndarray = selection @ updates.astype(dtype, copy=False).reshape(len(rows), -1)
+        selection = scipy.sparse.csc_array((np.ones(len(rows), terms.dtype), rows, np.arange(len(rows) + 1)), size)
+        total: np.ndarray = selection @ terms
         return total.astype(updates.dtype, copy=False).reshape(self.shape)
 
     def vjp(self, cotangent: Value, result: Value, updates: Value, indices: Value) -> tuple[Value, None]:
@@ -108,10 +108,6 @@ def _check_ordered(name: str, x: TensorType) -> None:
         raise InvalidArgumentError(f"{name}: expected integers or floats, but got {x}.")
 
 
-def _widened(x: np.ndarray) -> np.ndarray:
-    return x.astype(dtypes.computed_in(x.dtype), copy=False)
-
-
 @dataclass(frozen=True)
 class Sort(Op):
     """Ascending along the last axis, and stable. NaN comes after infinity."""
@@ -121,7 +117,7 @@ class Sort(Op):
         return x
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.sort(_widened(x)).astype(x.dtype, copy=False)  # equal values are alike, so any sort will do
+        return np.sort(dtypes.widened(x)).astype(x.dtype, copy=False)  # equal values are alike, so any sort will do
 
     def vjp(self, cotangent: Value, result: Value, x: Value) -> tuple[Value]:
         return (Scatter(x.shape, Gather(x.ndim - 1, x.ndim - 1))(cotangent, ArgSort()(x)),)
@@ -136,7 +132,7 @@ class ArgSort(Op):
         return TensorType(dtypes.int64, x.shape)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.argsort(_widened(x), stable=True)
+        return np.argsort(dtypes.widened(x), stable=True)
 
 
 @dataclass(frozen=True)
@@ -153,4 +149,4 @@ class ArgExtreme(Op):
         return TensorType(dtypes.int64, x.shape[: self.axis] + x.shape[self.axis + 1 :])
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(getattr(_widened(x), self.kind)(self.axis))
+        return np.asarray(getattr(dtypes.widened(x), self.kind)(self.axis))

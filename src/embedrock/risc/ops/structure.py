@@ -1,4 +1,4 @@
-"""Ops that arrange or total elements."""
+"""Broadcasting, and the reductions and reshapes that undo it in a gradient. The other families build on these."""
 
 import math
 from dataclasses import dataclass

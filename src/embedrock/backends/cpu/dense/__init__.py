@@ -1,7 +1,8 @@
 """Programs on the CPU.
 
-A graph is simplified, its ops are fused into groups, the groups are planned as steps over buffers, the buffers are
-packed into memory, and the steps are run in stages. There is a module for each.
+`executable` takes a graph through `simplify`, `fusion` into groups, and the `planner`, which makes `steps` over `views`
+of buffers. `memory` packs the buffers, and `stages` runs the steps. A native step is a fused loop (`loops`,
+`loop_kernel`) or a matrix product (`products`), whose `tiles` are computed by `gemm` or by `blas`.
 """
 
 from collections.abc import Mapping

@@ -27,7 +27,7 @@ def _block_heights(target: Target) -> dict[int, int]:
 
 @kernel
 def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
-    tile, lanes, heights = Tile(k, context, task), k.target.vector_bytes // ITEM, _block_heights(k.target)
+    tile, lanes, heights = Tile(k, context, task), _lanes(k), _block_heights(k.target)
     widest = max(heights) * lanes
     panel = Rows(k, k.stack((PANEL_DEPTH + lanes) * widest * ITEM), widest * ITEM, float32)
     layers = (tile.depth + PANEL_DEPTH - 1) // PANEL_DEPTH
@@ -49,7 +49,7 @@ def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
 
 def _pack(k: Kernel, b: Matrix, depth: Expr, width: Expr, panel: Rows) -> None:
     """Copy `b[:depth, :width]` into the rows of `panel`."""
-    lanes = k.target.vector_bytes // ITEM
+    lanes = _lanes(k)
     with k.when(b.column_stride == ITEM), k.loop(0, depth) as row, k.loop(0, width, lanes) as column:
         columns = Columns(column, lanes)
         Array(k, b.at(row + PREFETCH_STEPS, 0).address, float32).prefetch(columns, level=2)
@@ -65,7 +65,7 @@ def _block(
     k: Kernel, a: list[Matrix], panel: Rows, c: list[Array], vectors: int, depth: Expr, width: Expr, *, adds: Expr
 ) -> None:
     """A few rows of c, totalled in registers. `adds` says whether to start from what is there."""
-    lanes = k.target.vector_bytes // ITEM
+    lanes = _lanes(k)
     columns = [Columns(lanes * j, lanes) for j in range(vectors)]
     masks = [None] * (vectors - 1) + [_first(k, width - lanes * (vectors - 1))]
     totals = [[k.variable(k.constant(0, float32, lanes)) for _ in columns] for _ in c]
@@ -80,7 +80,7 @@ def _block(
     by_rows = a[0].column_stride == ITEM
     ahead = a[0].address + by_rows.where(len(a) * a[0].row_stride, CACHE_LINE)
     pace = by_rows.where(len(a) * ITEM, a[0].column_stride)
-    step = a[0].column_stride >> 2
+    step = a[0].column_stride >> 2  # in elements
     with k.loop(0, depth) as inner:
         Array(k, ahead + inner * pace, float32).prefetch(Columns(0, 1), level=2)
         Array(k, a[-1].at(0, inner + PREFETCH_STEPS).address, float32).prefetch(Columns(0, 1))
@@ -93,6 +93,10 @@ def _block(
         row.store(where, total.value, mask)
 
 
+def _lanes(k: Kernel) -> int:
+    return k.target.vector_bytes // ITEM
+
+
 def _first(k: Kernel, count: Expr) -> Expr:
     """A mask of the first `count` lanes."""
-    return k.iota(k.target.vector_bytes // ITEM, int32) < count.astype(int32)
+    return k.iota(_lanes(k), int32) < count.astype(int32)

@@ -104,7 +104,7 @@ def fused_loop(k: Kernel, context: Expr, task: Expr, thread: Expr, *, body: Body
     box = settings.box(task, body.rank)
     loads = [_Cursor(k, settings, load, box) for load in body.loads]
     stores = [_Cursor(k, settings, store, box) for store in body.stores]
-    lanes = 1 if body.is_scalar else k.target.vector_bytes // 4
+    lanes = 1 if body.is_scalar else k.target.vector_bytes // dtypes.float32.itemsize
 
     def hoist(walk: Walk) -> dict[int, Expr]:
         return {number: load.element.splat(lanes) for number, load in enumerate(loads) if load.walk is walk}

@@ -42,9 +42,8 @@ class Tile:
     def matrices(self) -> Iterator[list[Matrix]]:
         """A loop over the batch, which gives a, b and c."""
         with self._k.loop(self._batch.start, self._batch.stop) as i:
+            operands = zip(self._operands, self._corners, self._shifts, strict=True)
             yield [
                 Matrix(address + i * step + shift, *strides).at(*corner)
-                for (address, step, *strides), corner, shift in zip(
-                    self._operands, self._corners, self._shifts, strict=True
-                )
+                for (address, step, *strides), corner, shift in operands
             ]

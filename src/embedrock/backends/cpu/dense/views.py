@@ -30,10 +30,9 @@ class View:
     @staticmethod
     def new(type: TensorType, buffer: Buffer | None = None) -> View:
         """The whole of a buffer, in row-major order."""
-        strides = (math.prod(type.shape[axis + 1 :]) * (size != 1) for axis, size in enumerate(type.shape))
-        return View(
-            buffer or Buffer(type.nbytes), type.dtype, type.shape, tuple(s * type.dtype.itemsize for s in strides)
-        )
+        shape, item = type.shape, type.dtype.itemsize
+        strides = tuple(0 if size == 1 else math.prod(shape[axis + 1 :]) * item for axis, size in enumerate(shape))
+        return View(buffer or Buffer(type.nbytes), type.dtype, shape, strides)
 
     @property
     def type(self) -> TensorType:

@@ -1,0 +1,20 @@
+"""Lets a package import a module only when one of its names is first used."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def exports(package: str, *modules: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of a package whose `__all__` has names from these modules, tried in order."""
+    namespace = vars(sys.modules[package])
+
+    def find(name: str) -> Any:
+        for module in modules if name in namespace["__all__"] else ():
+            if name in (found := vars(importlib.import_module(f"{package}.{module}"))):
+                namespace[name] = found[name]
+                return found[name]
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find, lambda: sorted({*namespace, *namespace["__all__"]})
