@@ -1,5 +1,8 @@
 """Any number of ranks gives what one engine does."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 from engines import BUILT_IN, UNIT_SGD, counting_rows, dim_for, ones, ragged, state_of
@@ -206,6 +209,18 @@ def test_a_bad_load_on_one_rank_changes_no_rank():
     np.testing.assert_equal(joined(on_ranks(2, work)), state_of(er.Embedding(one_table())))
 
 
+def test_ranks_count_on_from_the_latest_hit_that_any_of_them_loaded():
+    def step(engine, ids):
+        engine.load("t", {"parameters": 50 * ones(8, 1), "last_hit_step": 10 * counting_rows(8, 1)})
+        engine.apply_gradients({"x": ids}, ones(len(ids), 1))
+        return {"t": engine.retrieve("t")}
+
+    features = one_table(dim=1, optimizer=er.optimizers.FrequencyEstimator(tau=0.5))
+    states = on_ranks(2, lambda exchange: step(ShardedEmbedding(features, exchange), [7 * exchange.rank]))
+    assert joined(states)["t"]["last_hit_step"][[0, 7], 0].tolist() == [81, 81]
+    assert_close(joined(states), step(er.Embedding(features), [0, 7]))
+
+
 def test_ranks_that_make_different_calls_are_told_so():
     def work(exchange):
         engine, batch = ShardedEmbedding(one_table(), exchange), {"x": np.array([1])}
@@ -221,6 +236,8 @@ def test_ranks_that_make_different_calls_are_told_so():
     ("differing", "message"),
     [
         (lambda rank: {"features": one_table(rows=8 + rank)}, "table 't'"),
+        (lambda rank: {"features": one_table(optimizer=er.optimizers.Momentum(momentum=rank / 2))}, "table 't'"),
+        (lambda rank: {"features": one_table(initializer=er.initializers.Constant(rank))}, "table 't'"),
         (lambda rank: {"features": one_table(), "placement": {"t": rank}}, "table 't'"),
         (lambda rank: {"features": one_table(), "seed": rank}, "the seed"),
     ],
@@ -229,3 +246,13 @@ def test_ranks_must_agree_on_the_tables(differing, message):
     for error in outcomes(2, lambda exchange: ShardedEmbedding(exchange=exchange, **differing(exchange.rank))):
         assert isinstance(error, er.InvalidArgumentError)
         assert f"disagree about {message}" in str(error)
+
+
+def test_a_function_that_each_rank_makes_for_itself_is_no_disagreement():
+    @dataclass(frozen=True, kw_only=True)
+    class Scheduled(er.optimizers.SGD):
+        schedule: Callable
+
+    optimizers = [Scheduled(schedule=lambda count: 1 / count) for _ in range(2)]
+    engines = on_ranks(2, lambda exchange: ShardedEmbedding(one_table(optimizer=optimizers[exchange.rank]), exchange))
+    assert [engine.placement.rows("t", engine.exchange.rank) for engine in engines] == [range(4), range(4, 8)]

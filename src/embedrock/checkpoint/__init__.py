@@ -11,14 +11,13 @@ This layer knows nothing of tables. docs/checkpoint-format.md describes what is 
 """
 
 from embedrock.checkpoint.folder import StorageError, exists
-from embedrock.checkpoint.manifest import MANIFEST, VERSION, StoredArray, StoredFile
+from embedrock.checkpoint.manifest import MANIFEST, StoredArray, StoredFile
 from embedrock.checkpoint.reader import Reader, reading
 from embedrock.checkpoint.tensor_file import Stream, chunks
 from embedrock.checkpoint.writer import Writer, write_file, writing
 
 __all__ = [
     "MANIFEST",
-    "VERSION",
     "Reader",
     "StorageError",
     "StoredArray",

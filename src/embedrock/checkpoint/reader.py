@@ -137,4 +137,4 @@ def _refusals(path: Path) -> Iterator[None]:
 
 
 def _refusal(path: Path, fault: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"Cannot read the checkpoint in {path}: {fault}.")
+    return InvalidArgumentError(f"Cannot read the checkpoint in {path}: {fault.rstrip('.')}.")

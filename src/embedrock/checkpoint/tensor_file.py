@@ -39,6 +39,10 @@ class Stream:
     read: Callable[[int, int], np.ndarray]
     rows: range | None = None
 
+    @staticmethod
+    def of(array: np.ndarray) -> "Stream":
+        return Stream(array.dtype, array.shape, lambda start, stop: array[start:stop] if array.ndim else array)
+
     @property
     def array(self) -> StoredArray:
         return StoredArray(self.dtype, self.shape)

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from embedrock.checkpoint import folder, manifest, tensor_file
-from embedrock.checkpoint.manifest import MANIFEST, SAFETENSORS_DTYPES, Manifest, Piece, StoredFile, Unreadable
+from embedrock.checkpoint.manifest import (
+    MANIFEST,
+    SAFETENSORS_DTYPES,
+    Manifest,
+    Piece,
+    StoredArray,
+    StoredFile,
+    Unreadable,
+)
 from embedrock.checkpoint.tensor_file import Stream
 from embedrock.errors import InvalidArgumentError
 
@@ -36,27 +44,26 @@ class Writer:
         if not streams:
             return
         file = self.reserve_file()
-        self.adopt_file(file, write_file(self.path, file, streams), streams)
+        pieces = {name: (stream.array, stream.held) for name, stream in streams.items()}
+        self.adopt_file(file, write_file(self.path, file, streams), pieces)
 
     def reserve_file(self) -> str:
         """The name for a file of this save. Another process may `write_file` it, as long as the save is open."""
         return f"{self._prefix}{next(self._numbers):05d}.safetensors"
 
-    def adopt_file(self, file: str, stored: StoredFile, streams: Mapping[str, Stream]) -> None:
-        """Make a written file part of the checkpoint. `streams` say which rows it holds, and are not read."""
+    def adopt_file(self, file: str, stored: StoredFile, pieces: Mapping[str, tuple[StoredArray, range]]) -> None:
+        """Make a written file part of the checkpoint. `pieces` say which rows of which arrays it holds."""
         with _saving(self.path):
             os.close(os.open(self.path / file, os.O_RDONLY))  # its writer may have meant another machine's folder
         self._manifest.files[file] = stored
-        for name, stream in streams.items():
-            array = self._manifest.arrays.setdefault(name, stream.array)
-            array.pieces.append(Piece(file, stream.held.start, stream.held.stop))
+        for name, (array, rows) in pieces.items():
+            self._manifest.arrays.setdefault(name, array).pieces.append(Piece(file, rows.start, rows.stop))
 
     def _as_stream(self, name: str, array: np.ndarray | Stream) -> Stream:
         if not isinstance(name, str) or name == "__metadata__":  # safetensors keeps that one for itself
             raise InvalidArgumentError(f"An array cannot be named {name!r}.")
         if not isinstance(array, Stream):
-            whole = np.asarray(array)
-            array = Stream(whole.dtype, whole.shape, lambda start, stop: whole[start:stop] if whole.ndim else whole)
+            array = Stream.of(np.asarray(array))
         if array.dtype not in SAFETENSORS_DTYPES:
             raise InvalidArgumentError(f"Array {name!r} has dtype {array.dtype}, which a checkpoint cannot hold.")
         earlier = self._manifest.arrays.get(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
 from embedrock.risc.graph import Tensor
 
-STORED_DTYPES = ("float32", "bfloat16", "float16")
+StoredDType: TypeAlias = Literal["float32", "bfloat16", "float16"]
+STORED_DTYPES = get_args(StoredDType)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +31,9 @@ class QuantizationConfig:
     upper: float
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "num_buckets", arguments.integer("num_buckets", self.num_buckets, at_least=2))
-        object.__setattr__(self, "lower", arguments.number("lower", self.lower))
-        object.__setattr__(self, "upper", arguments.number("upper", self.upper, above=self.lower))
+        arguments.check_field(self, "num_buckets", arguments.integer, at_least=2)
+        arguments.check_field(self, "lower", arguments.number)
+        arguments.check_field(self, "upper", arguments.number, above=self.lower)
 
     def _round(self, x: Tensor) -> Tensor:
         quantum = (self.upper - self.lower) / (self.num_buckets - 1)
@@ -56,30 +57,31 @@ class TableConfig:
     initializer: Initializer | None = None
     quantization_config: QuantizationConfig | None = None
     keys: DynamicKeys | None = None
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dtype: StoredDType = "float32"
 
     def __post_init__(self) -> None:
         _check_name("A table", self.name)
         try:
-            for size in ("vocabulary_size", "dim"):
-                object.__setattr__(self, size, arguments.integer(size, getattr(self, size), at_least=1))
-            arguments.choice("combiner", self.combiner, ("sum", "mean", "sqrtn"))
-            arguments.instance("optimizer", self.optimizer, Optimizer | None, "such as er.optimizers.SGD(), or None")
-            arguments.instance("initializer", self.initializer, Initializer | None, "from er.initializers, or None")
-            arguments.instance(
-                "quantization_config",
-                self.quantization_config,
-                QuantizationConfig | None,
-                "an er.QuantizationConfig, or None",
-            )
-            arguments.instance("keys", self.keys, DynamicKeys | None, "an er.DynamicKeys(), or None")
-            if self.keys is not None:
-                arguments.integer("With DynamicKeys, vocabulary_size", self.vocabulary_size, at_most=MAX_CAPACITY)
-            object.__setattr__(self, "dtype", dtype_name(self.dtype, STORED_DTYPES))
-            if self.optimizer is not None:
-                self.optimizer._check_dim(self.dim)
+            self._check_fields()
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"Table {self.name!r}: {error}") from None
+
+    def _check_fields(self) -> None:
+        for size in ("vocabulary_size", "dim"):
+            arguments.check_field(self, size, arguments.integer, at_least=1)
+        arguments.choice("combiner", self.combiner, get_args(Combiner))
+        for name, kind, described in (
+            ("optimizer", Optimizer, "such as er.optimizers.SGD()"),
+            ("initializer", Initializer, "from er.initializers"),
+            ("quantization_config", QuantizationConfig, "an er.QuantizationConfig"),
+            ("keys", DynamicKeys, "an er.DynamicKeys()"),
+        ):
+            arguments.instance(name, getattr(self, name), kind | None, f"{described}, or None")
+        if self.keys is not None:
+            arguments.integer("With DynamicKeys, vocabulary_size", self.vocabulary_size, at_most=MAX_CAPACITY)
+        object.__setattr__(self, "dtype", dtype_name(self.dtype, STORED_DTYPES))
+        if self.optimizer is not None:
+            self.optimizer._check_dim(self.dim)
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,7 @@ class FeatureConfig:
 
     def __post_init__(self) -> None:
         arguments.instance("A feature's table", self.table, TableConfig, "an er.TableConfig")
-        length = arguments.integer("max_sequence_length", self.max_sequence_length, at_least=0, below=2**31)
-        object.__setattr__(self, "max_sequence_length", length)
+        arguments.check_field(self, "max_sequence_length", arguments.integer, at_least=0, below=2**31)
         arguments.choice("invalid_ids", self.invalid_ids, ("raise", "drop"))
         if self.invalid_ids == "drop" and self.table.keys is not None:
             raise InvalidArgumentError(

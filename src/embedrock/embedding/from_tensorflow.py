@@ -17,7 +17,7 @@ class TensorFlowMissingError(Error, ImportError):
     """The `tensorflow` extra is not installed."""
 
 
-def load(engine: Embedding, prefix: str | os.PathLike[str], *, object_path: str | None = None) -> None:
+def load(engine: Embedding, prefix: str | os.PathLike[str], *, object_path: str | None) -> None:
     """Fill every table of `engine` from the table of its name. Memory for one more array is needed meanwhile."""
     arguments.instance("prefix", prefix, str | os.PathLike, "a path such as 'run/ckpt-1'")
     arguments.instance("object_path", object_path, str | None, "a string such as 'model/embedding'")

@@ -10,9 +10,7 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers.base import DynamicLearningRate
 
 
-def build(
-    source: tpu_config.Source, *, combiners: Mapping[str, Combiner] | None = None, seed: int = 0, device: str = "cpu"
-) -> Embedding:
+def build(source: tpu_config.Source, *, combiners: Mapping[str, Combiner] | None, seed: int, device: str) -> Embedding:
     """The message holds no combiners, so `combiners` gives them by table name. The default is TableConfig's."""
     configuration = tpu_config.read(source)
     arguments.instance("combiners", combiners, Mapping | None, 'a dict such as {"items": "sum"}')

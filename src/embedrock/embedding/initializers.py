@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from embedrock import arguments
 from embedrock.risc.graph import Tensor
 
-__all__ = ["Constant", "Initializer", "TruncatedNormal", "Uniform"]
+__all__ = ["Constant", "TruncatedNormal", "Uniform"]
 
 # The quantile function of a unit normal cut at 2, as x * P(1 - x²) / Q(1 - x²) on (-1, 1). Its error is below 4e-7.
 _P = (4.3077559, 53.597183, 73.988121, 24.189814, 1.9999999)
@@ -34,9 +34,9 @@ class TruncatedNormal(Initializer):
     stddev: float | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "mean", arguments.number("mean", self.mean))
+        arguments.check_field(self, "mean", arguments.number)
         if self.stddev is not None:
-            object.__setattr__(self, "stddev", arguments.number("stddev", self.stddev, at_least=0))
+            arguments.check_field(self, "stddev", arguments.number, at_least=0)
 
     def _sample(self, uniform: Tensor, dim: int) -> Tensor:
         x = 2 * uniform - (1 - 2.0**-24)  # the middle of each step, so that the distribution is symmetric
@@ -52,8 +52,8 @@ class Uniform(Initializer):
     maxval: float = 0.05
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "minval", arguments.number("minval", self.minval))
-        object.__setattr__(self, "maxval", arguments.number("maxval", self.maxval, at_least=self.minval))
+        arguments.check_field(self, "minval", arguments.number)
+        arguments.check_field(self, "maxval", arguments.number, at_least=self.minval)
 
     def _sample(self, uniform: Tensor, dim: int) -> Tensor:
         return self.minval + (self.maxval - self.minval) * uniform
@@ -66,7 +66,7 @@ class Constant(Initializer):
     value: float = 0.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "value", arguments.number("value", self.value))
+        arguments.check_field(self, "value", arguments.number)
 
     def _sample(self, uniform: Tensor, dim: int) -> Tensor:
         return self.value

@@ -1,13 +1,13 @@
 """An engine in a checkpoint: its configuration and counts as a section, its tables and slots as arrays."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from embedrock import arguments, checkpoint, tpu_config
+from embedrock.checkpoint.folder import AnyPath
 from embedrock.embedding import stored
 from embedrock.embedding.config import FeatureConfig, TableConfig, dtype_name
 from embedrock.embedding.engine import Embedding
@@ -21,14 +21,14 @@ SECTION = "embedding"
 ChooseRows: TypeAlias = Callable[[Mapping[str, FeatureConfig]], Mapping[str, range] | None]
 
 
-def save(engine: Embedding, path: str | os.PathLike[str]) -> None:
+def save(engine: Embedding, path: AnyPath) -> None:
     with checkpoint.writing(path) as writer:
         if isinstance(engine._tables.storage, Mapped):  # it has dropped the slots, as an export does
             check_replaceable_by_export(path)
         write(engine, writer)
 
 
-def export(engine: Embedding, path: str | os.PathLike[str], dtype: str | None) -> None:
+def export(engine: Embedding, path: AnyPath, dtype: str | None) -> None:
     forms = exported_forms(engine, dtype)
     with checkpoint.writing(path) as writer:
         check_replaceable_by_export(path)
@@ -40,7 +40,7 @@ def exported_forms(engine: Embedding, dtype: str | None) -> dict[str, Form]:
     return {table: Form.exported(found.config, name) for table, found in engine._tables.items()}
 
 
-def check_replaceable_by_export(path: str | os.PathLike[str]) -> None:
+def check_replaceable_by_export(path: AnyPath) -> None:
     if checkpoint.exists(path):
         with checkpoint.reading(path) as reader:
             if any(entry["config"].get("optimizer") for entry in reader.sections.get(SECTION, {}).get("tables", ())):
@@ -51,12 +51,12 @@ def check_replaceable_by_export(path: str | os.PathLike[str]) -> None:
 
 
 def restore(
-    path: str | os.PathLike[str],
+    path: AnyPath,
     *,
     optimizers: Sequence[type[Optimizer]],
     device: str,
     read_only: bool,
-    directory: str | os.PathLike[str] | None,
+    directory: AnyPath | None,
 ) -> Embedding:
     if arguments.flag("read_only", read_only) and directory is not None:
         raise InvalidArgumentError("With read_only=True the rows stay in the checkpoint's files, so give no directory.")
@@ -126,7 +126,7 @@ def _refusing_malformed(reader: checkpoint.Reader) -> Iterator[None]:
     try:
         yield
     except InvalidArgumentError as error:
-        raise reader.error(str(error).rstrip(".")) from None
+        raise reader.error(str(error)) from None
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise reader.error(f"its section {SECTION!r} is malformed, or from a newer release ({error!r})") from error
 
@@ -194,9 +194,8 @@ def _rebuild(
     engine, text = object.__new__(Embedding), section["tpu_config_text"]
     engine._build(features, section["seed"], device, held, storage)
     engine._tpu_config = None if text is None else tpu_config.read(str.encode(text))
-    engine._dropped.update(
-        {entry["name"]: entry["dropped_ids"] for entry in section["features"] if entry["dropped_ids"]}
-    )
+    dropped = {entry["name"]: entry["dropped_ids"] for entry in section["features"]}
+    engine._dropped.update({name: dropped[name] for name in engine._dropped})
     by_name = {entry["config"]["name"]: entry for entry in section["tables"]}
     engine._tables.counts[:] = [by_name[name]["step_count"] for name in engine._tables]
     rates = [by_name[name]["latest_learning_rate"] for name in engine._tables]

@@ -39,6 +39,13 @@ class Form:
     def quantized(self) -> Quantized | None:
         return None if self.bits is None else Quantized(self.bits, self.config.dim)
 
+    @property
+    def key_arrays(self) -> list[str]:
+        """Only a table that trains needs the history of its keys."""
+        if self.config.keys is None:
+            return []
+        return [KEYS] if self.config.optimizer is None else [KEYS, *HISTORY]
+
     def name(self, array: str) -> str:
         return "/".join(("tables", self.config.name, array))  # a format string would spell a string enum by its class
 
@@ -47,11 +54,9 @@ class Form:
         if array != "parameters":
             return float32, (rows, width)
         rows += self.config.keys is not None
-        return (
-            (uint8, (rows, self.quantized.row_bytes))
-            if self.quantized
-            else (as_dtype(self.config.dtype), (rows, width))
-        )
+        if self.quantized:
+            return uint8, (rows, self.quantized.row_bytes)
+        return as_dtype(self.config.dtype), (rows, width)
 
     def rows_in(self, reader: checkpoint.Reader) -> int:
         return self.config.vocabulary_size if self.config.keys is None else len(reader.array(self.name(KEYS)).rows)
@@ -64,17 +69,12 @@ def streams(table: Table, form: Form) -> dict[str, checkpoint.Stream]:
     trains, found = form.config.optimizer is not None, {}
     rows, piece = (table.config.vocabulary_size, table.held) if table.keys is None else (len(table.keys), None)
     for array in table.widths if trains else ["parameters"]:
-        found[array] = checkpoint.Stream(
-            *form.type_of(array, rows, table.widths[array]), _reader(table, form, array), piece
-        )
+        dtype, shape = form.type_of(array, rows, table.widths[array])
+        found[array] = checkpoint.Stream(dtype, shape, _reader(table, form, array), piece)
     if table.keys is not None:
         for array, values in read_keys(table.keys, history=trains).items():
-            found[array] = checkpoint.Stream(values.dtype, values.shape, _slicer(values))
+            found[array] = checkpoint.Stream.of(values)
     return {form.name(array): stream for array, stream in found.items()}
-
-
-def _slicer(values: np.ndarray) -> Callable[[int, int], np.ndarray]:
-    return lambda start, stop: values[start:stop]
 
 
 def _reader(table: Table, form: Form, array: str) -> Callable[[int, int], np.ndarray]:
@@ -82,7 +82,7 @@ def _reader(table: Table, form: Form, array: str) -> Callable[[int, int], np.nda
 
     def read(start: int, stop: int) -> np.ndarray:
         values = table.read(array, range(start, min(stop, table.in_use.stop)))
-        if start + len(values) < stop:
+        if start + len(values) < stop:  # the row for unknown keys
             values = np.concatenate([values, np.zeros((1, table.config.dim), values.dtype)])
         if array != "parameters" or (values.dtype == dtype and not form.quantized):
             return values
@@ -91,8 +91,10 @@ def _reader(table: Table, form: Form, array: str) -> Callable[[int, int], np.nda
             check_range(what, values, dtype)
             return values.astype(dtype)
         with np.errstate(over="ignore", invalid="ignore"):
-            for row in np.flatnonzero(~np.isfinite(np.ptp(values, axis=1)))[:1]:
-                raise InvalidArgumentError(f"{what} cannot be quantized: the range of row {start + row} is not finite.")
+            is_finite = np.isfinite(np.ptp(values, axis=1))
+        if not is_finite.all():
+            row = start + is_finite.argmin()
+            raise InvalidArgumentError(f"{what} cannot be quantized: the range of row {row} is not finite.")
         return form.quantized.encode(values)
 
     return read
@@ -100,9 +102,7 @@ def _reader(table: Table, form: Form, array: str) -> Callable[[int, int], np.nda
 
 def check_arrays(reader: checkpoint.Reader, table: Table, form: Form) -> None:
     """A slot that is missing or left over means that the optimizer is not the one that was saved."""
-    needed, prefix = list(table.widths), form.name("")
-    if table.keys is not None:
-        needed += [KEYS, *HISTORY] if form.config.optimizer is not None else [KEYS]
+    needed, prefix = [*table.widths, *form.key_arrays], form.name("")
     stored = [array.removeprefix(prefix) for array in reader.arrays if array.rpartition("/")[0] + "/" == prefix]
     if set(stored) != set(needed):
         raise reader.error(f"table {form.config.name!r} needs the arrays {needed}, but was saved with {stored}")
@@ -126,12 +126,11 @@ def mapped(reader: checkpoint.Reader, form: Form) -> protocol.Table:
 
 def fill_keys(reader: checkpoint.Reader, table: Table, form: Form) -> None:
     if table.keys is not None and table.held:
-        names = [KEYS, *HISTORY] if table.config.optimizer is not None else [KEYS]
-        arrays = {name: reader.read(form.name(name)) for name in names}
+        arrays = {name: reader.read(form.name(name)) for name in form.key_arrays}
         try:
             write_keys(table.keys, checked_keys(table.keys, arrays))
         except InvalidArgumentError as error:
-            raise reader.error(str(error).rstrip(".")) from None
+            raise reader.error(str(error)) from None
 
 
 def fill_rows(reader: checkpoint.Reader, table: Table, form: Form) -> None:

@@ -13,14 +13,16 @@ from embedrock.embedding import initializers
 from embedrock.embedding.config import QuantizationConfig
 from embedrock.embedding.keys import DynamicKeys
 from embedrock.errors import InvalidArgumentError
-from embedrock.optimizers import Optimizer
+from embedrock.optimizers import Optimizer, Row, Slot, Step
 from embedrock.optimizers.base import DynamicLearningRate
 
-# The only classes that a checkpoint can name, besides those passed to `restore`.
+_EXPORTED = (getattr(module, name) for module in (built_in_optimizers, initializers) for name in module.__all__)
 _BUILT_IN: dict[str, type] = {
-    **{name: getattr(module, name) for module in (built_in_optimizers, initializers) for name in module.__all__},
-    **{known.__name__: known for known in (DynamicKeys, DynamicLearningRate, QuantizationConfig)},
+    kind.__name__: kind
+    for kind in (*_EXPORTED, DynamicKeys, DynamicLearningRate, QuantizationConfig)
+    if kind not in (Row, Slot, Step)
 }
+"""The only classes that a checkpoint can name, besides those passed to `restore`."""
 
 
 def custom_classes(optimizers: Sequence[type[Optimizer]]) -> dict[str, type]:
@@ -49,9 +51,7 @@ def encode_fields(value: Any, where: str, without: str = "") -> dict[str, Any]:
     encoded = {}
     for name in (field.name for field in dataclasses.fields(value) if field.init and field.name != without):
         item = getattr(value, name)
-        any_string_will_do = isinstance(item, str) and not isinstance(
-            value, Optimizer
-        )  # such as a string enum for a name
+        any_string_will_do = isinstance(item, str) and not isinstance(value, Optimizer)  # a name may be a string enum
         encoded[name] = item if any_string_will_do else _encode(item, f"{where}{name}")
     return encoded
 

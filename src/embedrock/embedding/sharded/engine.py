@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from embedrock.backends.protocol import RejectedBags
+from embedrock.checkpoint.folder import AnyPath
 from embedrock.dtypes import float32
 from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
 from embedrock.embedding.config import FeatureConfig
@@ -20,9 +21,9 @@ from embedrock.embedding.keys import HISTORY
 from embedrock.embedding.persistence import check_replaceable_by_export, exported_forms
 from embedrock.embedding.routing import read_gradients
 from embedrock.embedding.sharded.exchange import Call, Exchange, InProcess, deliver, gather, together
-from embedrock.embedding.sharded.messages import Message, decode, encode
+from embedrock.embedding.sharded.messages import Layout, Message, decode, encode
 from embedrock.embedding.sharded.placement import Place, Placement
-from embedrock.embedding.sharded.requests import Directory, Request
+from embedrock.embedding.sharded.requests import Request
 from embedrock.embedding.sharded.serving import Server
 from embedrock.embedding.storage import storage_in
 from embedrock.embedding.tables import Table, Tables
@@ -44,7 +45,7 @@ class ShardedEmbedding:
         placement: Mapping[str, Place] | None = None,
         seed: int = 0,
         device: str = "cpu",
-        directory: str | os.PathLike[str] | None = None,
+        directory: AnyPath | None = None,
     ) -> None:
         with together(exchange):
             plan, local = Placement(features, exchange.size, placement), object.__new__(Embedding)
@@ -54,11 +55,13 @@ class ShardedEmbedding:
         self._attach(local, exchange, plan)
 
     def _attach(self, local: Embedding, exchange: Exchange, placement: Placement) -> None:
-        self.local, self.exchange, self.placement = local, exchange, placement
-        """`local` has every table's configuration and step count, but only this rank's rows."""
-        self._directory = Directory(local.features, placement)
-        self._server = Server(local._tables, self._directory)
-        self._check_agreement()
+        self.exchange, self.placement = exchange, placement
+        self.local = local
+        """It has every table's configuration and step count, but only this rank's rows."""
+        self._layout = Layout(local.features, placement)
+        self._server = Server(local._tables, self._layout)
+        if exchange.size > 1:
+            self._check_agreement()
 
     @classmethod
     def around(
@@ -89,7 +92,7 @@ class ShardedEmbedding:
     def prepare(self, inputs: Inputs) -> Request:
         """Check a batch and cut it by rank, once for its lookup and its update. This is not collective."""
         try:
-            return Request(self._directory, inputs, self.local._router.arrange(inputs))
+            return Request(self._layout, inputs, self.local._router.arrange(inputs))
         except RejectedBags:
             raise explain([inputs], self.local.features, self.local._tables.backend) from None
 
@@ -103,8 +106,9 @@ class ShardedEmbedding:
 
     def fetch(self, request: Request) -> Activations:
         answers = self._answers(list(request.messages(request.tables)), request.floats)
-        for name, count in request.dropped.items():
-            self.local._dropped[name] += count
+        with self.local._tables.lock:
+            for name, count in request.dropped.items():
+                self.local._dropped[name] += count
         return Activations(request.combine(answers), request.arrangement.spans)
 
     def serve_lookup(self) -> None:
@@ -125,7 +129,7 @@ class ShardedEmbedding:
             messages, gradients = self._send_gradients(Call.UPDATE, pairs, rates, factor, paused)
             if messages and (trained := self._server.used(messages)):
                 steps = [n in trained or (table.counts_every_call and n not in paused) for n, table in tables.items()]
-                if self._directory.has_keys:
+                if self._layout.has_keys:
                     with together(self.exchange):
                         self._server.check_room(messages, gradients)
                 self._server.update(messages, gradients, np.array(steps, np.int64))
@@ -135,7 +139,7 @@ class ShardedEmbedding:
     ) -> float:
         """The norm, over all tables and ranks, of the gradients that `update` would hand to the optimizers."""
         rates = self.local._tables.rates.constants
-        messages, gradients = self._send_gradients(Call.GRADIENT_NORM, pairs, rates, factor, paused, stepping=False)
+        messages, gradients = self._send_gradients(Call.GRADIENT_NORM, pairs, rates, factor, paused)
         everyone = gather(self.exchange, self._server.gradient_norms(messages, gradients, order))
         return float(np.linalg.norm([0.0, *(norm for norms in everyone for norm in norms)], order))
 
@@ -154,15 +158,17 @@ class ShardedEmbedding:
             if not rows.keys() >= found.widths.keys():
                 tables.counts[found.number] = 0
             tables.load(found, found.held, rows)
+            # Loaded slots can move the count on, and each rank has seen only its own.
+            tables.counts[found.number] = max(gather(self.exchange, int(tables.counts[found.number])))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: AnyPath) -> None:
         """Write one atomic checkpoint to a folder that all ranks can reach. Each writes its own rows."""
         from embedrock.embedding.sharded import persistence
 
         with persistence.writing(self, path):
             pass
 
-    def export(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
+    def export(self, path: AnyPath, *, dtype: str | None = None) -> None:
         """As `Embedding.export`, written as `save` is."""
         from embedrock.embedding.sharded import persistence
 
@@ -188,7 +194,6 @@ class ShardedEmbedding:
         rates: np.ndarray,
         factor: float,
         paused: frozenset[str],
-        stepping: bool = True,
     ) -> tuple[list[Message], np.ndarray]:
         """The shares that concern this rank, from all ranks, and their gradients."""
         size, tables = self.exchange.size, self.local._tables
@@ -198,7 +203,7 @@ class ShardedEmbedding:
             for request, given in pairs:
                 gradients = read_gradients(given, request.arrangement, request.size)
                 _, steps = self.local._router.update_plan(((request.arrangement, gradients.features),), paused)
-                if stepping:
+                if call is Call.UPDATE:
                     tables.rates.check(rates, steps)
                 trained = {name for name in request.tables if steps[tables[name].number]}
                 messages.append(list(request.messages(trained, rates)))
@@ -212,7 +217,7 @@ class ShardedEmbedding:
         return [message for messages in arrived for message in messages], received
 
     def _deliver(self, call: Call, by_rank: Iterable[Sequence[Message]]) -> list[list[Message]]:
-        word = self._directory.word
+        word = self._layout.word
         outgoing = [
             np.concatenate([np.empty(0, word), *(piece for message in messages for piece in encode(message, word))])
             for messages in by_rank
@@ -221,16 +226,7 @@ class ShardedEmbedding:
 
     def _check_agreement(self) -> None:
         tables = {
-            f"table {name!r}": [
-                table.config.vocabulary_size,
-                table.widths,
-                self.placement[name],
-                table.number,
-                table.config.dtype,
-                table.config.combiner,
-                type(table.config.optimizer).__name__,
-                repr(table.config.keys),
-            ]
+            f"table {name!r}": [_settings(table), table.widths, table.number, self.placement[name]]
             for name, table in self.local._tables.items()
         }
         first, *others = gather(self.exchange, {"the seed": self.local._seed, **tables})
@@ -239,8 +235,13 @@ class ShardedEmbedding:
                 if first.get(what) != other.get(what):
                     raise InvalidArgumentError(
                         f"Ranks 0 and {rank} disagree about {what}. All ranks need the same features, in the same "
-                        "order, and the same seed and placement."
+                        "order and with the same settings, and the same seed and placement."
                     )
+
+
+def _settings(table: Table) -> str:
+    """Its whole configuration, less the address of any function or object that a user's optimizer holds."""
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(table.config))
 
 
 def checked_state(tables: Tables, table: Table, rows: range, state: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:

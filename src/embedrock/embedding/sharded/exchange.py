@@ -61,9 +61,8 @@ def deliver(
 def gather(exchange: Exchange, value: Any, failure: Exception | None = None) -> list[Any]:
     """Every rank's `value`, as JSON carries it."""
     message = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    return [
-        json.loads(text.tobytes()) for text in deliver(exchange, Call.AGREEMENT, [message] * exchange.size, failure)
-    ]
+    texts = deliver(exchange, Call.AGREEMENT, [message] * exchange.size, failure)
+    return [json.loads(text.tobytes()) for text in texts]
 
 
 @contextlib.contextmanager
@@ -81,12 +80,9 @@ def add_over_ranks(exchange: Exchange, vector: np.ndarray) -> np.ndarray:
     """The sum of all ranks' vectors. Each rank adds one part and hands it round, so that all get the same bits."""
     size = exchange.size
     parts = [len(range(rank, len(vector), size)) for rank in range(size)]
-    own = (
-        exchange.all_to_all(vector, parts, [parts[exchange.rank]] * size)
-        .reshape(size, parts[exchange.rank])
-        .sum(axis=0)
-    )
-    return exchange.all_to_all(np.tile(own, size), [len(own)] * size, parts)
+    own = parts[exchange.rank]
+    total = exchange.all_to_all(vector, parts, [own] * size).reshape(size, own).sum(axis=0)
+    return exchange.all_to_all(np.tile(total, size), [own] * size, parts)
 
 
 def split(vector: np.ndarray, lengths: Sequence[int]) -> list[np.ndarray]:
@@ -130,12 +126,8 @@ class InProcess:
         self._wait()  # nobody may post again, or reuse its data, until all have read
         return result
 
-    def leave(self) -> None:
-        """End the others' waiting, as the death of a process would."""
-        self._barrier.abort()
-
     def _wait(self) -> None:
         try:
             self._barrier.wait()
         except threading.BrokenBarrierError:
-            raise ExchangeError("Another rank has left, or has not answered in time.") from None
+            raise ExchangeError("Another rank has not answered in time.") from None

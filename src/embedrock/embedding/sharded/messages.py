@@ -1,12 +1,28 @@
 """What one rank asks of another about one batch, and its form on the wire."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from embedrock.dtypes import DType, float32, int32
+from embedrock.dtypes import DType, float32, int32, int64
+from embedrock.embedding.config import FeatureConfig, tables_of
 from embedrock.embedding.sharded.exchange import split
+from embedrock.embedding.sharded.placement import Placement
+
+
+class Layout:
+    """What all ranks agree on: where rows live, and the order of tables in a message, which is by dim."""
+
+    def __init__(self, features: Mapping[str, FeatureConfig], placement: Placement) -> None:
+        tables = sorted(tables_of(features).values(), key=lambda table: table.dim)
+        self.features, self.ranks = features, placement.ranks
+        self.positions = {table.name: position for position, table in enumerate(tables)}
+        self.dims = np.array([table.dim for table in tables])
+        self.runs = {name: placement._runs(name) for name in self.positions}
+        self.has_keys = any(table.keys is not None for table in tables)
+        self.word = int64 if self.has_keys or max(run for _, run in self.runs.values()) >= 2**31 else int32
+        self.destination_type = np.min_scalar_type(self.ranks * len(tables))  # NumPy radix-sorts up to 16 bits
 
 
 class Message(NamedTuple):

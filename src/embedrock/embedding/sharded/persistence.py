@@ -4,13 +4,11 @@ import collections
 import contextlib
 import dataclasses
 import errno
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from embedrock import checkpoint
+from embedrock.checkpoint.folder import AnyPath
 from embedrock.dtypes import as_dtype
 from embedrock.embedding import persistence
 from embedrock.embedding.sharded.engine import ShardedEmbedding
@@ -24,7 +22,7 @@ from embedrock.optimizers import Optimizer
 
 @contextlib.contextmanager
 def writing(
-    engine: ShardedEmbedding, path: str | os.PathLike[str], forms: Mapping[str, Form] | None = None
+    engine: ShardedEmbedding, path: AnyPath, forms: Mapping[str, Form] | None = None
 ) -> Iterator[checkpoint.Writer | None]:
     """Save the tables. In the block, rank 0 gets the writer and may add more. If a rank fails, nothing is saved."""
     exchange, local = engine.exchange, engine.local
@@ -43,7 +41,7 @@ def writing(
                 dropped: collections.Counter[str] = collections.Counter()
                 with _needing_one_folder():
                     for rank, (fields, pieces, counts) in enumerate(reports):
-                        writer.adopt_file(files[rank], checkpoint.StoredFile(**fields), _described(pieces))
+                        writer.adopt_file(files[rank], checkpoint.StoredFile(**fields), _pieces(pieces))
                         dropped.update(counts)
                 writer.add_section(persistence.SECTION, persistence.describe(local, dropped, forms))
             yield writer
@@ -52,13 +50,13 @@ def writing(
 
 
 def restore(
-    path: str | os.PathLike[str],
+    path: AnyPath,
     exchange: Exchange,
     *,
     optimizers: Sequence[type[Optimizer]] = (),
     placement: Mapping[str, Place] | None = None,
     device: str = "cpu",
-    directory: str | os.PathLike[str] | None = None,
+    directory: AnyPath | None = None,
 ) -> ShardedEmbedding:
     """The tables of a checkpoint that any number of processes wrote, placed anew."""
     with together(exchange), checkpoint.reading(path) as reader:
@@ -76,11 +74,10 @@ def restore(
     return ShardedEmbedding.around(local, exchange, placement)
 
 
-def _described(pieces: Mapping[str, Any]) -> dict[str, checkpoint.Stream]:
-    """Another rank's streams, which can be listed in the manifest but not read."""
+def _pieces(reported: Mapping[str, Any]) -> dict[str, tuple[checkpoint.StoredArray, range]]:
     return {
-        name: checkpoint.Stream(as_dtype(dtype), tuple(shape), lambda start, stop: np.empty(0), range(start, stop))
-        for name, (dtype, shape, start, stop) in pieces.items()
+        name: (checkpoint.StoredArray(as_dtype(dtype), tuple(shape)), range(start, stop))
+        for name, (dtype, shape, start, stop) in reported.items()
     }
 
 

@@ -1,6 +1,6 @@
 """The asking side: cut a batch into shares by rank, add up the answers, and give each share its gradient."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,29 +8,13 @@ import scipy.sparse
 
 from embedrock.backends import get_backend
 from embedrock.backends.protocol import Bags, RejectedBags
-from embedrock.dtypes import float32, int32, int64
-from embedrock.embedding.config import FeatureConfig, tables_of
+from embedrock.dtypes import float32, int64
 from embedrock.embedding.inputs import Inputs
 from embedrock.embedding.routing import Arrangement, Gradients
 from embedrock.embedding.sharded.exchange import split
-from embedrock.embedding.sharded.messages import Message
-from embedrock.embedding.sharded.placement import Placement
+from embedrock.embedding.sharded.messages import Layout, Message
 
 _NONE = np.empty(0, float32)
-
-
-class Directory:
-    """What all ranks agree on: where rows live, and the order of tables in a message, which is by dim."""
-
-    def __init__(self, features: Mapping[str, FeatureConfig], placement: Placement) -> None:
-        tables = sorted(tables_of(features).values(), key=lambda table: table.dim)
-        self.features, self.ranks = features, placement.ranks
-        self.positions = {table.name: position for position, table in enumerate(tables)}
-        self.dims = np.array([table.dim for table in tables])
-        self.runs = {name: placement._runs(name) for name in self.positions}
-        self.has_keys = any(table.keys is not None for table in tables)
-        self.word = int64 if self.has_keys or max(run for _, run in self.runs.values()) >= 2**31 else int32
-        self.destination_type = np.min_scalar_type(self.ranks * len(tables))  # NumPy radix-sorts up to 16 bits
 
 
 class _Occurrences(NamedTuple):
@@ -67,9 +51,7 @@ class _Band:
         """Add each share's sum to its cell, and divide as the combiner says."""
         shares = np.full(len(self.scales), -1)
         shares[cells] = np.arange(len(cells))
-        if (
-            len(cells) == len(shares) and (shares >= 0).all()
-        ):  # one share a cell, as with single ids: a fifth of the time
+        if len(cells) == len(shares) and (shares >= 0).all():  # one share a cell takes a fifth of the time
             return _gather(sums, shares, self.scales)
         entries = self.scales.take(cells), cells, np.arange(len(cells) + 1)
         return np.asarray(scipy.sparse.csc_array(entries, shape=(len(shares), len(cells))) @ sums)
@@ -91,22 +73,18 @@ def _gather(matrix: np.ndarray, rows: np.ndarray, scales: np.ndarray) -> np.ndar
 class Request:
     """One batch, ready to send. It holds copies of the ids and weights. Raises `RejectedBags` for a bad batch."""
 
-    def __init__(self, directory: Directory, inputs: Inputs, arrangement: Arrangement) -> None:
-        self._directory, self.arrangement, self.size = directory, arrangement, inputs.size
+    def __init__(self, layout: Layout, inputs: Inputs, arrangement: Arrangement) -> None:
+        self._layout, self.arrangement, self.size = layout, arrangement, inputs.size
         self.dropped: dict[str, int] = {}
-        self.tables = {directory.features[name].table.name for name in arrangement.spans}
+        self.tables = {layout.features[name].table.name for name in arrangement.spans}
         dims = {span.shape[-1] for span in arrangement.spans.values()}
         self._bands = {dim: _Band(dim, self.size, arrangement) for dim in sorted(dims)}
-        self._cut(
-            [
-                self._occurrences(name, inputs.parts[part], position)
-                for name, (part, position) in arrangement.sources.items()
-            ]
-        )
+        sources = arrangement.sources.items()
+        self._cut([self._occurrences(name, inputs.parts[part], position) for name, (part, position) in sources])
 
     def messages(self, tables: set[str], rates: np.ndarray = _NONE) -> Iterator[Message]:
         """One for each rank."""
-        used = np.array([name in tables for name in self._directory.positions])
+        used = np.array([name in tables for name in self._layout.positions])
         ids, shares = self._id_counts.sum(1).tolist(), self._share_counts.sum(1).tolist()
         pieces = split(self._rows, ids), split(self._lengths, shares), split(self._weights, ids)
         for fields in zip(self._share_counts, self._id_counts, *pieces, strict=True):
@@ -115,7 +93,7 @@ class Request:
     @property
     def floats(self) -> np.ndarray:
         """For each rank, the length of its answer, and of the gradients that go to it."""
-        return np.asarray(self._share_counts @ self._directory.dims)
+        return np.asarray(self._share_counts @ self._layout.dims)
 
     def combine(self, answers: np.ndarray) -> np.ndarray:
         """The activations, from each rank's sum for each of its shares."""
@@ -144,7 +122,7 @@ class Request:
             yield split(vector, (self._shares_of(band) * band.dim).tolist())
 
     def _occurrences(self, name: str, bags: Bags, position: int) -> _Occurrences:
-        directory, feature = self._directory, self._directory.features[name]
+        layout, feature = self._layout, self._layout.features[name]
         table, band = feature.table, self._bands[feature.table.dim]
         ids, examples, weights = _unpack(bags, position)
         if table.keys is None and len(ids) and not (ids.min() >= 0 and ids.max() < table.vocabulary_size):
@@ -163,19 +141,19 @@ class Request:
             own_cells = slice(band.first_cells[name], None, band.cells_per_example)
             band.scales[own_cells], weights = _normalized(table.combiner, examples, weights, self.size)
 
-        (first_rank, run), tables = directory.runs[table.name], len(directory.positions)
-        destination = first_rank * tables + directory.positions[table.name]
+        (first_rank, run), tables = layout.runs[table.name], len(layout.positions)
+        destination = first_rank * tables + layout.positions[table.name]
         if run >= table.vocabulary_size:
-            return _Occurrences(np.full(len(ids), destination, directory.destination_type), ids, cells, weights)
+            return _Occurrences(np.full(len(ids), destination, layout.destination_type), ids, cells, weights)
         ranks = ids // int64.type(run)
-        destinations = ranks.astype(directory.destination_type) * tables + destination
+        destinations = ranks.astype(layout.destination_type) * tables + destination
         return _Occurrences(destinations, ids - ranks * run, cells, weights)
 
     def _cut(self, features: Sequence[_Occurrences]) -> None:
         """Order the ids by destination. The sort is stable, so the ids of a share end up next to each other."""
-        directory, features = self._directory, sorted(features, key=lambda found: found.destinations[:1].tolist())
+        layout, features = self._layout, sorted(features, key=lambda found: found.destinations[:1].tolist())
         destinations, weights = np.concatenate([found.destinations for found in features]), _NONE
-        rows = np.concatenate([found.rows for found in features], dtype=directory.word)
+        rows = np.concatenate([found.rows for found in features], dtype=layout.word)
         cells = np.concatenate([found.cells for found in features])
         if any(found.weights is not None for found in features):
             weights = np.concatenate(
@@ -190,32 +168,30 @@ class Request:
         begins = np.ones(len(rows) + 1, bool)
         begins[1:-1] = (cells[1:] != cells[:-1]) | (destinations[1:] != destinations[:-1])
         starts = np.flatnonzero(begins)
-        self._lengths = np.diff(starts).astype(directory.word) if len(starts) <= len(rows) else _NONE
+        self._lengths = np.diff(starts).astype(layout.word) if len(starts) <= len(rows) else _NONE
         self._cells = cells.take(starts[:-1]) if len(self._lengths) else cells
 
-        shape = directory.ranks, len(directory.positions)
+        shape = layout.ranks, len(layout.positions)
         bounds = np.searchsorted(destinations, np.arange(shape[0] * shape[1] + 1, dtype=destinations.dtype))
         self._id_counts = np.diff(bounds).reshape(shape)
         self._share_counts = np.diff(np.searchsorted(starts, bounds)).reshape(shape)
 
     def _shares_of(self, band: _Band) -> np.ndarray:
         """For each rank."""
-        return np.asarray(self._share_counts @ (self._directory.dims == band.dim))
+        return np.asarray(self._share_counts @ (self._layout.dims == band.dim))
 
     def _cells_of(self, band: _Band) -> np.ndarray:
         """The cell of each of the band's shares."""
         if len(self._bands) == 1:
             return self._cells
-        in_band = np.tile(self._directory.dims == band.dim, self._directory.ranks)
+        in_band = np.tile(self._layout.dims == band.dim, self._layout.ranks)
         return self._cells.compress(np.repeat(in_band, self._share_counts.ravel()))
 
     def _cell_gradients(self, band: _Band, gradients: Gradients) -> np.ndarray:
         if gradients.features is None and len(self._bands) == 1:
             return np.asarray(gradients.matrices[0]).reshape(-1, band.dim)
-        given, matrix = (
-            dict(zip(gradients.features or (), gradients.matrices, strict=False)),
-            _empty(self.size, band.width),
-        )
+        given = dict(zip(gradients.features or (), gradients.matrices, strict=False))
+        matrix = _empty(self.size, band.width)
         for name, (span, columns) in zip(band.spans, band.columns(), strict=True):
             # A frozen table's features need no gradient.
             matrix[:, columns] = gradients.matrices[0][:, span] if gradients.features is None else given.get(name, 0)

@@ -11,8 +11,7 @@ from embedrock.backends.protocol import Bags, Format, Plan, Route
 from embedrock.dtypes import float32
 from embedrock.embedding.routing import REMEMBERED_PLANS
 from embedrock.embedding.sharded.exchange import split
-from embedrock.embedding.sharded.messages import Message
-from embedrock.embedding.sharded.requests import Directory
+from embedrock.embedding.sharded.messages import Layout, Message
 from embedrock.embedding.tables import Tables
 
 Kinds: TypeAlias = tuple[tuple[str, Format], ...]
@@ -22,9 +21,9 @@ Kinds: TypeAlias = tuple[tuple[str, Format], ...]
 class Server:
     """This rank's rows. Each message gives each table a part of its own, so one native call serves all ranks."""
 
-    def __init__(self, tables: Tables, directory: Directory) -> None:
-        self._tables, self._dims = tables, directory.dims
-        self._in_order = [tables[name] for name in directory.positions]
+    def __init__(self, tables: Tables, layout: Layout) -> None:
+        self._tables, self._dims = tables, layout.dims
+        self._in_order = [tables[name] for name in layout.positions]
         self._held = np.array([len(table.held) > 0 for table in self._in_order])
         self._plan = functools.lru_cache(REMEMBERED_PLANS)(functools.partial(_plan, tables))
 
