@@ -7,14 +7,19 @@ from typing import Any
 
 
 def exports(package: str, *modules: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of a package whose `__all__` has names from these modules, tried in order."""
+    """The `__getattr__` and `__dir__` of a package whose `__all__` has these modules, or names from them.
+
+    A name is looked for in one module after another, so list the cheap and common ones first.
+    """
     namespace = vars(sys.modules[package])
 
     def find(name: str) -> Any:
-        for module in modules if name in namespace["__all__"] else ():
-            if name in (found := vars(importlib.import_module(f"{package}.{module}"))):
-                namespace[name] = found[name]
-                return found[name]
+        if name in modules:
+            return importlib.import_module(f"{package}.{name}")
+        if name in namespace["__all__"]:
+            for module in modules:
+                if name in (found := vars(importlib.import_module(f"{package}.{module}"))):
+                    return namespace.setdefault(name, found[name])
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find, lambda: sorted({*namespace, *namespace["__all__"]})
