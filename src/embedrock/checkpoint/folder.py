@@ -36,9 +36,9 @@ def storage_errors(doing: str) -> Iterator[None]:
 def as_folder(path: AnyPath) -> Path:
     name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(name, str) or not name or "\0" in name:
-        raise InvalidArgumentError(f"A checkpoint's path must name a folder, but it is {path!r}.")
+        raise InvalidArgumentError(f"The path must name a folder, but it is {path!r}.")
     if re.match(r"[a-z][a-z0-9]+://", name):
-        raise InvalidArgumentError(f"A checkpoint's path must be a local or mounted folder, but {name!r} is a URL.")
+        raise InvalidArgumentError(f"The path must be a local or mounted folder, but {name!r} is a URL.")
     return Path(os.path.expanduser(name)).absolute()
 
 
@@ -69,7 +69,7 @@ def create(folder: Path) -> None:
     try:
         folder.mkdir(exist_ok=True)
     except FileExistsError:
-        raise InvalidArgumentError(f"A checkpoint is a folder, but {folder} is a file. Choose another path.") from None
+        raise InvalidArgumentError(f"A folder is needed, but {folder} is a file. Choose another path.") from None
     sync(folder.parent)
 
 
