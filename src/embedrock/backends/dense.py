@@ -3,15 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-import numpy as np
-
+from embedrock.backends.protocol import Buffer
 from embedrock.risc.graph import Graph
 
 
 class Executable(Protocol):
     """A graph made ready to run. Several threads may call it at once."""
 
-    def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         """Update the variables, and return the other outputs as new arrays. If it raises, no variable has changed.
 
         The arguments have the graph's input types and any strides. A variable shares memory with no other argument.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -52,15 +54,20 @@ class DeviceArray:
     def copy(self) -> DeviceArray:
         return DeviceArray(self.tensor.clone())
 
-    def overlaps(self, other: Any) -> bool:
-        """Whether the two stretches of memory meet, as `np.may_share_memory` tells it."""
-        if not (isinstance(other, DeviceArray) and self.size and other.size):
-            return False
-        return bool(self.tensor.data_ptr() < other._end() and other.tensor.data_ptr() < self._end())
-
-    def _end(self) -> int:
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The address of its first byte, and that after its last."""
+        if not self.size:
+            return 0, 0
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return int(self.tensor.data_ptr()) + last + self.dtype.itemsize
+        return self.tensor.data_ptr(), self.tensor.data_ptr() + last + self.dtype.itemsize
+
+    def overlaps(self, other: Any) -> bool:
+        """Whether the two extents meet, as `np.may_share_memory` tells it."""
+        if not isinstance(other, DeviceArray):
+            return False
+        (start, end), (other_start, other_end) = self.extent, other.extent
+        return start < other_end and other_start < end
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         tensor = self.tensor.detach().to("cpu", copy=True).contiguous()
@@ -78,13 +85,29 @@ def contiguous(array: Buffer) -> Buffer:
     return DeviceArray(array.tensor.contiguous()) if type(array) is DeviceArray else np.ascontiguousarray(array)
 
 
+def placed(array: np.ndarray, backend: Backend) -> Buffer:
+    """The array itself on the host, and otherwise a copy on the device."""
+    return array if backend.on_host else cast(Device, backend).place(array)
+
+
 def stand_in(array: DeviceArray) -> np.ndarray:
     """An array of the same dtype and shape that takes no memory, for checks that look at nothing else."""
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
+class Doubt(NamedTuple):
+    """A check whose answer is still on the device."""
+
+    is_bad: DeviceArray
+    explain: Callable[[], object]
+    """Raises the error. Only a failing call pays for what this copies to the host."""
+
+
 class Device(Backend, Protocol):
-    """A back end that is not `on_host`. Wherever it takes a buffer it also takes a NumPy array, which it copies."""
+    """A back end that is not `on_host`. Wherever it takes a buffer it also takes a NumPy array, which it copies.
+
+    Of these methods, only `settle` and the result of `fetch` wait for the device.
+    """
 
     torch_device: Any
 
@@ -94,11 +117,34 @@ class Device(Backend, Protocol):
     def place(self, array: Buffer) -> DeviceArray:
         """A buffer as it is, or a copy on the device of a NumPy array."""
 
+    def fetch(self, array: DeviceArray) -> Callable[[], np.ndarray]:
+        """Start a copy to the host. The function returned waits for that copy, but not for any later work."""
+
+    def settle(self, doubts: Sequence[Doubt], *numbers: DeviceArray) -> list[int]:
+        """In one wait, raise for the first doubt that is founded, or else read some integer or bool scalars."""
+
+    def outside(self, ids: DeviceArray, bound: int) -> DeviceArray:
+        """Whether any is not in [0, bound)."""
+
+    def unsorted(self, ids: DeviceArray) -> DeviceArray:
+        """Whether any is below the one before it."""
+
+    def without_verdicts(self) -> AbstractContextManager[None]:
+        """In this block, plans do not wait for their check: they raise nothing, and count no dropped ids.
+
+        It is for batches that are checked elsewhere. A bad one still changes no table, but leaves a result unwritten.
+        """
+
     def finite_only(self, plan: Plan) -> Plan:
         """This plan for updates, but raising `NotFinite` rather than use a NaN or an infinity."""
 
-    def bags_of(self, indices: Buffer, segment_ids: Buffer, count: int, *, sort: bool) -> Bags:
-        """A bag of `indices` for each of `count` segments. If the ids are bad, a plan will reject the bags."""
+    def gradient_norm(
+        self, plan: Plan, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float
+    ) -> DeviceArray:
+        """The float64 norm of all that `plan.update` would hand to rules. The batch must be known to be good."""
 
-    def unique(self, indices: Buffer) -> tuple[DeviceArray, DeviceArray]:
-        """As `np.unique` with its inverse."""
+    def bags_of(self, indices: DeviceArray, segment_ids: DeviceArray, count: int, *, sort: bool) -> Bags:
+        """A bag of `indices` for each of `count` segments. Bad `segment_ids` give wrong bags, but safe ones."""
+
+    def unique(self, ids: DeviceArray) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
+        """The values of `np.unique`, padded to the length of `ids`, its inverse, and the number of values."""

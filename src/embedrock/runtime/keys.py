@@ -82,12 +82,7 @@ def _bind(compiled: Compiled, reads: Any, updates: Any) -> tuple[Executable, dic
 
 def _apart(arrays: list[Buffer], variables: list[int]) -> list[Buffer]:
     """The arguments, with a copy in place of any that an update would change under the program."""
-    repeated = len(set(map(id, arrays))) < len(arrays)
-    borrowed = [
-        number
-        for number, array in enumerate(arrays)
-        if repeated or type(array) is DeviceArray or not array.flags.owndata
-    ]
+    borrowed = _may_be_shared(arrays)
     separate = list(arrays)
     for variable in variables:
         for other in range(len(arrays)) if variable in borrowed else borrowed:
@@ -96,6 +91,19 @@ def _apart(arrays: list[Buffer], variables: list[int]) -> list[Buffer]:
                     raise InvalidArgumentError(f"args[{variable}] and args[{other}] are both updated, but overlap.")
                 separate[other] = arrays[other].copy()
     return separate
+
+
+def _may_be_shared(arrays: list[Buffer]) -> list[int]:
+    """The numbers of some arrays, so that of any two which share memory, one at least is among them."""
+    if len(set(map(id, arrays))) < len(arrays):
+        return list(range(len(arrays)))
+    numbers = [i for i, array in enumerate(arrays) if type(array) is not DeviceArray and not array.flags.owndata]
+    reached = 0
+    for (start, end), i in sorted((array.extent, i) for i, array in enumerate(arrays) if type(array) is DeviceArray):
+        if start < reached:
+            numbers.append(i)
+        reached = max(reached, end)
+    return numbers
 
 
 def _share_memory(a: Buffer, b: Buffer) -> bool:

@@ -13,7 +13,7 @@ from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.checks import index_tensor, scalar, tensor
 from embedrock.risc.graph import Tensor, TensorType, Value
-from embedrock.segment.ids import Ids
+from embedrock.segment.ids import UNBOUNDED, Ids
 from embedrock.segment.ops import SegmentOp, SegmentReduce, SegmentSpread
 
 
@@ -58,14 +58,26 @@ def reduce(combiner: Combiner, data: Any, indices: Any, segment_ids: Any, num_se
     if num_segments is not None:
         rows = _size("num_segments", num_segments)
         cause = f"num_segments = {rows}"
-    elif isinstance(segment_ids, Value):
+    else:
+        rows = _count_segments(data, indices, segment_ids)
+        cause = f"segment_ids[{segment_ids.size - 1}] = {rows - 1}"
+    op = SegmentReduce(combiner, rows, must_ascend=True)
+    return _call(op, cause, data, indices, segment_ids, settled=num_segments is None)
+
+
+def _count_segments(data: Tensor, indices: Tensor, segment_ids: Tensor) -> int:
+    """On a device, the same wait checks the ids."""
+    if isinstance(segment_ids, Value):
         raise InvalidArgumentError(
             "segment_ids decide the result's shape, so pass them as a constant, or pass num_segments."
         )
-    else:
-        rows = max(int(np.asarray(segment_ids[-1])) + 1, 0) if len(segment_ids) else 0
-        cause = f"segment_ids[{len(segment_ids) - 1}] = {rows - 1}"
-    return _call(SegmentReduce(combiner, rows, must_ascend=True), cause, data, indices, segment_ids)
+    if not len(segment_ids):
+        return 0
+    last = segment_ids[-1]
+    if device := device_of(data):
+        ids = Ids(indices, len(data), segment_ids, UNBOUNDED, must_ascend=True)
+        (last,) = device.settle(ids.doubts(device), last)
+    return max(int(last) + 1, 0)
 
 
 def spread(combiner: Combiner, grad: Any, indices: Any, segment_ids: Any, output_dim0: Any) -> Tensor:
@@ -79,20 +91,19 @@ def spread_sparsely(combiner: Combiner, grad: Any, indices: Any, segment_ids: An
     bound = _size("dense_output_dim0", bound)
     if isinstance(indices, Value):
         raise InvalidArgumentError("indices decide the result's shape, so they must be a constant.")
-    unique: Tensor
-    places: Tensor
+    ids = Ids(indices, bound, segment_ids, grad.shape[0], must_ascend=False)
     if device := device_of(grad):
-        unique, places = device.unique(indices)
-        if len(unique) and not 0 <= (ends := np.asarray(unique[[0, -1]]).tolist())[0] <= ends[1] < bound:
-            Ids(indices, bound, np.zeros(0, int), 0, must_ascend=False).check()
+        padded, places, count = device.unique(indices)
+        (rows,) = device.settle(ids.doubts(device)[::-1], count)  # here a fault in `indices` is named first
+        unique = padded[:rows].copy().tensor
     else:
-        Ids(indices, bound, np.zeros(0, int), 0, must_ascend=False).check()
+        ids.check_indices()
         unique, places = _unique(indices)
     op = SegmentSpread(combiner, len(unique), must_ascend=False)
-    return _call(op, "indices", grad, places, segment_ids), unique.tensor if device else unique
+    return _call(op, "indices", grad, places, segment_ids, settled=True), unique
 
 
-def _unique(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _unique(indices: np.ndarray) -> tuple[Tensor, Tensor]:
     """`np.unique` with its inverse. Sorting plain keys is several times faster than the argsort that NumPy uses."""
     shift = len(indices).bit_length()
     if not indices.size or int(indices.max()) >> 63 - shift:
@@ -138,13 +149,18 @@ def _size(name: str, x: Any) -> int:
     return size
 
 
-def _call(op: SegmentOp, cause: str, x: Tensor, indices: Tensor, segment_ids: Tensor) -> Tensor:
+def _call(
+    op: SegmentOp, cause: str, x: Tensor, indices: Tensor, segment_ids: Tensor, *, settled: bool = False
+) -> Tensor:
+    """`settled` says that ids on a device have been checked."""
     try:
         TensorType(x.dtype, (op.rows, *x.shape[1:])).check_fits(cause)
     except InvalidArgumentError:
         if not isinstance(indices, Value) and not isinstance(segment_ids, Value):
             op.ids(x.shape[0], indices, segment_ids).check()  # a bad id is the likelier cause
         raise
-    if type(x) is DeviceArray and (device := device_of(x)):
-        return op.run(device, x, indices, segment_ids).tensor
-    return op(x, indices, segment_ids)
+    if (device := device_of(x)) is None:
+        return op(x, indices, segment_ids)
+    if not settled:
+        device.settle(op.doubts(device, x, indices, segment_ids))
+    return op.queue(device, x, indices, segment_ids).tensor

@@ -1,13 +1,14 @@
 """The two id vectors of a segment op, and what they must satisfy."""
 
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
-from embedrock.backends.devices import Device
-from embedrock.backends.protocol import Backend, Bags, Buffer, Host, RejectedBags
+from embedrock.backends.devices import Device, Doubt
+from embedrock.backends.protocol import Bags, Buffer, Host, RejectedBags
 from embedrock.errors import InvalidArgumentError
+
+UNBOUNDED = 2**63
 
 
 @dataclass(frozen=True)
@@ -21,24 +22,32 @@ class Ids:
     def check(self) -> None:
         """Name the first fault, if there is one. Kernels find faults sooner, so this is off the usual path."""
         ids = np.asarray(self.segment_ids)
-        _check_range("segment_ids", ids, 2**63)
+        _check_range("segment_ids", ids, UNBOUNDED)
         if self.must_ascend:
             for i in np.flatnonzero(ids[1:] < ids[:-1])[:1] + 1:
                 raise InvalidArgumentError(
                     f"segment_ids[{i}] = {ids[i]} is below segment_ids[{i - 1}] = {ids[i - 1]}: they must be sorted."
                 )
         _check_range("segment_ids", ids, self.segments)
+        self.check_indices()
+
+    def check_indices(self) -> None:
         _check_range("indices", np.asarray(self.indices), self.rows)
 
-    def bags(self, backend: Backend) -> tuple[Bags, np.ndarray | None]:
+    def doubts(self, device: Device) -> list[Doubt]:
+        """`check`, for ids on a device."""
+        flags = [device.outside(self.segment_ids, self.segments)]
+        if self.must_ascend:
+            flags.append(device.unsorted(self.segment_ids))
+        of_indices = Doubt(device.outside(self.indices, self.rows), self.check_indices)
+        return [*(Doubt(flag, self.check) for flag in flags), of_indices]
+
+    def bags(self, backend: Host) -> tuple[Bags, np.ndarray | None]:
         """A bag for each segment. If most are empty, only the others get one, and are named beside the bags."""
-        if not backend.on_host:  # to choose between the ways below would be to wait for the device
-            device = cast(Device, backend)
-            return device.bags_of(self.indices, self.segment_ids, self.segments, sort=not self.must_ascend), None
         indices, ids = np.ascontiguousarray(self.indices), np.ascontiguousarray(self.segment_ids)
         if self.segments <= 8 * len(ids):
             try:
-                return Bags(self.segments, indices, cast(Host, backend).offsets_of(ids, self.segments), None), None
+                return Bags(self.segments, indices, backend.offsets_of(ids, self.segments), None), None
             except RejectedBags:
                 pass  # which is no fault yet, if they need not ascend
         self.check()
@@ -51,5 +60,5 @@ def _check_range(name: str, ids: np.ndarray, bound: int) -> None:
     if ids.size and (ids.min() < 0 or int(ids.max()) >= bound):
         i = np.argmax((ids < 0) | (ids > min(bound - 1, np.iinfo(ids.dtype).max)))
         raise InvalidArgumentError(
-            f"{name}[{i}] = {ids[i]} is {'negative' if bound == 2**63 else f'not in [0, {bound})'}."
+            f"{name}[{i}] = {ids[i]} is {'negative' if bound == UNBOUNDED else f'not in [0, {bound})'}."
         )

@@ -4,12 +4,13 @@ import abc
 import functools
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from embedrock.backends import get_backend
-from embedrock.backends.devices import contiguous
-from embedrock.backends.protocol import Backend, Bags, Buffer, Combiner, RejectedBags, Route, Table
+from embedrock.backends.devices import Device, DeviceArray, Doubt, contiguous
+from embedrock.backends.protocol import Backend, Bags, Buffer, Combiner, Host, RejectedBags, Route, Table
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
@@ -31,31 +32,37 @@ class SegmentOp(Op):
         return TensorType(x.dtype, (self.rows, *x.shape[1:]))
 
     def evaluate(self, x: np.ndarray, indices: np.ndarray, segment_ids: np.ndarray) -> Buffer:
-        return self.run(get_backend("cpu"), x, indices, segment_ids)
+        return self.run(cast(Host, get_backend("cpu")), x, indices, segment_ids)
 
-    def run(self, backend: Backend, x: Buffer, indices: Buffer, segment_ids: Buffer) -> Buffer:
+    def run(self, backend: Host, x: np.ndarray, indices: np.ndarray, segment_ids: np.ndarray) -> Buffer:
         ids, shape = self.ids(len(x), indices, segment_ids), (self.rows, *x.shape[1:])
-        if x.size == 0 or indices.size == 0 or self.rows == 0:
+        if 0 in (x.size, indices.size, self.rows):
             ids.check()
-            if backend.on_host:
-                return np.zeros(shape, x.dtype)
-            return backend.zeros(1, math.prod(shape), x.dtype).reshape(shape)
-        matrix = x.reshape(len(x), math.prod(x.shape[1:]))
-        if matrix.strides[1] != x.dtype.itemsize:
-            TensorType(x.dtype, x.shape).check_fits("Copying strided data")
-            matrix = contiguous(matrix)
+            return np.zeros(shape, x.dtype)
         try:
-            return self._compute(backend, matrix, *ids.bags(backend)).reshape(shape)
+            return self._compute(backend, _matrix(x), *ids.bags(backend)).reshape(shape)
         except RejectedBags:
             ids.check()
             raise InvalidArgumentError("The ids were changed by another thread during the call.") from None
 
+    def doubts(self, device: Device, x: DeviceArray, indices: DeviceArray, segment_ids: DeviceArray) -> list[Doubt]:
+        return self.ids(len(x), indices, segment_ids).doubts(device)
+
+    def queue(self, device: Device, x: DeviceArray, indices: DeviceArray, segment_ids: DeviceArray) -> Buffer:
+        """`run` on a device, without a wait. The result means nothing until the `doubts` are settled."""
+        ids, shape = self.ids(len(x), indices, segment_ids), (self.rows, *x.shape[1:])
+        if 0 in (x.size, indices.size, self.rows):
+            return device.zeros(1, math.prod(shape), x.dtype).reshape(shape)
+        bags = device.bags_of(indices, segment_ids, ids.segments, sort=not self.must_ascend)
+        with device.without_verdicts():
+            return self._compute(device, _matrix(x), bags, None).reshape(shape)
+
     @abc.abstractmethod
-    def ids(self, given_rows: int, indices: np.ndarray, segment_ids: np.ndarray) -> Ids:
+    def ids(self, given_rows: int, indices: Buffer, segment_ids: Buffer) -> Ids:
         """The ids with their bounds, for an operand of `given_rows` rows."""
 
     @abc.abstractmethod
-    def _compute(self, backend: Backend, x: np.ndarray, bags: Bags, segments: np.ndarray | None) -> np.ndarray:
+    def _compute(self, backend: Backend, x: Buffer, bags: Bags, segments: np.ndarray | None) -> Buffer:
         """`segments` are those that have a bag, or None if all do."""
 
 
@@ -63,11 +70,11 @@ class SegmentOp(Op):
 class SegmentReduce(SegmentOp):
     """A lookup in `data`: row s combines the rows `indices[i]` for which `segment_ids[i]` is s."""
 
-    def ids(self, given_rows: int, indices: np.ndarray, segment_ids: np.ndarray) -> Ids:
+    def ids(self, given_rows: int, indices: Buffer, segment_ids: Buffer) -> Ids:
         return Ids(indices, given_rows, segment_ids, self.rows, self.must_ascend)
 
-    def _compute(self, backend: Backend, x: np.ndarray, bags: Bags, segments: np.ndarray | None) -> np.ndarray:
-        combined: np.ndarray = backend.empty(bags.size, x.shape[1], x.dtype)
+    def _compute(self, backend: Backend, x: Buffer, bags: Bags, segments: np.ndarray | None) -> Buffer:
+        combined = backend.empty(bags.size, x.shape[1], x.dtype)
         backend.plan([Route(Table((x,)), bags.format, self.combiner)], x.dtype, update=False).lookup([bags], [combined])
         if segments is None:
             return combined
@@ -83,11 +90,11 @@ class SegmentReduce(SegmentOp):
 class SegmentSpread(SegmentOp):
     """An update of a table of zeros, by the rule that a row becomes its gradient."""
 
-    def ids(self, given_rows: int, indices: np.ndarray, segment_ids: np.ndarray) -> Ids:
+    def ids(self, given_rows: int, indices: Buffer, segment_ids: Buffer) -> Ids:
         return Ids(indices, self.rows, segment_ids, given_rows, self.must_ascend)
 
-    def _compute(self, backend: Backend, x: np.ndarray, bags: Bags, segments: np.ndarray | None) -> np.ndarray:
-        result: np.ndarray = backend.zeros(self.rows, x.shape[1], x.dtype)
+    def _compute(self, backend: Backend, x: Buffer, bags: Bags, segments: np.ndarray | None) -> Buffer:
+        result = backend.zeros(self.rows, x.shape[1], x.dtype)
         route = Route(Table((result,), _become_gradient(x.shape[1], x.dtype)), bags.format, self.combiner)
         gradient = x if segments is None else x[segments]
         backend.plan([route], x.dtype, update=True).update([bags], [gradient], _NO_RATES, _NO_COUNTS)
@@ -95,6 +102,14 @@ class SegmentSpread(SegmentOp):
 
     def vjp(self, cotangent: Value, result: Value, grad: Value, *ids: Value) -> list[Value | None]:
         return [SegmentReduce(self.combiner, grad.shape[0], must_ascend=False)(cotangent, *ids), None, None]
+
+
+def _matrix(x: Buffer) -> Buffer:
+    matrix = x.reshape(len(x), math.prod(x.shape[1:]))
+    if matrix.strides[1] == x.dtype.itemsize:
+        return matrix
+    TensorType(x.dtype, x.shape).check_fits("Copying strided data")
+    return contiguous(matrix)
 
 
 @functools.lru_cache

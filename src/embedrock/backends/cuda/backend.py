@@ -1,7 +1,8 @@
 """The CUDA back end's answers to the protocol."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import numpy as np
@@ -9,12 +10,14 @@ import torch
 
 from embedrock.backends.cuda.gpu import Gpu
 from embedrock.backends.cuda.lookup import LookupPlan
+from embedrock.backends.cuda.plan import without_verdicts
 from embedrock.backends.cuda.update import UpdatePlan, rewrite
 from embedrock.backends.dense import Dense
-from embedrock.backends.devices import Device, DeviceArray
+from embedrock.backends.devices import Device, DeviceArray, Doubt
 from embedrock.backends.protocol import Bags, Buffer, Plan, Route, Table
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
+from embedrock.errors import InvalidArgumentError
 
 SECTOR = 32  # the bytes that a GPU fetches at a time
 
@@ -49,12 +52,6 @@ class CudaBackend:
     def zeros(self, rows: int, width: int, dtype: DType) -> DeviceArray:
         return DeviceArray(self.gpu.empty(rows, width, dtype=dtype).zero_())
 
-    def adopt(self, x: Any) -> Any:
-        return self.gpu.adopt(x)
-
-    def place(self, array: Buffer) -> DeviceArray:
-        return DeviceArray(self.gpu.tensor(array))
-
     def upload(self, values: np.ndarray, destination: DeviceArray) -> None:
         for rows in _blocks(destination):
             destination.tensor[rows] = self.gpu.tensor(values[rows])
@@ -71,25 +68,59 @@ class CudaBackend:
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         return (UpdatePlan if update else LookupPlan)(self.gpu, routes, dtype)
 
-    def offsets_of(self, segment_ids: Buffer, count: int) -> DeviceArray:
-        """To raise would be to wait for the device. So bad ids give bad offsets, which a plan rejects."""
-        ids = self.gpu.tensor(segment_ids).long().contiguous()
-        offsets = torch.searchsorted(ids, torch.arange(count + 1, device=ids.device))
-        return DeviceArray(torch.where((ids[1:] < ids[:-1]).any(), -1, offsets))
+    def adopt(self, x: Any) -> Any:
+        return self.gpu.adopt(x)
 
-    def bags_of(self, indices: Buffer, segment_ids: Buffer, count: int, *, sort: bool) -> Bags:
-        members, ids = self.gpu.tensor(indices).contiguous(), self.gpu.tensor(segment_ids)
-        if sort:
-            ids, order = torch.sort(ids, stable=True)
-            members = members[order]
-        return Bags(count, DeviceArray(members), self.offsets_of(DeviceArray(ids), count), None)
+    def place(self, array: Buffer) -> DeviceArray:
+        return DeviceArray(self.gpu.tensor(array))
 
-    def unique(self, indices: Buffer) -> tuple[DeviceArray, DeviceArray]:
-        values, places = torch.unique(self.gpu.tensor(indices), return_inverse=True)
-        return DeviceArray(values), DeviceArray(places)
+    def fetch(self, array: DeviceArray) -> Callable[[], np.ndarray]:
+        return self.gpu.fetch(array.tensor)
+
+    def settle(self, doubts: Sequence[Doubt], *numbers: DeviceArray) -> list[int]:
+        if not (scalars := [x.tensor for x in (*(doubt.is_bad for doubt in doubts), *numbers)]):
+            return []
+        answers: list[int] = self.gpu.fetch(torch.stack(scalars))().tolist()
+        for doubt, is_bad in zip(doubts, answers, strict=False):
+            if is_bad:
+                doubt.explain()
+                raise InvalidArgumentError("The ids were changed by another thread during the call.")
+        return answers[len(doubts) :]
+
+    def outside(self, ids: DeviceArray, bound: int) -> DeviceArray:
+        last = min(bound - 1, np.iinfo(ids.dtype).max)  # torch would wrap a larger one
+        return DeviceArray(((ids.tensor < 0) | (ids.tensor > last)).any())
+
+    def unsorted(self, ids: DeviceArray) -> DeviceArray:
+        return DeviceArray((ids.tensor[1:] < ids.tensor[:-1]).any())
+
+    def without_verdicts(self) -> AbstractContextManager[None]:
+        return without_verdicts()
 
     def finite_only(self, plan: Plan) -> Plan:
         return cast(UpdatePlan, plan).finite_only()
+
+    def gradient_norm(
+        self, plan: Plan, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float
+    ) -> DeviceArray:
+        return DeviceArray(cast(UpdatePlan, plan).gradient_norm(parts, gradients, order))
+
+    def bags_of(self, indices: DeviceArray, segment_ids: DeviceArray, count: int, *, sort: bool) -> Bags:
+        members, ids = indices.tensor.contiguous(), segment_ids.tensor
+        if sort:
+            ids, order = torch.sort(ids, stable=True)
+            members = members[order]
+        offsets = torch.searchsorted(ids.long().contiguous(), torch.arange(count + 1, device=ids.device))
+        return Bags(count, DeviceArray(members), DeviceArray(offsets), None)
+
+    def unique(self, ids: DeviceArray) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
+        ordered, order = torch.sort(ids.tensor)
+        is_new = ordered != ordered.roll(1)
+        is_new[:1].fill_(True)
+        ranks = is_new.cumsum(0) - 1
+        values = torch.empty_like(ordered).scatter_(0, ranks, ordered)  # those that meet are equal
+        places = torch.empty_like(ranks).scatter_(0, order, ranks)
+        return DeviceArray(values), DeviceArray(places), DeviceArray(is_new.sum())
 
 
 def _blocks(array: Buffer) -> list[slice]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from embedrock.locks import Lock
 # As Triton's own functions were built when it was imported, whatever the environment has said since.
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 MAX_STAGED_BYTES = 16 << 20  # torch keeps pinned memory for ever
+MAX_RECORDS = 65_535  # the second axis of a CUDA grid
+MAX_GRID = 2**31 - 1  # Triton multiplies the axes in a C int, and silently skips a launch if that is not positive
 OPTIONS = {"enable_fp_fusion": False}  # so that a table's first values have the same bits on every device
 
 
@@ -29,6 +32,12 @@ def torch_type(dtype: DType) -> torch.dtype:
 
 def triton_type(dtype: DType) -> Any:
     return tl.int1 if dtype == dtypes.bool_ else getattr(tl, dtype.name)
+
+
+def _staging(shape: tuple[int, ...], dtype: DType) -> tuple[torch.Tensor, np.ndarray]:
+    """Pinned memory, and NumPy's view of it. torch does not hand it out again before a copy from it has ended."""
+    tensor = torch.empty(shape, dtype=torch_type(dtype), device="cpu", pin_memory=not INTERPRETED)
+    return tensor, (tensor.view(torch.int16) if dtype == dtypes.bfloat16 else tensor).numpy().view(dtype)
 
 
 class Gpu:
@@ -56,7 +65,12 @@ class Gpu:
             with torch.cuda.device(self.device), torch.no_grad():
                 yield
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
+        if grid[1] > MAX_RECORDS or math.prod(grid) > MAX_GRID:
+            raise InvalidArgumentError(
+                f"This call is too large for a GPU, where one takes at most {MAX_RECORDS:,} features, counted once for "
+                f"each batch, and {MAX_GRID:,} tiles of work. It has {grid[1]:,} and {math.prod(grid):,}."
+            )
         if all(grid):
             kernel[grid](*arguments, **constants, **OPTIONS)
 
@@ -86,19 +100,17 @@ class Gpu:
         """The tensor of a buffer, or a copy on the device of an array."""
         if isinstance(x, DeviceArray):
             return x.tensor  # type: ignore[no-any-return]
-        array = np.require(x, requirements=["C", "A", "W"])
-        if min(array.strides, default=0) < 0 or array.size <= 1:  # NumPy ignores the stride of an axis of size 1
-            array = array.copy()
-        host = torch.from_numpy(array.view(np.int16) if x.dtype == dtypes.bfloat16 else array)
-        staged = not INTERPRETED and x.nbytes <= MAX_STAGED_BYTES
-        host = host.pin_memory() if staged else host  # a copy from ordinary memory waits for the stream
-        return host.to(self.device, non_blocking=staged, copy=True).view(torch_type(x.dtype))
+        if x.nbytes > MAX_STAGED_BYTES:  # so this waits for the stream, as any copy from ordinary memory does
+            flat = np.require(x.ravel(), requirements=["A", "W"]).view(np.uint8)
+            return torch.from_numpy(flat).to(self.device, copy=True).view(torch_type(x.dtype)).view(x.shape)
+        staged, view = _staging(x.shape, x.dtype)  # not `pin_memory()`, which does not copy what is pinned already
+        view[...] = x
+        return staged.to(self.device, non_blocking=True)
 
     def send(self, *records: np.ndarray) -> Sequence[torch.Tensor]:
         """Copy some small int64 arrays to the device in one transfer, without waiting for it."""
         sizes = [record.size + record.size % 2 for record in records]  # Triton compiles anew for each alignment
-        words = torch.empty(sum(sizes), dtype=torch.int64, device="cpu", pin_memory=not INTERPRETED)
-        host = words.numpy()
+        words, host = _staging((sum(sizes),), dtypes.int64)
         for record, start in zip(records, itertools.accumulate(sizes, initial=0), strict=False):
             host[start : start + record.size] = record.ravel()
         return words.to(self.device, non_blocking=True).split_with_sizes(sizes)

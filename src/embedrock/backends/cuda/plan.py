@@ -1,6 +1,8 @@
 """What lookups and updates share: telling the device about a batch, checking it, and combining its bags."""
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,17 @@ from embedrock.backends.cuda.tiling import Tiling
 from embedrock.backends.devices import DeviceArray
 from embedrock.backends.protocol import Bags, Buffer, NotFinite, RejectedBags, Route
 from embedrock.dtypes import DType, int32, int64
+
+_verdicts_wanted = contextvars.ContextVar("verdicts_wanted", default=True)
+
+
+@contextlib.contextmanager
+def without_verdicts() -> Iterator[None]:
+    token = _verdicts_wanted.set(False)
+    try:
+        yield
+    finally:
+        _verdicts_wanted.reset(token)
 
 
 class Routes:
@@ -88,7 +101,7 @@ class Call:
         if scanned:
             cut = Tiling.of(work := max(rows * dim for rows, dim, _, _ in scanned))
             gpu.launch(check_finite, cut.looping_grid(work, len(scanned)), to_scan, self.status, LANES=cut.lanes)
-        self._verdict = gpu.fetch(self.status)
+        self._verdict = gpu.fetch(self.status) if _verdicts_wanted.get() else None
 
     def _describe(self, bags: Bags) -> tuple[int, ...]:
         addresses = []
@@ -110,7 +123,7 @@ class Call:
         subtotals = gpu.empty(chunks + 1, Tiling.of(1, dim).width, dtype=routes.total)
         subdivisors = gpu.empty(chunks + 1, dtype=routes.total)
         records = self.records[members.start * field.ROUTE_WORDS.value :]
-        constants |= routes.types | {"OUT": triton_type(routes.dtype), "UNROLL": self.unroll}
+        constants |= routes.types | {"OUT": triton_type(routes.dtype), "UNROLL": tiling.UNROLL if routes.ragged else 1}
         for of_chunks, count in passes.items():
             cut = Tiling.of(count, dim)
             arguments = records, self.status, subtotals, subdivisors, divisors
@@ -118,13 +131,9 @@ class Call:
                 combine, cut.grid(count, len(members)), *arguments, CHUNKS=of_chunks, **constants, **cut.constants
             )
 
-    @property
-    def unroll(self) -> int:
-        return tiling.UNROLL if self._routes.ragged else 1
-
     def finish(self) -> np.ndarray:
         """How many ids each route drops. Only the check is waited for: the other kernels may still be running."""
-        status = self._verdict()
+        status = self._verdict() if self._verdict else np.zeros(len(self.status), np.int64)
         if status[0]:
             raise RejectedBags if status[0] == field.BAD_BAGS.value else NotFinite
         return status[1 : 1 + len(self._routes.records)]

@@ -1,9 +1,10 @@
 """Updates: list a term for each id, sort all terms by row, then one launch for all tables that share a rule."""
 
 import copy
+import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +15,12 @@ from embedrock.backends.cuda.gpu import Gpu, triton_type
 from embedrock.backends.cuda.kernels import records as field
 from embedrock.backends.cuda.kernels.chunks import CHUNK
 from embedrock.backends.cuda.kernels.update import list_terms, rewrite_rows, step_rows
-from embedrock.backends.cuda.plan import Call, CudaPlan, Routes
+from embedrock.backends.cuda.plan import Call, CudaPlan, Routes, without_verdicts
 from embedrock.backends.cuda.printing import print_rule
 from embedrock.backends.cuda.tiling import Tiling, vector_of
 from embedrock.backends.protocol import Bags, Buffer, Route, Table
 from embedrock.backends.rule import Rule
-from embedrock.dtypes import DType, int32, int64
+from embedrock.dtypes import DType, float64, int32, int64
 from embedrock.errors import InvalidArgumentError
 
 MAX_WHOLE_ROW = 16_384  # columns that one program can hold
@@ -51,7 +52,7 @@ class Group:
         self._constants = gpu.tensor(self.printed.constants) if self.printed.constants.size else None
         constants = 0 if self._constants is None else self._constants.data_ptr()
         self._numbers, self.rows = [table.number for table in tables], max(table.rows for table in tables)
-        self._records = np.array(
+        self.records = np.array(
             [
                 [table.rows, table.dim, first_key, 0, 0, table.key, constants]
                 + [word for array in table.arrays for word in (array.tensor.data_ptr(), array.tensor.stride(0))]
@@ -61,8 +62,8 @@ class Group:
         )
         self.vector = vector_of(array for table in tables for array in table.arrays if array.shape[1] == rule.dim)
 
-    def records(self, rates: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        records = self._records.copy()
+    def records_at(self, rates: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        records = self.records.copy()
         records[:, field.RATE.value] = rates[self._numbers].view(np.int32)
         records[:, field.STEP_COUNT.value] = counts[self._numbers]
         return records
@@ -77,12 +78,21 @@ def _stored(table: Table) -> tuple[DType, ...]:
 
 def rewrite(gpu: Gpu, table: Table, rule: Rule, rows: range, learning_rate: float, count: int) -> None:
     group, numbers = Group(gpu, rule, [table], [0]), table.number + 1
-    record = group.records(np.full(numbers, learning_rate, np.float32), np.full(numbers, count))
+    record = group.records_at(np.full(numbers, learning_rate, np.float32), np.full(numbers, count))
     cut, total = group.tiling(len(rows)), triton_type(dtypes.computed_in(rule.inputs.gradient.dtype))
     constants = {"RULE": group.printed.function, "TOTAL": total, "VECTOR": group.vector, **cut.constants}
     with gpu.current():
         arguments = gpu.send(record, np.array([rows.start, rows.step, len(rows)]))
         gpu.launch(rewrite_rows, cut.grid(len(rows), 1), *arguments, **constants)
+
+
+class _Work(NamedTuple):
+    """A group's share of one call."""
+
+    group: Group
+    tables: torch.Tensor
+    terms: Terms
+    vector: int
 
 
 class UpdatePlan(CudaPlan):
@@ -101,7 +111,7 @@ class UpdatePlan(CudaPlan):
         self._divides = any(
             route.combiner != "sum" and (route.format.offsets is not None or route.format.weighted) for route in routes
         )
-        self._compiled: set[int] = set()
+        self._compiled: set[tuple[int, ...]] = set()
         """The vector widths for which every group's kernels have run."""
         self._finite_only = False
         super().__init__(gpu, Routes(routes, dtype, [first_keys.get(route.table, -1) for route in routes]))
@@ -112,25 +122,37 @@ class UpdatePlan(CudaPlan):
         return plan
 
     def update(self, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray) -> None:
-        records = [group.records(rates, counts) for group in self._groups]
-        with self._gpu.current():
-            call = Call(self._gpu, self._routes, parts, gradients, self._edges, *records, finite_only=self._finite_only)
-            edges, *sent = call.others
-            terms = self._sorted_terms(call, edges[: len(self._edges)])
-            vector = min(self._vector, vector_of(call.matrices))
-
-            def step_all(status: torch.Tensor) -> None:
-                own = terms
-                for group, on_host, tables in zip(self._groups, records, sent, strict=True):
-                    self._step(call, status, group, tables, on_host.shape, own, min(vector, group.vector))
-                    own = own._replace(bounds=own.bounds[len(on_host) :])
-
-            if len(self._groups) > 1 and vector not in self._compiled:
+        gpu, records = self._gpu, [group.records_at(rates, counts) for group in self._groups]
+        with gpu.current():
+            call = Call(gpu, self._routes, parts, gradients, self._edges, *records, finite_only=self._finite_only)
+            works = list(self._share_out(call))
+            vectors = tuple(work.vector for work in works)
+            if len(works) > 1 and vectors not in self._compiled:
                 # A first launch compiles, for seconds. An error or a Ctrl-C then must not find some tables updated.
-                step_all(torch.ones_like(call.status))
-                self._compiled.add(vector)
-            step_all(call.status)
+                for work in works:
+                    self._sum_rows(call, work, torch.ones_like(call.status))
+                self._compiled.add(vectors)
+            for work in works:
+                self._sum_rows(call, work, call.status)
             call.finish()
+
+    def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float) -> torch.Tensor:
+        gpu, shares = self._gpu, []
+        with gpu.current(), without_verdicts():
+            call = Call(gpu, self._routes, parts, gradients, self._edges, *(group.records for group in self._groups))
+            for work in self._share_out(call):
+                shares.append(gpu.empty(len(work.terms.run_starts), work.group.tiling(1).tiles, dtype=float64).zero_())
+                self._sum_rows(call, work, call.status, shares[-1], order)
+            if order == math.inf:
+                return torch.stack([own.max() for own in shares]).max()
+            return torch.stack([own.sum() for own in shares]).sum().pow(1 / order)
+
+    def _share_out(self, call: Call) -> Iterator[_Work]:
+        edges, *sent = call.others
+        terms, vector = self._sorted_terms(call, edges[: len(self._edges)]), vector_of(call.matrices)
+        for group, tables in zip(self._groups, sent, strict=True):
+            yield _Work(group, tables, terms, min(self._vector, vector, group.vector))
+            terms = terms._replace(bounds=terms.bounds[len(group.records) :])
 
     def _sorted_terms(self, call: Call, edges: torch.Tensor) -> Terms:
         gpu, routes, count = self._gpu, self._routes, len(self._routes.records)
@@ -155,24 +177,23 @@ class UpdatePlan(CudaPlan):
         subtotals = gpu.empty(size // CHUNK.value + 1, self._width, dtype=routes.total)
         return Terms(keys, order, sources, scales, bounds, run_of, run_starts, subtotals)
 
-    def _step(
-        self,
-        call: Call,
-        status: torch.Tensor,
-        group: Group,
-        tables: torch.Tensor,
-        shape: tuple[int, ...],
-        terms: Terms,
-        vector: int,
+    def _sum_rows(
+        self, call: Call, work: _Work, status: torch.Tensor, shares: torch.Tensor | None = None, order: float = 0
     ) -> None:
-        gpu, chunks, every_row = self._gpu, call.id_count // CHUNK.value, group.rule.every_row
-        shared = {"TABLE_WORDS": shape[1], "GRADIENT": triton_type(self._routes.dtype), "VECTOR": vector}
-        shared["UNROLL"] = tiling.UNROLL
-        rows = group.rows if every_row else min(group.rows, call.id_count)
-        for count, constants in (
-            (chunks, {"CHUNKS": True, "RULE": None, "EVERY_ROW": False}),
-            (rows, {"CHUNKS": False, "RULE": group.printed.function, "EVERY_ROW": every_row}),
-        ):
-            cut = group.tiling(count)
-            grid = cut.looping_grid(count, shape[0])
-            gpu.launch(step_rows, grid, tables, status, *terms, **constants, **shared, **cut.constants)
+        """Sum each row's gradient. Then apply the rule, or write the row's `shares` of the norm of this `order`."""
+        group, (tables, words) = work.group, work.group.records.shape
+        fixed = {"TABLE_WORDS": words, "GRADIENT": triton_type(self._routes.dtype), "VECTOR": work.vector}
+        fixed |= {"UNROLL": tiling.UNROLL, "CHUNKS": False, "RULE": None, "EVERY_ROW": False, "ORDER": None}
+
+        def launch(count: int, shares: torch.Tensor | None = None, **constants: Any) -> None:
+            cut, arguments = group.tiling(count), (work.tables, status, *work.terms, shares)
+            self._gpu.launch(
+                step_rows, cut.looping_grid(count, tables), *arguments, **fixed | constants | cut.constants
+            )
+
+        launch(call.id_count // CHUNK.value, CHUNKS=True)
+        touched, every_row = min(group.rows, call.id_count), group.rule.every_row
+        if shares is None:
+            launch(group.rows if every_row else touched, RULE=group.printed.function, EVERY_ROW=every_row)
+        else:
+            launch(touched, shares, ORDER=order)

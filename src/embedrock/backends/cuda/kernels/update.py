@@ -5,7 +5,7 @@ import triton.language as tl
 
 from embedrock.backends.cuda.kernels.bags import bag_of, pass_valid, search, start_of
 from embedrock.backends.cuda.kernels.chunks import CHUNK, add_subtotals, whole_chunks
-from embedrock.backends.cuda.kernels.numbers import divide
+from embedrock.backends.cuda.kernels.numbers import divide, row_max
 from embedrock.backends.cuda.kernels.records import (
     ARRAYS,
     COMBINER,
@@ -80,6 +80,19 @@ def elements(table, NUMBER: tl.constexpr, rows, columns, TYPE: tl.constexpr, VEC
 
 
 @triton.jit
+def share_of_norm(x, inside, ORDER: tl.constexpr):
+    """For each row, the sum of its magnitudes to the power `ORDER`, or for infinity their maximum."""
+    sizes = tl.where(inside, tl.abs(x), 0).to(tl.float64)
+    if float("inf") == ORDER:
+        result = row_max(sizes, inside)
+    elif ORDER == 2:
+        result = tl.sum(sizes * sizes, 1, keep_dims=True)
+    else:
+        result = tl.sum(tl.exp(tl.log(sizes) * ORDER), 1, keep_dims=True)
+    return result
+
+
+@triton.jit
 def step_rows(
     tables,
     status,
@@ -91,6 +104,8 @@ def step_rows(
     run_of,
     run_starts,
     subtotals,
+    shares,
+    ORDER: tl.constexpr,
     CHUNKS: tl.constexpr,
     RULE: tl.constexpr,
     EVERY_ROW: tl.constexpr,
@@ -106,6 +121,8 @@ def step_rows(
 
     `keys` are sorted, and `order` says which term each came from. Table `t` has those from `bounds[t]` to
     `bounds[t + 1]`. A *run* of equal keys is one row's terms.
+
+    Given `shares`, it applies nothing, and writes each tile of each run's share of the norm of that `ORDER`.
     """
     if tl.load(status) != 0:
         return
@@ -159,7 +176,11 @@ def step_rows(
             tl.store(subtotals + lanes[:, None] * (TILES * COLUMNS) + columns, total, mask=live[:, None])
         else:
             total = add_subtotals(total, subtotals, first_chunk, chunks, columns, TILES * COLUMNS)
-            RULE(table, (key - first_key)[:, None], columns, live[:, None], inside, total, VECTOR)
+            if shares is None:
+                RULE(table, (key - first_key)[:, None], columns, live[:, None], inside, total, VECTOR)
+            else:
+                places = lanes[:, None] * TILES + tl.program_id(0) % TILES
+                tl.store(shares + places, share_of_norm(total, inside, ORDER), mask=live[:, None])
         first += tl.num_programs(0) // TILES * LANES
 
 
