@@ -1,5 +1,7 @@
 """Small torch modules and batches for tests."""
 
+import types
+
 import numpy as np
 import torch
 from engines import UNIT_SGD, counting_rows
@@ -23,6 +25,12 @@ def tables_of(optimizer=UNIT_SGD, *, combiner="sum", names=("t",), seed=None, **
 def bags(*lists, weights=None):
     values = torch.tensor([id for bag in lists for id in bag], dtype=torch.int64)
     return er.Ragged(values, torch.tensor(np.cumsum([0, *map(len, lists)])), weights)
+
+
+def jagged(x, **methods):
+    """What the module sees of TorchRec's tensors."""
+    methods |= {"values": x.values, "offsets": x.offsets, "weights_or_none": x.weights}
+    return types.SimpleNamespace(**{name: lambda value=value: value for name, value in methods.items()})
 
 
 def ids(*values):

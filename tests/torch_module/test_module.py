@@ -4,21 +4,14 @@ import copy
 import gc
 import io
 import multiprocessing
-import types
 import weakref
 
 import pytest
 import torch
-from torch_modules import Model, assert_same_state, bags, batch_of, ids, tables_of, train
+from torch_modules import Model, assert_same_state, bags, batch_of, ids, jagged, tables_of, train
 
 import embedrock as er
 import embedrock.torch
-
-
-def jagged(x, **methods):
-    """What the module sees of TorchRec's tensors."""
-    methods |= {"values": x.values, "offsets": x.offsets, "weights_or_none": x.weights}
-    return types.SimpleNamespace(**{name: lambda value=value: value for name, value in methods.items()})
 
 
 def test_all_forms_of_a_batch_agree():

@@ -19,17 +19,19 @@ from embedrock.torch.drivers import Driver, Record
 class TableGradient(torch.Tensor):
     driver: Driver
     records: list[Record]
-    unscaled: bool
+    unscaled: torch.Tensor | None
+    """Whether a GradScaler has unscaled the records, if one has seen them."""
 
     @staticmethod
     def start(handle: torch.Tensor, driver: Driver) -> TableGradient:
         gradient = torch.zeros_like(handle).as_subclass(TableGradient)
-        gradient.driver, gradient.records, gradient.unscaled = driver, [], False
+        gradient.driver, gradient.records, gradient.unscaled = driver, [], None
         handle.grad = gradient
         return gradient
 
     def rescale(self, factor: float | torch.Tensor) -> None:
-        self.records[:] = [record._replace(factor=record.factor * float(factor)) for record in self.records]
+        number = self.driver.number(factor)
+        self.records[:] = [record._replace(factor=record.factor * number) for record in self.records]
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -71,7 +73,8 @@ def _norm(gradient: TableGradient, ord: Any = None, *_: Any, p: Any = None, **__
     order = next(order for order in (ord, p, 2) if order not in (None, "fro"))
     if not order > 0:
         raise InvalidArgumentError(f"The norm of the tables' gradient needs a positive order, but got {order}.")
-    return gradient.new_tensor(gradient.driver.gradient_norm(gradient.records, float(order)))
+    norm = gradient.driver.gradient_norm(gradient.records, float(order))
+    return torch.as_tensor(norm, dtype=gradient.dtype, device=gradient.device)
 
 
 def _multiply(gradient: TableGradient, other: float | torch.Tensor) -> TableGradient:
@@ -84,7 +87,7 @@ def _divide(gradient: TableGradient, other: float | torch.Tensor) -> TableGradie
 
 
 def _clear(gradient: TableGradient) -> TableGradient:
-    gradient.records, gradient.unscaled = [], False
+    gradient.records, gradient.unscaled = [], None
     return gradient
 
 
@@ -95,23 +98,21 @@ def _refuse_clamp(*_: Any, **__: Any) -> None:
     )
 
 
-def _overflowed(gradient: TableGradient) -> bool:
+def _overflowed(gradient: TableGradient) -> torch.Tensor:
     """A sum is finite only if all its terms are, and takes one pass."""
-    sums = (tensor.sum() for record in gradient.records for tensor in record.gradients.values())
-    return gradient.driver.on_any_rank(not all(map(torch.isfinite, sums)))
-
-
-def _finite(gradient: TableGradient) -> torch.Tensor:
-    return gradient.new_tensor([not _overflowed(gradient)], dtype=torch.bool)
+    sums = [tensor.sum() for record in gradient.records for tensor in record.gradients.values()]
+    return gradient.driver.on_any_rank(~torch.stack(sums or [gradient.new_zeros(())]).isfinite().all())
 
 
 def _unscale(gradient: TableGradient, _: int, __: None, found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
-    """Only once: the handle is also in the dense optimizer if that was given `model.parameters()`."""
-    if _overflowed(gradient):
-        found_inf.fill_(1)
-    if not gradient.unscaled and inverse_scale != 1:
-        gradient.rescale(inverse_scale)
-        gradient.unscaled = True
+    """Only once: the handle is also in the dense optimizer if that was given `model.parameters()`.
+
+    A scale of 1 only asks about overflow. Nothing here reads a tensor, which on a GPU would be a wait.
+    """
+    found_inf.masked_fill_(_overflowed(gradient), 1)
+    done = torch.zeros_like(inverse_scale, dtype=torch.bool) if gradient.unscaled is None else gradient.unscaled
+    gradient.rescale(inverse_scale.masked_fill(done, 1))
+    gradient.unscaled = done | (inverse_scale != 1)
 
 
 def _each(method: Callable[[TableGradient, Any], object]) -> Callable[..., object]:
@@ -133,8 +134,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
     **_under("clamp_ clip_ clamp_min_ clamp_max_", _refuse_clamp),
     **_under("data detach detach_", lambda gradient: gradient),
     "zero_": _clear,
-    "isfinite": _finite,
-    **_under("isnan isinf", lambda gradient: ~_finite(gradient)),
+    "isfinite": lambda gradient: ~_overflowed(gradient)[None],
+    **_under("isnan isinf", lambda gradient: _overflowed(gradient)[None]),
 }
 
 # These run after the function has dealt with the ordinary tensors. They get the position in its list, and its result.

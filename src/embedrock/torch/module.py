@@ -204,7 +204,7 @@ class Embedding(nn.Module, Joinable):
         else:
             result = Activations(array, spans)
         if torch.is_grad_enabled() and (learned := weights.learned(given)):
-            result = result.plus(weights.carriers(driver, given, learned, handle.device))
+            result = result.plus(weights.carriers(driver, driver.select(given, learned, lookup.edges), handle.device))
         if handle.dtype != torch.float32:  # the model was cast; the tables stay as they are
             result = result.cast(handle.dtype)
         if compiling:
@@ -229,7 +229,7 @@ class Embedding(nn.Module, Joinable):
         if (gradient := self._gradient()) is None:
             gradient = TableGradient.start(handle, driver)
         gradient.records.append(Record(lookup, gradients, [tensor._version for tensor in gradients.values()]))
-        gradient.unscaled = False
+        gradient.unscaled = None
         self._steps.unapplied, self._steps.version = gradient.records, handle._version
 
     def _gradient(self) -> TableGradient | None:

@@ -1,41 +1,72 @@
-"""The driver of tables on a GPU, which leaves tensors where they are."""
+"""The driver of tables on a GPU. Tensors stay there, and a forward's check of the ids is the one wait of a step."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from embedrock.backends.devices import Device
-from embedrock.backends.protocol import Bags
-from embedrock.embedding.batch import Activations, AnyBatch
+from embedrock.backends.devices import Device, DeviceArray
+from embedrock.backends.protocol import Bags, Buffer
+from embedrock.embedding.batch import Activations, AnyBatch, Batch
 from embedrock.embedding.inputs import Inputs
-from embedrock.torch import batches
-from embedrock.torch.drivers import Driver, Lookup
+from embedrock.embedding.routing import read_gradients
+from embedrock.torch import batches, weights
+from embedrock.torch.drivers import Driver, Lookup, Number, Record
 
 
 class DeviceDriver(Driver):
+    @property
+    def _device(self) -> Device:
+        return cast(Device, self.local._tables.backend)
+
     def lookup(self, batch: Any, *, keep: bool) -> tuple[Activations, Lookup, AnyBatch]:
-        given = batches.recognize(batch, self.tables)
-        own = batches.converted(given, self._on_device, keep)
-        inputs = self._prepare(own)
-        return self.local._lookup(inputs), Lookup(own, inputs), given
+        given = self._recognize(batch)
+        own = batches.converted(given, self._convert, keep)
+        inputs, pending = self._prepare(own), None
+        if isinstance(given, Batch) and (keep or weights.learned(given)):  # then it may be cut by feature later
+            edges = batches.edges_of(inputs.parts[0], len(given.keys))
+            pending = self._device.fetch(edges) if isinstance(edges, DeviceArray) else None
+        found = self.local._lookup(inputs)  # whose check is queued behind that copy, so one wait serves both
+        return found, Lookup(own, inputs, pending().tolist() if pending else None), given
 
-    def _on_device(self, x: Any, copy: bool) -> Any:
+    def lookup_checked(self, batch: AnyBatch) -> Activations:
+        with self._device.without_verdicts():
+            return super().lookup_checked(batch)
+
+    def update(self, records: Sequence[Record], rates: np.ndarray) -> None:
+        with self._device.without_verdicts():  # the ids are our own copies, which the forwards checked
+            super().update(records, rates)
+
+    def gradient_norm(self, records: Sequence[Record], order: float) -> Number:
+        router, left_out, sources = self.local._router, self.frozen | self.counting, []
+        parts: list[Bags] = []
+        matrices: list[Buffer] = []
+        for inputs, gradients in self._pairs(records, left_out, 1.0):
+            arrangement = router.arrange(inputs)
+            found = read_gradients(inputs.adopt(gradients), arrangement, inputs.size)
+            sources.append((arrangement, found.features))
+            parts += inputs.parts
+            matrices += found.matrices
+        if not sources:
+            return 0.0
+        plan = router.update_plan(tuple(sources), left_out).plan
+        return cast(torch.Tensor, self._device.gradient_norm(plan, parts, matrices, order).tensor)
+
+    def number(self, x: float | torch.Tensor) -> Number:
+        return x.detach().double().reshape(()) if isinstance(x, torch.Tensor) else float(x)
+
+    @staticmethod
+    def _convert(x: Any, copy: bool) -> Any:
         if isinstance(x, torch.Tensor):
-            return x.to(cast(Device, self.local._tables.backend).torch_device, copy=copy)
-        return x.copy() if copy and isinstance(x, np.ndarray | list) else x
+            return x.clone() if copy else x
+        return batches.as_array(x, copy)
 
-    def _prepare(self, batch: AnyBatch) -> Any:
-        return self.local._read(batch)
+    def _prepare(self, batch: AnyBatch) -> Inputs:
+        """Ids from the host are copied in once, and not at each use. So the activations stay on the device, too."""
+        inputs, place = self.local._read(batch), self._device.place
+        parts = [Bags(size, *(x if x is None else place(x) for x in arrays)) for size, *arrays in inputs.parts]
+        return inputs._replace(parts=parts)
 
-    def _gradient(self, tensor: torch.Tensor) -> Any:
-        return tensor
-
-    def _on_host(self, inputs: Inputs, gradients: Any) -> tuple[Inputs, Any]:
-        parts = [Bags(size, *(x if x is None else np.asarray(x) for x in arrays)) for size, *arrays in inputs.parts]
-        if isinstance(gradients, Mapping):
-            gradients = {name: tensor.numpy(force=True) for name, tensor in gradients.items()}
-        else:
-            gradients = gradients.numpy(force=True)
-        return inputs._replace(parts=parts, device=None), gradients
+    def _gradient(self, tensor: torch.Tensor, factor: Number) -> torch.Tensor:
+        return tensor * factor if isinstance(factor, torch.Tensor) or factor != 1 else tensor

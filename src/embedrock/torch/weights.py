@@ -1,13 +1,13 @@
 """Gradients of per-id weights. The rows are fetched one by one and combined again in torch, which differentiates it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.nn.functional import embedding_bag
 
 from embedrock.embedding.batch import AnyBatch, Batch, Ragged
-from embedrock.torch import batches
 from embedrock.torch.drivers import Driver
 
 
@@ -18,36 +18,47 @@ def learned(batch: AnyBatch) -> list[str]:
     return [name for name, x in batch.items() if isinstance(x, Ragged) and getattr(x.weights, "requires_grad", False)]
 
 
-def carriers(driver: Driver, batch: AnyBatch, names: list[str], device: torch.device) -> Mapping[str, torch.Tensor]:
-    """For each of these features, zeros that depend on its weights as its activations do."""
-    features, valid = batches.select(batch, names), {}
-    on_host: Any = batches.to_numpy({name: Ragged(x.values, x.offsets) for name, x in features.items()}, copy=False)
-    for name, bags in features.items():
-        ids, offsets = np.asarray(on_host[name].values), np.asarray(on_host[name].offsets)
-        table = driver.local.features[name].table
-        kept = (ids >= 0) & (ids < table.vocabulary_size) | (table.keys is not None)
-        valid[name] = ids[kept], np.append(0, np.cumsum(kept))[offsets], bags.weights[torch.from_numpy(kept)].float()
+def carriers(driver: Driver, features: Mapping[str, Ragged], device: torch.device) -> dict[str, torch.Tensor]:
+    """For each feature of a batch that has been checked, zeros that depend on its weights as its activations do.
+
+    No shape here depends on the ids' values, so nothing waits for a GPU.
+    """
+    ids, valid = {name: _integers(bags.values, device) for name, bags in features.items()}, {}
+    for name, own in ids.items():
+        feature = driver.local.features[name]
+        if feature.invalid_ids == "drop" and feature.table.keys is None:
+            valid[name] = (own >= 0) & (own < feature.table.vocabulary_size)
+            ids[name] = own.where(valid[name], 0)  # or they would be counted as dropped twice
 
     # One lookup for all features, with a bag for each id, and empty ones to make their numbers equal.
-    bounds = np.arange(max(len(ids) for ids, _, _ in valid.values()) + 1)
-    singles = {name: Ragged(ids, np.minimum(bounds, len(ids))) for name, (ids, _, _) in valid.items()}
-    rows, _, _ = driver.lookup(singles, keep=False)
+    bounds = torch.arange(max(map(len, ids.values())) + 1, device=device)
+    found = driver.lookup_checked({name: Ragged(own, bounds.clamp(max=len(own))) for name, own in ids.items()})
     zeros = {}
     with torch.autocast(device.type, enabled=False):
-        for name, (ids, offsets, weights) in valid.items():
-            combiner = driver.local.features[name].table.combiner
-            found, starts = (torch.as_tensor(x, device=device) for x in (rows[name][: len(ids)], offsets))
-            combined = _combine(found, starts, weights.to(device), combiner)
+        for name, bags in features.items():
+            rows = torch.as_tensor(found[name][: len(ids[name])], device=device)
+            weights = cast(torch.Tensor, bags.weights).to(device, torch.float32)
+            if name in valid:
+                rows, weights = rows.where(valid[name][:, None], 0), weights.where(valid[name], 0)
+            offsets = bounds[: len(rows) + 1] if bags.offsets is None else _integers(bags.offsets, device)
+            combined = _combine(rows, offsets, weights, driver.local.features[name].table.combiner)
             zeros[name] = combined - combined.detach()
     return zeros
 
 
+def _integers(x: Any, device: torch.device) -> torch.Tensor:
+    return (x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x, np.int64))).to(device, torch.int64)
+
+
 def _combine(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor, combiner: str) -> torch.Tensor:
-    bags = torch.repeat_interleave(offsets.diff())
-    options = {"mode": "sum", "per_sample_weights": weights, "include_last_offset": True}
-    sums = torch.nn.functional.embedding_bag(torch.arange(len(rows), device=rows.device), rows, offsets, **options)  # type: ignore[arg-type]
+    sums = _bag_sums(rows, offsets, weights)
     if combiner == "sum":
         return sums
-    totals = weights.new_zeros(len(sums)).index_add(0, bags, weights if combiner == "mean" else weights * weights)
-    divisors = torch.where(totals == 0, 1, totals)  # before the root, whose slope at 0 is infinite
-    return sums / (divisors if combiner == "mean" else divisors.sqrt())[:, None] * (totals != 0)[:, None]
+    totals = _bag_sums(rows.new_ones(len(rows), 1), offsets, weights if combiner == "mean" else weights * weights)
+    divisors = totals.where(totals != 0, 1)  # before the root, whose slope at 0 is infinite
+    return sums / (divisors if combiner == "mean" else divisors.sqrt()) * (totals != 0)
+
+
+def _bag_sums(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    numbers = torch.arange(len(rows), device=rows.device)
+    return embedding_bag(numbers, rows, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)
