@@ -2,11 +2,15 @@
 
 import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from embedrock import risc, runtime
+from embedrock.backends import get_backend
+from embedrock.backends.devices import DeviceArray, placed
+from embedrock.backends.protocol import Buffer
 from embedrock.data.labels import Task
 from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.layers import Activations, Network, Tensor
@@ -22,41 +26,51 @@ _OPTIMIZER = Adam(bias_correction=True)
 
 
 class Dense:
+    """The variables stay on the device. So do activations and their gradients, which are its arrays or tensors."""
+
     def __init__(self, settings: Settings, task: Task, features: int, device: str) -> None:
-        self._functions = functions = _Functions(settings, task, features)
-        self._device = device
-        self.variables = functions.initial_variables()
-        self._leaves = flatten(self.variables)[0]
-        self._keys: dict[int, tuple[str, str, str]] = {}  # of the training step, by batch size
+        self.functions = Functions(settings, task, features)
+        self._device, self._backend = device, get_backend(device)
+        arrays, tree = flatten(self.functions.initial_variables())
+        self.variables: Variables = tree.fill(placed(array, self._backend) for array in arrays)
+        self.arrays: dict[str, Buffer] = {
+            f"{group}/{name}": buffer for group, buffers in self.variables.items() for name, buffer in buffers.items()
+        }
+        """The variables themselves, under flat names."""
+        self.slots = {name for name in self.arrays if name.partition("/")[0] in _OPTIMIZER.slots()}
+        """The names of those that only training needs."""
+        self._train: dict[int, runtime.Program] = {}  # by batch size
         self._predict: runtime.Program | None = None
 
-    @property
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The variables themselves, under flat names."""
-        return {f"{group}/{name}": array for group, arrays in self.variables.items() for name, array in arrays.items()}
+    def load(self, name: str, values: np.ndarray) -> None:
+        self._backend.upload(values, self.arrays[name])
 
-    def logits(self, activations: np.ndarray) -> np.ndarray:
+    def logits(self, activations: Tensor) -> np.ndarray:
         arguments = (self.variables["parameters"], self.variables["statistics"], activations)
-        self._predict = self._predict or self._compile(self._functions.predict, arguments)
-        return np.asarray(self._predict(*arguments))
+        self._predict = self._predict or self.compile(self.functions.predict, *arguments)
+        logits = self._predict(*arguments)
+        return np.asarray(logits if self._backend.on_host else DeviceArray(logits))
 
-    def step(self, activations: np.ndarray, targets: np.ndarray, count: int, rate: float) -> tuple[float, np.ndarray]:
+    def step(self, activations: Tensor, targets: np.ndarray, count: int, rate: float) -> tuple[float, Tensor]:
         """Update the variables in place. Return the batch's summed loss, and its gradient for `activations`."""
         inputs = (activations, targets, np.int64(count), np.float32(rate))
-        if len(targets) not in self._keys:
-            self._keys[len(targets)] = self._compile(self._functions.train, (self.variables, *inputs)).key
-        updated = range(len(self._leaves))
-        key = self._keys[len(targets)]
-        loss, gradient = runtime.execute_and_update_variables(key, [*self._leaves, *inputs], updated, updated)
+        if len(targets) not in self._train:
+            self._train[len(targets)] = self.compile(self.functions.train, self.variables, *inputs)
+        loss, gradient = self.update(self._train[len(targets)], *inputs)
         return float(loss), gradient
 
-    def _compile(self, function: Tensor, arguments: tuple[Tensor, ...]) -> runtime.Program:
+    def compile(self, function: Callable[..., Any], *arguments: Any) -> runtime.Program:
         program = runtime.compile(function, *arguments, device=self._device)
         weakref.finalize(self, runtime.release, program.key)
         return program
 
+    def update(self, program: runtime.Program, *inputs: Tensor) -> list[Tensor]:
+        """Run a program whose first arguments and results are the variables. Return its other results."""
+        numbers = range(len(self.arrays))
+        return runtime.execute_and_update_variables(program.key, [*self.arrays.values(), *inputs], numbers, numbers)
 
-class _Functions:
+
+class Functions:
     """The model as pure functions, ready to trace."""
 
     def __init__(self, settings: Settings, task: Task, features: int) -> None:

@@ -123,7 +123,7 @@ class _Replica:
         if len(targets):
             key = np.int64(count * self._exchange.size + self._exchange.rank)  # each rank drops other units
             inputs = variables, activations, targets, key
-            self._differentiate = self._differentiate or dense._compile(dense._functions.differentiate, inputs)
+            self._differentiate = self._differentiate or dense.compile(dense.functions.differentiate, *inputs)
             loss, statistics, gradients, gradient = self._differentiate(*inputs)
         else:
             loss, gradients, gradient = 0, {name: np.zeros_like(x) for name, x in gradients.items()}, activations
@@ -144,6 +144,5 @@ class _Replica:
 
     def _apply(self, *inputs: Any) -> None:
         dense = self._dense
-        self._update = self._update or dense._compile(dense._functions.update, (dense.variables, *inputs))
-        updated = range(len(dense._leaves))
-        runtime.execute_and_update_variables(self._update.key, [*dense._leaves, *flatten(inputs)[0]], updated, updated)
+        self._update = self._update or dense.compile(dense.functions.update, dense.variables, *inputs)
+        dense.update(self._update, *flatten(inputs)[0])

@@ -29,7 +29,8 @@ class Tables:
     def __init__(self, encoder: Encoder, settings: Settings) -> None:
         self._encoder, self._settings = encoder, settings
         architecture = ARCHITECTURES[settings.model]
-        self._groups = ["vectors"] * architecture.vectors + ["weights"] * architecture.weights
+        used = {"vectors": architecture.vectors, "weights": architecture.weights}
+        self._groups = [group for group, is_used in used.items() if is_used]
         self._keys = tuple(f"{group}/{column.name}" for group in self._groups for column in encoder.features)
 
     @property
