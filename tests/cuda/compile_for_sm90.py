@@ -10,8 +10,10 @@ import sys
 import numpy as np
 import torch
 import triton
+from device_tensors import move
 from engines import BUILT_IN, dim_for, ragged
 from row_functions import FUNCTIONS, Applying
+from torch_modules import ids, tables_of
 from triton.backends.compiler import GPUTarget
 
 import embedrock as er
@@ -78,6 +80,16 @@ def formats():
     train(er.optimizers.RowWiseAdagrad(), 2048)
     for dtype in ("bfloat16", "float16"):
         train(sgd, dtype=dtype)
+
+
+def guards():
+    """The scan for NaN, and the norm of the gradient."""
+    train(er.optimizers.SGD()).apply_gradients({"x": [1]}, np.ones((1, 64), np.float32), skip_nonfinite=True)
+    tables = move(tables_of(), "cuda")
+    tables.optimizer()
+    tables(ids(1)).array.sum().backward()
+    for order in (2, 1.5, torch.inf):
+        tables.handle.grad.norm(order)
 
 
 def segments():

@@ -28,6 +28,6 @@ def test_rows_move_in_vectors_and_without_atomics():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("use", ["optimizers", "functions", "formats", "segments"])
+@pytest.mark.parametrize("use", ["optimizers", "functions", "formats", "guards", "segments"])
 def test_every_variant_compiles(use):
     assert {launch["kernel"] for launch in launches_of(use)} >= {"check_bags", "combine", "list_terms", "step_rows"}

@@ -7,21 +7,13 @@ import sys
 import numpy as np
 import pytest
 import torch
-from device_tensors import to_device, to_host
+from device_tensors import on_device, to_device, to_host
 from engines import counting_rows, engine_of, ones, ragged, state_of
 
 import embedrock as er
 from embedrock.backends import get_backend
 
 ADAGRAD = er.optimizers.Adagrad(learning_rate=0.5)
-
-
-def moved(batch):
-    if isinstance(batch, dict):
-        return {name: moved(x) for name, x in batch.items()}
-    if isinstance(batch, np.ndarray):
-        return to_device(batch)
-    return type(batch)(**{name: moved(x) if isinstance(x, np.ndarray) else x for name, x in vars(batch).items()})
 
 
 def test_tensors_give_tensors_and_arrays_give_arrays():
@@ -31,11 +23,14 @@ def test_tensors_give_tensors_and_arrays_give_arrays():
     expected = cpu.lookup(batch)
 
     np.testing.assert_array_equal(gpu.lookup(batch).array, expected.array, strict=True)
-    np.testing.assert_array_equal(to_host(gpu.lookup(moved(batch))["y"]), expected["y"])
+    np.testing.assert_array_equal(to_host(gpu.lookup(on_device(batch))["y"]), expected["y"])
     for view in (np.s_[:, 1:9], np.s_[:, ::2]):
-        assert gpu.apply_gradients(moved(batch), to_device(gradient)[view], skip_nonfinite=True)
+        assert gpu.apply_gradients(on_device(batch), to_device(gradient)[view], skip_nonfinite=True)
         cpu.apply_gradients(batch, gradient[view])
-    assert not gpu.apply_gradients(moved(batch), to_device(ones(3, 8) * np.inf), skip_nonfinite=True)
+    gradient[2, 9] = np.inf
+    assert not gpu.apply_gradients(on_device(batch), to_device(gradient)[:, 2:10], skip_nonfinite=True)
+    assert gpu.apply_gradients(on_device(batch), to_device(gradient)[:, 1:9], skip_nonfinite=True)
+    cpu.apply_gradients(batch, gradient[:, 1:9])
     np.testing.assert_allclose(gpu.retrieve("t")["parameters"], cpu.retrieve("t")["parameters"], rtol=1e-6)
 
 
@@ -105,9 +100,9 @@ def test_a_bad_batch_gets_the_error_that_it_gets_on_the_cpu(batch):
     gradients = {name: ones(2, 4) for name in (batch if isinstance(batch, dict) else batch.keys)}
     with pytest.raises(er.InvalidArgumentError) as expected:
         cpu.lookup(batch)
-    for call in (gpu.lookup, lambda tensors: gpu.apply_gradients(tensors, moved(gradients))):
+    for call in (gpu.lookup, lambda tensors: gpu.apply_gradients(tensors, on_device(gradients))):
         with pytest.raises(er.InvalidArgumentError) as caught:
-            call(moved(batch))
+            call(on_device(batch))
         assert str(caught.value) == str(expected.value)
     np.testing.assert_array_equal(gpu.retrieve("t")["parameters"], counting_rows())
 
@@ -170,6 +165,33 @@ def test_a_program_updates_tensors_in_place_unless_an_index_is_bad():
     er.release(program.key)
 
 
+def test_a_constant_that_a_branch_returns_is_the_callers():
+    pred = to_device(True)
+    program = er.compile(lambda pred: er.risc.cond(pred, lambda: ones(2), lambda: -ones(2)), pred, device="cuda")
+    program(pred).zero_()
+    assert to_host(program(pred)).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("limit", [0, 2**20], ids=["large", "staged"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "bool", "uint16", "complex64"])
+def test_any_array_is_copied_in(limit, dtype, monkeypatch):
+    monkeypatch.setattr("embedrock.backends.cuda.gpu.MAX_STAGED_BYTES", limit)
+    whole = (np.arange(12).reshape(3, 4) % 5).astype(dtype)
+    for array in (whole[::-1, ::2], whole.T, whole[1, 1, ...], whole[:0], whole[0, 1:0:-1], whole):
+        tensor, expected = to_device(array), array.copy()
+        array[...] = 1 - (array != 0)
+        np.testing.assert_array_equal(to_host(tensor), expected, strict=True)
+
+
+@pytest.mark.parametrize("limit", ["MAX_RECORDS", "MAX_GRID"])
+def test_a_launch_that_cuda_cannot_make_is_refused(limit, monkeypatch):
+    engine = engine_of(features="xy", device="cuda")
+    monkeypatch.setattr(f"embedrock.backends.cuda.gpu.{limit}", 1)
+    with pytest.raises(er.InvalidArgumentError, match="too large for a GPU"):
+        engine.apply_gradients({"x": [1], "y": [2]}, ones(1, 8))
+    np.testing.assert_array_equal(engine.retrieve("t")["parameters"], counting_rows())
+
+
 def test_a_segment_op_refuses_a_tensor_whose_gradient_it_would_lose():
     with pytest.raises(er.InvalidArgumentError, match="data requires a gradient"):
         er.sparse_segment_sum(to_device(ones(2, 2)).requires_grad_(), [0], [0])
@@ -177,7 +199,7 @@ def test_a_segment_op_refuses_a_tensor_whose_gradient_it_would_lose():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only a real GPU can be waited for")
 def test_a_step_waits_for_its_check_alone():
-    engine, batch = engine_of(combiner="mean", device="cuda"), moved({"x": ragged([1] * 300, [2])})
+    engine, batch = engine_of(combiner="mean", device="cuda"), on_device({"x": ragged([1] * 300, [2])})
     torch.cuda.set_sync_debug_mode("error")  # it catches waits for a whole stream, and lets those for an event pass
     try:
         assert engine.apply_gradients(batch, engine.lookup(batch).array)

@@ -1,19 +1,14 @@
 """The torch module on the device trains as it does on the CPU."""
 
+import numpy as np
 import pytest
 import torch
-from torch_modules import Model, bags, batch_of, ids, tables_of
+from device_tensors import move, on_device, to_device
+from engines import ragged
+from torch_modules import Model, batch_of, ids, jagged, tables_of
 
 import embedrock as er
-from embedrock.backends import get_backend
-
-
-def moved(module, tables, target):
-    """The interpreter has no CUDA tensors for `.to` to make, so there only the engine moves."""
-    if torch.cuda.is_available():
-        return module.to(target)
-    tables._move(target)
-    return module
+import embedrock.torch
 
 
 def test_a_model_trains_there_and_comes_back():
@@ -22,7 +17,7 @@ def test_a_model_trains_there_and_comes_back():
         sparse = model.tables.optimizer()
         for seed, target in enumerate(targets or [None, None]):
             if target:
-                moved(model, model.tables, target)
+                move(model, target)
                 assert model.tables._driver.local.device == target
             batch = {name: x.to(model.top.weight.device) for name, x in batch_of(seed).items()}
             loss = model(batch) + model.tables(batch)["u"].sum()
@@ -34,12 +29,48 @@ def test_a_model_trains_there_and_comes_back():
     torch.testing.assert_close(travelled.state_dict(), stayed.state_dict())
 
 
-def test_weights_get_their_gradients():
-    tables = tables_of()
-    moved(tables, tables, "cuda").optimizer()
-    weights = torch.ones(2, requires_grad=True, device=get_backend("cuda").torch_device)
-    tables({"t": bags([1, 2], weights=weights)})["t"].sum().backward()
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_tiles")
+def test_the_gradients_norms_are_those_on_the_cpu():
+    """With a hot id, a row of two tiles, a rule that visits every row, and a frozen table."""
+    kinds = {"wide": (130, er.optimizers.SGD()), "all": (3, er.optimizers.Adam(lazy_adam=False)), "frozen": (2, None)}
+    configs = [er.TableConfig(name, vocabulary_size=9, dim=dim, optimizer=rule) for name, (dim, rule) in kinds.items()]
+    batch = {"wide": ragged([1] * 300 + [2], [2, 8]), "all": ragged([0, 4], [4], weights=[1, 2, 3]), "frozen": [0, 1]}
+    norms = []
+    for target in ("cpu", "cuda"):
+        tables = move(embedrock.torch.Embedding({config.name: er.FeatureConfig(config) for config in configs}), target)
+        tables.optimizer()
+        tables(batch).array.add(1).square().sum().backward()
+        tables.handle.grad /= 4
+        norms.append([tables.handle.grad.norm(order).item() for order in (2, 1.5, torch.inf)])
+    np.testing.assert_allclose(*norms, rtol=1e-5)  # float32 sums in another order
+
+
+def test_loss_scaling_is_undone_and_an_overflow_skips_the_step():
+    tables = move(tables_of(), "cuda")
+    sparse, scaler = tables.optimizer(), torch.amp.GradScaler(tables.handle.device.type, 8.0)
+    for factor in (torch.inf, 1):
+        scaler.scale(tables(ids(1)).array.sum() * factor).backward()
+        scaler.step(sparse)
+        scaler.update()
+        sparse.zero_grad()
+    assert tables.retrieve("t")["parameters"][:3, 0].tolist() == [1, 1, 3]
+
+
+@pytest.mark.parametrize("offsets", [[0, 2], None])
+def test_weights_get_their_gradients(offsets):
+    tables = move(tables_of(), "cuda")
+    tables.optimizer()
+    weights = to_device(np.float32([1, 1])).requires_grad_()
+    tables(er.Batch(["t"], to_device([1, 2]), offsets, weights))["t"].sum().backward()
     assert weights.grad.tolist() == [8, 12]
+
+
+@pytest.mark.parametrize("offsets", [[0, 1, 2, 2], [1, 1, 2, 3], [0, -2, -1, 3]])
+def test_bad_offsets_are_found_before_another_modules_keys_are_cut_out(offsets):
+    batch = jagged(on_device(er.Ragged(np.array([1, 2, 3]), np.array(offsets))), keys=["a", "t", "b"])
+    with pytest.raises(er.InvalidArgumentError, match="The Batch: offsets must"):
+        move(tables_of(), "cuda")(batch)
 
 
 def test_tables_do_not_move_away_from_a_recorded_gradient():
@@ -47,4 +78,4 @@ def test_tables_do_not_move_away_from_a_recorded_gradient():
     tables.optimizer()
     tables(ids(1)).array.sum().backward()
     with pytest.raises(er.InvalidArgumentError, match="between backward"):
-        moved(tables, tables, "cuda")
+        move(tables, "cuda")

@@ -10,10 +10,12 @@ from device_tensors import to_device, to_host
 from raw_ops.test_risc_vectors import DECIDE_SHAPES, INVALID, VALID
 from runtime.test_random_graphs import SIZES, random_function
 from segment.test_segment_vectors import shape_deciders
+from waits import waiting
 
 import embedrock as er
 from embedrock import risc
 from embedrock.risc.arithmetic import right_shift
+from embedrock.risc.trees import flatten
 
 SEGMENT_VALID, SEGMENT_INVALID = op_cases("segment.jsonl")
 
@@ -22,16 +24,34 @@ def mostly_slow(cases, every):
     return [pytest.param(*c.values, id=c.id, marks=[pytest.mark.slow] * bool(i % every)) for i, c in enumerate(cases)]
 
 
+def run_on_tensors(program, *arguments):
+    """It may wait once, and once more for each branch."""
+    leaves, tree = flatten(arguments)
+    if not leaves:
+        return program(*arguments)
+    moved = tree.fill(map(to_device, leaves))
+    with waiting(range(2 + str(program).count("= condition("))):
+        results, tree = flatten(program(*moved))
+    return tree.fill(map(to_host, results))
+
+
 @pytest.fixture
 def _programs_on_the_device(monkeypatch):
-    monkeypatch.setattr(er, "compile", functools.partial(er.compile, device="cuda"))
+    def compile_there(*arguments, real=er.compile):
+        program = real(*arguments, device="cuda")
+        run = functools.partial(run_on_tensors, program)
+        run.key = program.key
+        return run
+
+    monkeypatch.setattr(er, "compile", compile_there)
 
 
 def on_tensors(case):
     inputs = tensors(case["inputs"])
     inputs |= {name: to_device(inputs[name]) for name in inputs.keys() & {"data", "grad", "indices", "segment_ids"}}
-    results = getattr(er.raw_ops, case["op"])(**inputs, **case["attrs"])
-    return tuple(map(to_host, results if isinstance(results, tuple) else [results]))
+    with waiting(range(2)):
+        results = getattr(er.raw_ops, case["op"])(**inputs, **case["attrs"])
+    return to_host(results if isinstance(results, tuple) else (results,))
 
 
 @pytest.mark.usefixtures("_programs_on_the_device")
@@ -65,11 +85,11 @@ def test_bad_segment_ids_get_the_error_that_they_get_on_the_cpu(case):
 
 def assert_program_agrees(function, *arguments, **tolerance):
     gpu, reference = (er.compile(function, *arguments, device=name) for name in ("cuda", "reference"))
-    for actual, expected in zip(gpu(*map(to_device, arguments)), reference(*arguments), strict=True):
+    for actual, expected in zip(run_on_tensors(gpu, *arguments), reference(*arguments), strict=True):
         if tolerance:
-            np.testing.assert_allclose(to_host(actual), expected, **tolerance, strict=True)
+            np.testing.assert_allclose(actual, expected, **tolerance, strict=True)
         else:
-            np.testing.assert_array_equal(to_host(actual), expected, strict=True)
+            np.testing.assert_array_equal(actual, expected, strict=True)
     er.release(gpu.key)
     er.release(reference.key)
 
