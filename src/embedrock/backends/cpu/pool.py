@@ -27,6 +27,7 @@ class _Shared(Record):
     stopping = Field()
     function = Field()
     context = Field()
+    step = Field()  # from one task of a lane to the next: 1 or -1
     float_mode = Field()  # the caller's, so that results do not depend on which thread ran a task
     team_parallel = Field()  # 0, unless the threads are a lent team's
     team_thread_number = Field()
@@ -42,27 +43,31 @@ class _Lane(Record):
     shared = Field()
     number = Field()
     end = Field()
-    unclaimed = Field(16)  # the next task is `end - unclaimed`
+    unclaimed = Field(16)  # the next task is `end - unclaimed * step`
 
 
-def parallel_for(k: Kernel, pool: Expr, function: Operand, context: Operand, count: Operand) -> None:
+def parallel_for(
+    k: Kernel, pool: Expr, function: Operand, context: Operand, count: Operand, *, backwards: bool = False
+) -> None:
     """Emit calls of `function(context, task, thread)` for each task below `count`. A `pool` of 0 runs them inline.
 
     No two tasks of one job run at once under the same `thread`, which is below the pool's number of threads.
+    With `backwards` each thread starts at the end of its lane, where an earlier job has left the cache warm.
     """
-    k.call(_run(), pool, function, context, count)
+    k.call(_run(), pool, function, context, count, -1 if backwards else 1)
 
 
 @kernel
-def _run(k: Kernel, pool: Expr, function: Expr, context: Expr, count: Expr) -> None:
+def _run(k: Kernel, pool: Expr, function: Expr, context: Expr, count: Expr, step: Expr) -> None:
     shared = _Shared(k, pool)
     with k.when((pool != 0) & (count > 1)), k.when(shared.threads > 1), k.when(shared.atomic("busy").replace(0, 1)):
-        shared.set(function=function, context=context, float_mode=float_mode(k), unfinished=count)
+        shared.set(function=function, context=context, step=step, float_mode=float_mode(k), unfinished=count)
         threads = shared.threads
         with k.loop(0, threads) as number:
             lane = _Lane.at(k, shared.lanes, number)
-            lane.end = count * (number + 1) // threads
-            lane.atomic("unclaimed").store(lane.end - count * number // threads)
+            low, high = count * number // threads, count * (number + 1) // threads
+            lane.end = (step > 0).where(high, low - 1)
+            lane.atomic("unclaimed").store(high - low)
         with k.when(shared.team_parallel != 0):
             k.dependencies.append(member := _work_in_team())
             k.call(shared.team_parallel, member.address, pool, threads, 0)
@@ -78,7 +83,7 @@ def _run(k: Kernel, pool: Expr, function: Expr, context: Expr, count: Expr) -> N
         k.return_()
     # There is nothing to share, or the workers are taken by another caller's job.
     with k.loop(0, count) as task:
-        k.call(function, context, task, 0)
+        k.call(function, context, (step > 0).where(task, count - 1 - task), 0)
 
 
 def _announce(k: Kernel, shared: _Shared) -> None:
@@ -98,7 +103,7 @@ def _drain(k: Kernel, shared: _Shared, thread: Expr) -> None:
         with k.while_(lambda: left.value > 0):
             with k.when(lane.atomic("unclaimed").replace(left.value, left.value - 1)):
                 with in_float_mode(k, shared.float_mode):
-                    k.call(shared.function, shared.context, lane.end - left.value, thread)
+                    k.call(shared.function, shared.context, lane.end - left.value * shared.step, thread)
                 done.value += 1
             left.value = lane.atomic("unclaimed").load()
     with k.when(done.value > 0):
@@ -163,7 +168,7 @@ class Pool:
 
     def run(self, function: Function, context: int, count: int) -> None:
         """`parallel_for`, from Python."""
-        self._run.call(self.address, function.address, context, count)
+        self._run.call(self.address, function.address, context, count, 1)
 
     def _start(self, lanes: range) -> None:
         control, work = _start_or_stop(), _work()

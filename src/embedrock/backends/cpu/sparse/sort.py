@@ -1,6 +1,6 @@
 """A stable radix sort of int64 keys by a range of their bits."""
 
-from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, kernel
 from embedrock.dtypes import int32
 
 MAX_DIGIT_BITS = 11  # 8 KB of counters, which leaves most of the first-level cache to the keys
@@ -23,6 +23,7 @@ def distribute(k: Kernel, source: Expr, target: Expr, count: Expr, shift: Expr, 
         digit = key >> shift & digits - 1
         place = places[digit]
         ordered[place], places[digit] = key, place + 1
+        ordered.prefetch(Columns(k.word(place) + 1, 1), write=True)  # stores would wait for their lines one by one
 
 
 def sort(k: Kernel, keys: Expr, spare: Expr, count: Expr, shift: Expr, bits: Expr) -> tuple[Expr, Expr]:

@@ -111,7 +111,7 @@ def drive(k: Kernel, address: Expr, prepare: Expr, job: Expr) -> Expr:
 
     parallel_for(k, call.pool, prepare, call.address, call.chunk_count)
     status = verdict(k, call)
-    parallel_for(k, call.pool, job, call.address, job_count.value)
+    parallel_for(k, call.pool, job, call.address, job_count.value, backwards=True)  # the lookup's last rows first
     return status
 
 
