@@ -61,7 +61,8 @@ class Activations(Mapping[str, Buffer]):
 
     def __getitem__(self, feature: str) -> Buffer:
         span = self._spans[feature]
-        return self._array[:, span.columns].reshape(len(self._array), *span.shape)
+        columns = self._array[:, span.columns]
+        return columns if len(span.shape) == 1 else columns.reshape(len(columns), *span.shape)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._spans)

@@ -1,7 +1,7 @@
 """Checks a caller's arrays at the door, and brings them to the forms that back ends take.
 
 Everything here takes constant time per array. The ids and offsets themselves are checked by the kernels.
-A device's tensors are not read at all, since that would wait for the device.
+A usual array passes in one test, since a batch may hold hundreds. A device's tensors are not read at all, since that would wait for the device.
 """
 
 import dataclasses
@@ -91,7 +91,8 @@ def _bags(feature: str | None, features: int, values: Any, offsets: Any, weights
             raise InvalidArgumentError(f"there are {count} ids but {len(weights)} weights.")
         if offsets is not None:
             offsets = _vector("offsets", offsets, dtypes.INDICES)
-            if len(offsets) == 0 or (type(offsets) is not DeviceArray and (offsets[0] != 0 or offsets[-1] != count)):
+            on_host = type(offsets) is not DeviceArray
+            if len(offsets) == 0 or (on_host and (offsets.item(0) != 0 or offsets.item(-1) != count)):
                 raise InvalidArgumentError(wrong_ends(offsets, count))
             count = len(offsets) - 1
         if count % features:
@@ -110,6 +111,8 @@ def wrong_ends(offsets: np.ndarray, count: int) -> str:
 
 
 def _vector(what: str, x: Any, allowed: frozenset[DType]) -> Buffer:
+    if type(x) is np.ndarray and x.dtype in allowed and x.strides == (x.itemsize,):
+        return x
     array = as_array(what, x, allowed)
     if array.ndim != 1:
         advice = " Bags of several ids go in an er.Ragged." if what == "ids" and array.ndim > 1 else ""
@@ -142,9 +145,11 @@ def read_floats(what: str, x: Any, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-def read_gradient(what: str, x: Any, shape: tuple[int, ...]) -> Buffer:
+def read_gradient(feature: str | None, x: Any, shape: tuple[int, ...]) -> Buffer:
     """A matrix with a contiguous row for each example. A slice of a wider matrix is not copied."""
-    array = read_floats(what, x, shape)
+    if type(x) is np.ndarray and x.dtype is float32 and x.shape == shape and x.strides[1:] == (4,):
+        return x
+    array = read_floats("The gradient" if feature is None else f"The gradient of {feature!r}", x, shape)
     if array.ndim > 2:
         array = array.reshape(shape[0], shape[1] * shape[2])
     return array if array.strides[1] == float32.itemsize else contiguous(array)

@@ -62,12 +62,12 @@ class Router:
 
 def read_gradients(gradients: Any, arrangement: Arrangement, size: int) -> Gradients:
     if not isinstance(gradients, Mapping):
-        return Gradients([read_gradient("The gradient", gradients, (size, arrangement.width))], None)
+        return Gradients([read_gradient(None, gradients, (size, arrangement.width))], None)
     matrices = []
     for name, gradient in gradients.items():
-        if name not in arrangement.spans:
+        if (span := arrangement.spans.get(name)) is None:
             raise InvalidArgumentError(f"There is a gradient for {name!r}, but the batch has no such feature.")
-        matrices.append(read_gradient(f"The gradient of {name!r}", gradient, (size, *arrangement.spans[name].shape)))
+        matrices.append(read_gradient(name, gradient, (size, *span.shape)))
     return Gradients(matrices, tuple(gradients))
 
 

@@ -16,13 +16,14 @@ from embedrock.errors import InvalidArgumentError
 HUGE_PAGE = 2 << 20
 SMALLEST_MAPPED = 1 << 20  # malloc recycles smaller blocks well enough
 LARGEST_RECYCLED = 128 << 20
+DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's address right after the object's header
 _released: collections.deque[mmap.mmap] = collections.deque(maxlen=4)
 _read_word = ctypes.c_int64.from_address
 
 
 def address_of(array: np.ndarray) -> int:
-    """`array.ctypes.data` in a tenth of the time: NumPy's C interface puts it right after the object's header."""
-    return _read_word(id(array) + object.__basicsize__).value
+    """`array.ctypes.data` in a tenth of the time."""
+    return _read_word(id(array) + DATA_OFFSET).value
 
 
 def zeros(shape: tuple[int, ...], dtype: DType) -> np.ndarray:

@@ -47,14 +47,14 @@ class _Lane(Record):
 
 
 def parallel_for(
-    k: Kernel, pool: Expr, function: Operand, context: Operand, count: Operand, *, backwards: bool = False
+    k: Kernel, pool: Expr, function: Function | Expr, context: Operand, count: Operand, *, backwards: bool = False
 ) -> None:
     """Emit calls of `function(context, task, thread)` for each task below `count`. A `pool` of 0 runs them inline.
 
     No two tasks of one job run at once under the same `thread`, which is below the pool's number of threads.
     With `backwards` each thread starts at the end of its lane, where an earlier job has left the cache warm.
     """
-    k.call(_run(), pool, function, context, count, -1 if backwards else 1)
+    k.call(_run(), pool, k.address_of(function), context, count, -1 if backwards else 1)
 
 
 @kernel
@@ -69,8 +69,7 @@ def _run(k: Kernel, pool: Expr, function: Expr, context: Expr, count: Expr, step
             lane.end = (step > 0).where(high, low - 1)
             lane.atomic("unclaimed").store(high - low)
         with k.when(shared.team_parallel != 0):
-            k.dependencies.append(member := _work_in_team())
-            k.call(shared.team_parallel, member.address, pool, threads, 0)
+            k.call(shared.team_parallel, k.address_of(_work_in_team()), pool, threads, 0)
         _announce(k, shared)
         _drain(k, shared, k.word(0))
         spins = k.variable(0)

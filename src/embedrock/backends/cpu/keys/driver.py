@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from embedrock.backends.cpu.drivers import DONE, FULL, REJECTED, data_of
 from embedrock.backends.cpu.keys import admission
 from embedrock.backends.cpu.keys.finding import find
-from embedrock.backends.cpu.keys.records import DONE, FULL, REJECTED, Call, Group, MapRecord, Part, Span
-from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Function, Kernel, Record, kernel
+from embedrock.backends.cpu.keys.records import Call, Group, MapRecord, Part, Span
+from embedrock.backends.cpu.llvm import Array, Expr, Field, Kernel, Record, kernel
 from embedrock.backends.cpu.llvm.lanes import bit_mask
 from embedrock.backends.cpu.pool import parallel_for
 from embedrock.dtypes import int32, int64
 
 TASK_KEYS = 4096
+INLINE_KEYS = 2048  # fewer take less time than handing them to another core
 
 
 class Task(Record):
@@ -27,27 +29,22 @@ class Task(Record):
 @kernel
 def translate(k: Kernel, address: Expr) -> Expr:
     call = Call(k, address)
-    used, missed = k.variable(0), k.variable(0)
-
-    def allocate(size: Expr) -> Expr:
-        start = call.scratch + used.value
-        used.value += (size + CACHE_LINE - 1) & -CACHE_LINE
-        with k.when(used.value > call.capacity):
-            k.return_(used.value)
-        return start
-
+    total, missed = k.variable(0), k.variable(0)
     with _groups(k, call) as group:
         group.set(ids=0, misses=0, newcomers=0, new=0, staying=0)
         with k.loop(0, group.span_count) as number:
             span = Span.at(k, group.spans, number)
-            _locate(k, span, Part.at(k, call.parts, span.part))
+            _locate(k, span, Part.at(k, call.end, span.part))
             group.ids += span.count
+            total.value += span.count
             pieces = k.max((span.count + TASK_KEYS - 1) // TASK_KEYS, 1)
-            tasks = allocate(pieces * Task.size())
+            tasks = call.allocate(pieces * Task.size())
             with k.loop(0, pieces) as piece:
                 Task.at(k, tasks, piece).set(span=span.address, piece=piece, pieces=pieces, checks=call.surveys)
-    task_count = used.value // Task.size()
-    parallel_for(k, call.pool, _address(k, _find()), call.scratch, task_count)
+    task_count = call.used // Task.size()
+    with k.when(total.value < INLINE_KEYS):
+        call.pool = 0
+    parallel_for(k, call.pool, _find(), call.scratch, task_count)
     with k.when(call.surveys == 0):
         k.return_(DONE)
 
@@ -59,8 +56,8 @@ def translate(k: Kernel, address: Expr) -> Expr:
         missed.value += task.misses
     with k.when(missed.value > 0):
         with _groups(k, call) as group:
-            group.scratch = allocate(admission.scratch_bytes(k, group))
-        parallel_for(k, call.pool, _address(k, admission.survey()), call.groups, call.group_count)
+            group.scratch = call.allocate(admission.scratch_bytes(k, group))
+        parallel_for(k, call.pool, admission.survey(), call.groups, call.group_count)
         with _groups(k, call) as group, k.when(group.staying + group.new > MapRecord(k, group.map).capacity):
             k.return_(FULL)
     return k.word(DONE)
@@ -72,21 +69,16 @@ def _groups(k: Kernel, call: Call) -> Iterator[Group]:
         yield Group.at(k, call.groups, number)
 
 
-def _address(k: Kernel, function: Function) -> int:
-    k.dependencies.append(function)
-    return function.address
-
-
 def _locate(k: Kernel, span: Span, part: Part) -> None:
     first_bag = span.position * part.bags
     begin, end = k.variable(first_bag), k.variable(first_bag + part.bags)
-    span.set(offsets=part.offsets + first_bag * span.offset_bytes, bags=part.bags)
+    span.set(offsets=data_of(k, part.offsets) + first_bag * span.offset_bytes, bags=part.bags)
     for offsets in _offsets(k, span):
         begin.value, end.value = k.word(offsets[0]), k.word(offsets[part.bags])
     with k.when((begin.value < 0) | (begin.value > end.value) | (end.value > part.id_count)):
         k.return_(REJECTED)
-    span.set(keys=part.keys + 8 * begin.value, rows=part.rows + 4 * begin.value, count=end.value - begin.value)
-    span.witnesses = part.witnesses + 8 * begin.value
+    span.set(keys=data_of(k, part.keys) + 8 * begin.value, count=end.value - begin.value)
+    span.set(rows=part.rows + 4 * begin.value, witnesses=part.witnesses + 8 * begin.value)
 
 
 def _offsets(k: Kernel, span: Span) -> Iterator[Array]:

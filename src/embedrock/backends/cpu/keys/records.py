@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from embedrock.backends.cpu.drivers import DriverCall
 from embedrock.backends.cpu.llvm import Array, Expr, Field, Record
 from embedrock.dtypes import int32
-
-# A driver returns one of these, or else the bytes of scratch memory that it lacks.
-DONE, FULL, REJECTED = 0, -1, -2
 
 
 class Counters(Record):
@@ -95,17 +93,15 @@ class Newcomer(Record):
 class Part(Record):
     bags = Field()  # of each feature
     id_count = Field()
-    keys = Field()
+    keys = Field()  # this and the next are an array's `id`: see `data_of`
     offsets = Field()
     rows = Field()
     witnesses = Field()
 
 
-class Call(Record):
+class Call(DriverCall):
+    """A `Part` for each part follows it."""
+
     groups = Field()
     group_count = Field()
-    pool = Field()
-    scratch = Field()
-    capacity = Field()
     surveys = Field()
-    parts = Field()

@@ -1,6 +1,5 @@
 """Owns the native map's memory, lays out a plan's records once, and calls the driver."""
 
-import array
 import secrets
 import threading
 from collections.abc import Mapping, Sequence
@@ -9,16 +8,15 @@ import numpy as np
 
 from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.drivers import FULL, drive
 from embedrock.backends.cpu.keys import admission, driver, index, victims
-from embedrock.backends.cpu.keys.records import DONE, FULL, REJECTED, Group, MapRecord, Span
+from embedrock.backends.cpu.keys.records import Group, MapRecord, Span
 from embedrock.backends.cpu.llvm import CACHE_LINE
 from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.cpu.sparse.records import Layout, addresses_of
 from embedrock.backends.keys import MAX_USES, Keyed, KeyMap, KeyPolicy
-from embedrock.backends.protocol import Bags, RejectedBags, Route, Table
+from embedrock.backends.protocol import Bags, Route, Table
 from embedrock.dtypes import int32, int64, uint8
-
-INLINE_KEYS = 2048  # fewer take less time than handing them to another core
 
 
 class NativeMap(KeyMap):
@@ -70,14 +68,14 @@ def _level_sizes(policy: KeyPolicy) -> list[int]:
     return victims.level_sizes(policy.capacity) if policy.evict and policy.capacity else []
 
 
-class _Scratch(threading.local):
-    """A calling thread's working memory, which grows with its largest batch and is shared by all plans."""
+class _Found(threading.local):
+    """The rows that a thread found last, and their witnesses. They grow with its largest batch."""
 
     def __init__(self) -> None:
-        self.rows, self.witnesses, self.work = np.empty(0, int32), np.empty(0, int64), np.empty(0, int64)
+        self.rows, self.witnesses = np.empty(0, int32), np.empty(0, int64)
 
 
-_scratch = _Scratch()
+_found = _Found()
 
 
 class NativeTranslator:
@@ -102,27 +100,16 @@ class NativeTranslator:
         current_pool().run(admission.admit(), address_of(self._groups), len(self._groups))
 
     def _drive(self, parts: Sequence[Bags], surveys: bool) -> list[np.ndarray]:
-        if (total := sum([len(bags.ids) for bags in parts])) > len(_scratch.rows):
-            _scratch.rows, _scratch.witnesses = buffers.zeros((2 * total,), int32), buffers.zeros((2 * total,), int64)
-        rows, words, start = [], list[int](), 0
-        all_rows, first_row, first_witness = _scratch.rows, address_of(_scratch.rows), address_of(_scratch.witnesses)
-        for size, keys, offsets, _ in parts:  # records are filled in the order of their fields, which is quicker
-            words += size, len(keys), address_of(keys), 0 if offsets is None else address_of(offsets)
-            words += first_row + 4 * start, first_witness + 8 * start
+        if (total := sum([len(bags.ids) for bags in parts])) > len(_found.rows):
+            _found.rows, _found.witnesses = buffers.zeros((2 * total,), int32), buffers.zeros((2 * total,), int64)
+        rows, words, start = [], [address_of(self._groups), len(self._groups), surveys], 0
+        all_rows, first_row, first_witness = _found.rows, address_of(_found.rows), address_of(_found.witnesses)
+        for size, keys, offsets, _ in parts:
+            words += size, len(keys), id(keys), id(offsets), first_row + 4 * start, first_witness + 8 * start
             rows.append(all_rows[start : (start := start + len(keys))])
-        records, pool = array.array("q", words), current_pool()
-        given = address_of(self._groups), len(self._groups), pool.address if total >= INLINE_KEYS else 0
-        while True:
-            work = _scratch.work
-            call = array.array("q", (*given, address_of(work), work.nbytes, surveys, records.buffer_info()[0]))
-            status = self._translate.call(call.buffer_info()[0])
-            if status == DONE:
-                return rows
-            if status == REJECTED:
-                raise RejectedBags
-            if status == FULL:
-                raise self._overflow()
-            _scratch.work = buffers.zeros((status // 4,), int64)
+        if drive(self._translate, words) == FULL:
+            raise self._overflow()
+        return rows
 
     def _overflow(self) -> Exception:
         counts = self._groups[:, [Group._field("staying").index, Group._field("new").index]].tolist()

@@ -137,13 +137,17 @@ class Kernel:
     def return_(self, result: Operand = 0) -> None:
         self.builder.ret(self.word(result).ir)
 
+    def address_of(self, function: Any) -> Expr:
+        """Of a compiled `Function`, which then stays loaded as long as this one. An address is returned as it is."""
+        if isinstance(function, Expr | int):
+            return self.word(function)
+        self.dependencies.append(function)
+        return self.word(function.address)
+
     def call(self, function: Any, *arguments: Operand) -> Expr:
         """Call a compiled `Function`, or the function at an address. It takes and returns words."""
-        if not isinstance(function, Expr | int):
-            self.dependencies.append(function)
-            function = function.address
         signature = ir.FunctionType(WORD, [WORD] * len(arguments))
-        pointer = self.builder.inttoptr(self.word(function).ir, signature.as_pointer())
+        pointer = self.builder.inttoptr(self.address_of(function).ir, signature.as_pointer())
         return Expr(self.builder, self.builder.call(pointer, [self.word(x).ir for x in arguments]), int64)
 
     def call_c(self, name: str, *arguments: Operand) -> None:

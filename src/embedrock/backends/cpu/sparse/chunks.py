@@ -3,12 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, Operand, Record, kernel
+from embedrock.backends.cpu.drivers import DONE, DROPPED, REJECTED, DriverCall, data_of
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, Operand, kernel
 from embedrock.backends.cpu.sparse.records import (
     BROKEN,
-    DONE,
-    DROPPED,
-    REJECTED,
     Chunk,
     MatrixRecord,
     PartRecord,
@@ -21,33 +19,28 @@ from embedrock.dtypes import int32
 INLINE_BYTES = 64 << 10  # moving fewer takes less time than handing the work to another core
 
 
-class Call(Record):
-    """One call's arguments, and then what the driver adds for its tasks."""
+class Call(DriverCall):
+    """A `PartRecord` for each part follows it, and then a `MatrixRecord` for each matrix."""
 
     plan = Field()
-    parts = Field()
-    matrices = Field()
-    pool = Field()
-    threads = Field()
-    chunks = Field()  # the start of the scratch memory
-    capacity = Field()
-    dropped = Field()  # a counter for each route, or 0
+    part_count = Field()
+    dropped = Field()  # the `id` of an array with a counter for each route, or of None
     rates = Field()
     counts = Field()
-
-    used = Field()
+    # What the driver adds for its tasks, which starts as zeros. The chunks are at the start of the scratch memory.
     chunk_count = Field()
     id_count = Field()
     jobs = Field()
     workspaces = Field()
 
-    def allocate(self, size: Operand) -> Expr:
-        """Take whole cache lines of scratch memory. If there are too few, the driver returns to ask for more."""
-        address = self.chunks + self.used
-        self.used += (self.k.word(size) + CACHE_LINE - 1) & -CACHE_LINE
-        with self.k.when(self.used > self.capacity):
-            self.k.return_(self.used)
-        return address
+    def part(self, number: Expr) -> PartRecord:
+        return PartRecord.at(self.k, self.end, number)
+
+    def matrix(self, number: Expr) -> MatrixRecord:
+        return MatrixRecord.at(self.k, self.part(self.part_count).address, number)
+
+    def chunk(self, number: Operand) -> Chunk:
+        return Chunk.at(self.k, self.scratch, number)
 
     @contextmanager
     def tables(self) -> Iterator[TableRecord]:
@@ -58,15 +51,16 @@ class Call(Record):
 
 @kernel
 def split(k: Kernel, address: Expr) -> Expr:
-    """Fill `call.chunks`, table by table. Clear `call.pool` if there is too little work to share."""
+    """Make the chunks, table by table. Clear `call.pool` if there is too little work to share."""
     call = Call(k, address)
     work = k.variable(0)
     with call.tables() as table, k.loop(0, table.route_count) as number:
         route = RouteRecord.at(k, table.routes, number)
-        part, matrix = PartRecord.at(k, call.parts, route.part), MatrixRecord.at(k, call.matrices, route.matrix)
+        part, matrix = call.part(route.part), call.matrix(route.matrix)
+        ids, offsets, weights, start = (data_of(k, x) for x in (part.ids, part.offsets, part.weights, matrix.array))
         first_bag = route.position * part.bags
-        begin = k.variable(_offset(k, route, part, first_bag))
-        end = _offset(k, route, part, first_bag + part.bags)
+        begin = k.variable(_offset(k, route, offsets, first_bag))
+        end = _offset(k, route, offsets, first_bag + part.bags)
         with k.when((begin.value < 0) | (begin.value > end) | (end > part.id_count)):
             k.return_(REJECTED)
 
@@ -78,7 +72,7 @@ def split(k: Kernel, address: Expr) -> Expr:
         call.id_count += end - begin.value
         with k.loop(0, pieces) as piece:
             low, high = part.bags * piece // pieces, part.bags * (piece + 1) // pieces
-            stop = _offset(k, route, part, first_bag + high)
+            stop = _offset(k, route, offsets, first_bag + high)
             with k.when((stop < begin.value) | (stop > end)):
                 k.return_(REJECTED)
             Chunk.at(k, chunks, piece).set(
@@ -87,10 +81,10 @@ def split(k: Kernel, address: Expr) -> Expr:
                 bags=high - low,
                 begin=begin.value,
                 end=stop,
-                ids=part.ids,
-                offsets=part.offsets + (first_bag + low) * route.offset_bytes,
-                weights=part.weights,
-                matrix=matrix.start + low * matrix.stride + route.column_bytes,
+                ids=ids,
+                offsets=offsets + (first_bag + low) * route.offset_bytes,
+                weights=weights,
+                matrix=start + low * matrix.stride + route.column_bytes,
                 stride=matrix.stride,
                 group=0,
             )
@@ -100,12 +94,12 @@ def split(k: Kernel, address: Expr) -> Expr:
     return k.word(DONE)
 
 
-def _offset(k: Kernel, route: RouteRecord, part: PartRecord, bag: Expr) -> Expr:
+def _offset(k: Kernel, route: RouteRecord, offsets: Expr, bag: Expr) -> Expr:
     offset = k.variable(bag)
     with k.when(route.offset_bytes == 4):
-        offset.value = k.word(Array(k, part.offsets, int32)[bag])
+        offset.value = k.word(Array(k, offsets, int32)[bag])
     with k.when(route.offset_bytes == 8):
-        offset.value = Array(k, part.offsets)[bag]
+        offset.value = Array(k, offsets)[bag]
     return offset.value
 
 
@@ -119,12 +113,12 @@ def verdict(k: Kernel, call: Call) -> Expr:
     """DONE or DROPPED, with the drops counted. If a chunk may not be used, the driver returns REJECTED."""
     status = k.variable(DONE)
     with k.loop(0, call.chunk_count) as number:
-        chunk = Chunk.at(k, call.chunks, number)
+        chunk = call.chunk(number)
         with k.when(chunk.invalid != 0):
             route = RouteRecord(k, chunk.route)
             with k.when((chunk.invalid == BROKEN) | (route.drop_invalid == 0)):
                 k.return_(REJECTED)
-            with k.when(call.dropped != 0):
-                Array(k, call.dropped)[route.number] += chunk.invalid
+            with k.when((dropped := data_of(k, call.dropped)) != 0):
+                Array(k, dropped)[route.number] += chunk.invalid
             status.value = DROPPED
     return status.value

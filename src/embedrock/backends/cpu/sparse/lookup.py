@@ -16,15 +16,15 @@ from embedrock.dtypes import DType
 
 
 @kernel
-def drive(k: Kernel, address: Expr, task: Expr) -> Expr:
+def drive(k: Kernel, address: Expr, *, only_check: bool) -> Expr:
     call = Call(k, address)
     split_or_return(k, call)
-    parallel_for(k, call.pool, task, call.chunks, call.chunk_count)
+    parallel_for(k, call.pool, _run_chunk(only_check=only_check), call.scratch, call.chunk_count)
     return verdict(k, call)
 
 
 @kernel
-def run_chunk(k: Kernel, chunks: Expr, number: Expr, thread: Expr, *, only_check: bool) -> None:
+def _run_chunk(k: Kernel, chunks: Expr, number: Expr, thread: Expr, *, only_check: bool) -> None:
     chunk = Chunk.at(k, chunks, number)
     route = RouteRecord(k, chunk.route)
     chunk.invalid = k.call(route.check if only_check else route.combine, chunk.address)

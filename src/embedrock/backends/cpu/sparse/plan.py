@@ -1,30 +1,23 @@
 """Compiles the kernels of a set of routes, lays out their records once, and calls the drivers."""
 
 import array
-import threading
 from collections.abc import Sequence
 
 import numpy as np
 
-from embedrock.backends.cpu import buffers
-from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.drivers import DROPPED, drive
 from embedrock.backends.cpu.llvm import CACHE_LINE, Function
-from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.cpu.sparse import bags, hashed, lookup, runs, update
-from embedrock.backends.cpu.sparse.chunks import Call
 from embedrock.backends.cpu.sparse.quantized import QuantizedLayout
 from embedrock.backends.cpu.sparse.records import (
-    DROPPED,
-    REJECTED,
     Layout,
-    MatrixRecord,
     PlanRecord,
     RouteRecord,
     TableRecord,
     addresses_of,
 )
 from embedrock.backends.cpu.sparse.terms import Source
-from embedrock.backends.protocol import Bags, RejectedBags, Route, Table
+from embedrock.backends.protocol import Bags, Route, Table
 from embedrock.dtypes import DType, int64
 from embedrock.errors import InvalidArgumentError
 
@@ -36,25 +29,11 @@ MIN_TASK_IDS = 64
 MAX_UPDATE_IDS = 2**31 - 1  # the sort counts in 32 bits
 
 
-class _Scratch(threading.local):
-    """A calling thread's working memory, which grows with its largest batch and is shared by all plans."""
-
-    def __init__(self) -> None:
-        self.address = self.size = 0
-
-    def grow(self, size: int) -> None:
-        self.memory = buffers.zeros((2 * size // 8,), int64)
-        self.address, self.size = address_of(self.memory), self.memory.nbytes
-
-
-_scratch = _Scratch()
-
-
 class CpuPlan:
     def __init__(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> None:
         self._routes, self._dtype, self._updates = routes, dtype, update
         self._held: list[object] = []  # all that the records point to
-        self._no_matrices = [0] * MatrixRecord.words * (1 + max(route.matrix for route in routes))
+        self._no_matrices = [id(None), 0] * (1 + max(route.matrix for route in routes))
         by_table: dict[Table, list[int]] = {}
         for number, route in enumerate(routes):
             by_table.setdefault(route.table, []).append(number)
@@ -62,63 +41,35 @@ class CpuPlan:
         self._drops = any(route.drop_invalid for route in routes)
         tables = [word for table, numbers in by_table.items() for word in self._table_record(table, numbers)]
         self._plan = self._store(PlanRecord.pack(tables=self._store(tables), table_count=len(by_table)))
-        self._driver, *tasks = _update_functions() if update else (lookup.drive(), lookup.run_chunk(only_check=False))
-        self._tasks = list(map(self._hold, tasks))
+        self._driver = _driver(update)
 
     def check(self, parts: Sequence[Bags]) -> None:
-        task = lookup.run_chunk(only_check=True)
-        self._drive(lookup.drive(), [task.address], parts, self._no_matrices)
+        self._drive(lookup.drive(only_check=True), parts, self._no_matrices)
 
     def lookup(self, parts: Sequence[Bags], outs: Sequence[np.ndarray]) -> np.ndarray | None:
         dropped = np.zeros(len(self._routes), int64) if self._drops else None
-        status = self._drive(self._driver, self._tasks, parts, _matrix_words(outs), _address(dropped))
-        return dropped if status == DROPPED else None
+        return dropped if self._drive(self._driver, parts, _matrix_words(outs), dropped) == DROPPED else None
 
     def update(
         self, parts: Sequence[Bags], gradients: Sequence[np.ndarray], rates: np.ndarray, counts: np.ndarray
     ) -> None:
         if (count := sum([len(part.ids) for part in parts])) > self._most_ids:
             raise InvalidArgumentError(f"One update takes at most {self._most_ids:,} ids, but this one has {count:,}.")
-        self._drive(
-            self._driver, self._tasks, parts, _matrix_words(gradients), 0, address_of(rates), address_of(counts)
-        )
+        self._drive(self._driver, parts, _matrix_words(gradients), None, rates, counts)
 
     def _drive(
         self,
         driver: Function,
-        tasks: list[int],
         parts: Sequence[Bags],
         matrices: list[int],
-        dropped: int = 0,
-        rates: int = 0,
-        counts: int = 0,
+        dropped: np.ndarray | None = None,
+        rates: np.ndarray | None = None,
+        counts: np.ndarray | None = None,
     ) -> int:
-        # Records are filled in the order of their fields here, because `pack` would cost more than a small lookup.
-        words = matrices.copy()
+        words = [self._plan, len(parts), id(dropped), id(rates), id(counts), 0, 0, 0, 0]
         for size, ids, offsets, weights in parts:
-            words += size, len(ids), address_of(ids), _address(offsets), _address(weights)
-        arguments = array.array("q", words)
-        start, pool = arguments.buffer_info()[0], current_pool()
-        while True:
-            given = [
-                self._plan,
-                start + 8 * len(matrices),
-                start,
-                pool.address,
-                pool.threads,
-                _scratch.address,
-                _scratch.size,
-                dropped,
-                rates,
-                counts,
-            ]
-            call = array.array("q", given + [0] * (Call.words - len(given)))
-            status = driver.call(call.buffer_info()[0], *tasks)
-            if status == REJECTED:
-                raise RejectedBags
-            if status <= 0:
-                return status
-            _scratch.grow(status)
+            words += size, len(ids), id(ids), id(offsets), id(weights)
+        return drive(driver, words + matrices)
 
     def _table_record(self, table: Table, numbers: list[int]) -> list[int]:
         layout = Layout.of(table, None if self._updates else 1)
@@ -196,20 +147,16 @@ class CpuPlan:
         return function.address
 
 
-def _update_functions() -> tuple[Function, ...]:
-    return update.drive(), update.prepare(), update.run_job()
+def _driver(updates: bool) -> Function:
+    return update.drive() if updates else lookup.drive(only_check=False)
 
 
 def _term_bits(table: Table) -> int:
     return 63 - max(table.rows - 1, 1).bit_length()
 
 
-def _address(array: np.ndarray | None) -> int:
-    return 0 if array is None else address_of(array)
-
-
 def _matrix_words(matrices: Sequence[np.ndarray]) -> list[int]:
     words: list[int] = []
     for matrix in matrices:
-        words += address_of(matrix), matrix.strides[0]
+        words += id(matrix), matrix.strides[0]
     return words

@@ -9,8 +9,6 @@ from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, 
 from embedrock.backends.protocol import Table
 from embedrock.dtypes import DType
 
-# A driver returns one of these, or else the bytes of scratch memory that it lacks.
-DONE, DROPPED, REJECTED = 0, -1, -2
 # A kernel returns this in place of a count of invalid ids when offsets are out of order.
 BROKEN = -1
 
@@ -105,13 +103,13 @@ class RouteRecord(Record):
 class PartRecord(Record):
     bags = Field()  # of each feature
     id_count = Field()
-    ids = Field()
+    ids = Field()  # the `id` of each array: see `data_of`
     offsets = Field()
     weights = Field()
 
 
 class MatrixRecord(Record):
-    start = Field()
+    array = Field()
     stride = Field()
 
 

@@ -13,6 +13,7 @@ so the result does not depend on how work is cut.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from embedrock.backends.cpu.drivers import data_of
 from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Columns, Expr, Field, Kernel, Record, kernel
 from embedrock.backends.cpu.pool import parallel_for
 from embedrock.backends.cpu.sparse import hashed
@@ -78,13 +79,13 @@ def _copy_bytes(k: Kernel, chunk: Chunk) -> Expr:
 
 
 @kernel
-def drive(k: Kernel, address: Expr, prepare: Expr, job: Expr) -> Expr:
+def drive(k: Kernel, address: Expr) -> Expr:
     call = Call(k, address)
     split_or_return(k, call)
     call.workspaces = call.allocate(call.threads * WORKSPACE)
     groups = call.allocate(PlanRecord(k, call.plan).table_count * Group.size())
-    last_chunk = Chunk.at(k, call.chunks, call.chunk_count).address
-    next_chunk, next_group, job_count = k.variable(call.chunks), k.variable(groups), k.variable(0)
+    last_chunk = call.chunk(call.chunk_count).address
+    next_chunk, next_group, job_count = k.variable(call.scratch), k.variable(groups), k.variable(0)
     with call.tables() as table:
         group = Group(k, next_group.value).set(table=table.address, first_chunk=next_chunk.value, ids=0, copy_bytes=0)
         with k.loop(group.first_chunk, last_chunk, Chunk.size()) as chunk_address:
@@ -109,9 +110,11 @@ def drive(k: Kernel, address: Expr, prepare: Expr, job: Expr) -> Expr:
         with k.loop(0, 1 << group.job_bits) as number:
             Array(k, call.jobs)[group.first_job + number] = group_address
 
-    parallel_for(k, call.pool, prepare, call.address, call.chunk_count)
+    parallel_for(k, call.pool, _prepare(), call.address, call.chunk_count)
     status = verdict(k, call)
-    parallel_for(k, call.pool, job, call.address, job_count.value, backwards=True)  # the lookup's last rows first
+    call.rates, call.counts = data_of(k, call.rates), data_of(k, call.counts)
+    # Backwards, since the last rows of the lookup before are still in the cache.
+    parallel_for(k, call.pool, _run_job(), call.address, job_count.value, backwards=True)
     return status
 
 
@@ -140,10 +143,10 @@ def _share_out(k: Kernel, call: Call, group: Group) -> None:
 
 
 @kernel
-def prepare(k: Kernel, address: Expr, number: Expr, thread: Expr) -> None:
+def _prepare(k: Kernel, address: Expr, number: Expr, thread: Expr) -> None:
     """Check a chunk. If its table is shared out, also make its keys and deal them."""
     call = Call(k, address)
-    chunk = Chunk.at(k, call.chunks, number)
+    chunk = call.chunk(number)
     route, group = RouteRecord(k, chunk.route), Group(k, chunk.group)
     chunk.invalid = k.call(route.check, chunk.address)
     with k.when(group.address != 0):
@@ -159,7 +162,7 @@ def prepare(k: Kernel, address: Expr, number: Expr, thread: Expr) -> None:
 
 
 @kernel
-def run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
+def _run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
     call = Call(k, address)
     group = Group(k, Array(k, call.jobs)[job])
     table, workspace = TableRecord(k, group.table), call.workspaces + thread * WORKSPACE
