@@ -3,10 +3,9 @@
 The names in `__all__`, with `embedrock.torch`, are the public interface. Everything else is internal.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from embedrock import optimizers, risc
+from embedrock import lazy, optimizers, risc
 from embedrock.backends.threads import get_num_threads, set_num_threads
 from embedrock.embedding import initializers
 from embedrock.embedding.batch import Activations, Batch, Ragged
@@ -16,20 +15,22 @@ from embedrock.embedding.keys import DynamicKeys
 from embedrock.errors import Error, InvalidArgumentError
 from embedrock.optimizers.base import DynamicLearningRate
 from embedrock.risc.autodiff import grad, value_and_grad
-from embedrock.runtime import Program, compile, execute, execute_and_update_variables, release
-from embedrock.segment import (
-    sparse_segment_mean,
-    sparse_segment_mean_grad,
-    sparse_segment_sqrt_n,
-    sparse_segment_sqrt_n_grad,
-    sparse_segment_sum,
-    sparse_segment_sum_grad,
-)
 
 if TYPE_CHECKING:
     from embedrock import raw_ops
     from embedrock.models.model import Model
     from embedrock.models.training import train
+    from embedrock.runtime import Program, compile, execute, execute_and_update_variables, release
+    from embedrock.segment import (
+        sparse_segment_mean,
+        sparse_segment_mean_grad,
+        sparse_segment_sqrt_n,
+        sparse_segment_sqrt_n_grad,
+        sparse_segment_sum,
+        sparse_segment_sum_grad,
+    )
+else:  # in this order, because the models bring PyArrow
+    __getattr__, __dir__ = lazy.exports(__name__, "runtime", "segment", "models.model", "models.training", "raw_ops")
 
 __all__ = [
     "Activations",
@@ -65,18 +66,3 @@ __all__ = [
     "train",
     "value_and_grad",
 ]
-
-# Imported on first use, because most programs need neither TensorFlow's op names nor PyArrow.
-_LAZY = {"Model": "embedrock.models.model", "train": "embedrock.models.training"}
-
-
-def __getattr__(name: str) -> Any:
-    if name == "raw_ops":
-        return importlib.import_module("embedrock.raw_ops")
-    if name in _LAZY:
-        return getattr(importlib.import_module(_LAZY[name]), name)
-    raise AttributeError(f"module 'embedrock' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -7,11 +7,11 @@ import contextvars
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from embedrock import arguments, machine, tpu_config
+from embedrock import arguments, machine
 from embedrock.backends import get_backend
 from embedrock.backends.devices import Device
 from embedrock.backends.keys import COUNTERS
@@ -28,6 +28,9 @@ from embedrock.embedding.storage import Storage, storage_in
 from embedrock.embedding.tables import Tables
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
+
+if TYPE_CHECKING:
+    from embedrock import tpu_config
 
 default_engine: contextvars.ContextVar[Embedding | None] = contextvars.ContextVar("default_engine", default=None)
 

@@ -1,29 +1,12 @@
 """Where an engine's rows live: in a back end's memory, in a file, or in a checkpoint that is only read."""
 
-import contextlib
-import errno
-import fcntl
-import itertools
-import mmap
 import os
-import re
-import secrets
-import shutil
-import weakref
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from embedrock import arguments
 from embedrock.backends.protocol import Backend, Table
-from embedrock.checkpoint import folder
-from embedrock.dtypes import DType, float32, uint8
+from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
-
-_ROWS_FILE = re.compile(r"embedrock-[0-9a-f]{16}\.rows")
-_ZEROS = 4 << 20
 
 
 class Need(NamedTuple):
@@ -75,97 +58,9 @@ class Mapped(Storage):
         raise InvalidArgumentError("This engine was restored with read_only=True, so its tables cannot change.")
 
 
-class InFile(Storage):
-    """One file that lasts as long as the engine. A row's slots lie next to it, so that an update faults in one page."""
+def storage_in(directory: str | os.PathLike[str] | None) -> Storage:
+    if directory is None:
+        return Storage()
+    from embedrock.embedding.file_storage import InFile  # which brings the checkpoint package, json and shutil
 
-    option = "directory="
-
-    def __init__(self, directory: folder.AnyPath) -> None:
-        arguments.instance("directory", directory, str | os.PathLike, "the path of a folder")
-        self._directory, self._owner = folder.as_folder(directory), os.getpid()
-
-    def memory(self, backend: Backend, need: Need) -> int:
-        return 0
-
-    def allocate(self, backend: Backend, needs: Sequence[Need]) -> list[Table]:
-        offsets = [_offsets([width * dtype.itemsize for width, dtype in n.arrays], float32.itemsize) for n in needs]
-        strides = [backend.footprint(1, within[-1], uint8) for within in offsets]
-        sizes = [max(need.rows, 1) * stride for need, stride in zip(needs, strides, strict=True)]
-        *starts, size = _offsets(sizes, mmap.PAGESIZE)
-        with folder.storage_errors(f"Cannot keep {size:,} bytes of tables in {self._directory}"):
-            memory = self._map(size)
-        return [
-            Table(
-                tuple(
-                    np.ndarray((need.rows, width), dtype, memory, start + offset, (stride, dtype.itemsize))
-                    for (width, dtype), offset in zip(need.arrays, within, strict=False)
-                )
-            )
-            for need, start, within, stride in zip(needs, starts, offsets, strides, strict=True)
-        ]
-
-    def check_writable(self) -> None:
-        if os.getpid() != self._owner:
-            raise InvalidArgumentError(
-                f"The tables in {self._directory} belong to the process that this one was forked from. Here they "
-                "cannot be changed or saved, nor read if they have DynamicKeys. Restore a checkpoint instead."
-            )
-
-    check_keys_readable = check_writable  # the rows follow the parent's evictions, but this copy of the keys does not
-    check_steady = check_writable
-
-    def _map(self, size: int) -> mmap.mmap:
-        folder.create(self._directory)
-        _sweep(self._directory)
-        if size > (free := shutil.disk_usage(self._directory).free):
-            raise InvalidArgumentError(
-                f"The tables and their slots need {size:,} bytes of disk, but {self._directory} has {free:,} free."
-            )
-        path = self._directory / f"embedrock-{secrets.token_hex(8)}.rows"
-        with path.open("x+b") as file:
-            remove = weakref.finalize(self, _remove, path, self._owner)
-            try:
-                with contextlib.suppress(OSError):  # some network file systems have no locks
-                    fcntl.flock(file, fcntl.LOCK_SH)  # held by the mapping, for as long as it lasts
-                _reserve(file.fileno(), size)
-                memory = mmap.mmap(file.fileno(), size)
-            except BaseException:
-                remove()
-                raise
-        memory.madvise(mmap.MADV_RANDOM)  # reading ahead would push hot rows out of memory
-        return memory
-
-
-def storage_in(directory: folder.AnyPath | None) -> Storage:
-    return Storage() if directory is None else InFile(directory)
-
-
-def _offsets(sizes: Sequence[int], alignment: int) -> list[int]:
-    """Where each of these starts when they follow one another, and then where the last ends."""
-    return list(itertools.accumulate((size + -size % alignment for size in sizes), initial=0))
-
-
-def _reserve(descriptor: int, size: int) -> None:
-    """Claim every block now: on a full disk, a write to a mapped hole kills the process."""
-    try:
-        os.posix_fallocate(descriptor, 0, size)
-    except (AttributeError, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-        written = 0
-        while written < size:
-            written += os.write(descriptor, bytes(min(_ZEROS, size - written)))
-
-
-def _sweep(directory: Path) -> None:
-    """Delete the files that killed processes left. One that is in use is locked."""
-    for name in filter(_ROWS_FILE.fullmatch, os.listdir(directory)):
-        with contextlib.suppress(OSError), (directory / name).open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            (directory / name).unlink()
-
-
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(OSError):
-            path.unlink()
+    return InFile(directory)
