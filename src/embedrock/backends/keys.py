@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from embedrock.backends.protocol import Backend, Bags, Buffer, RejectedBags, Route, Table
+from embedrock.backends.protocol import Bags, Buffer, Host, RejectedBags, Route, Table
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, float32, int32, int64, uint32
 from embedrock.errors import InvalidArgumentError
@@ -101,8 +101,8 @@ class Translator(Protocol):
         """Count the surveyed keys, admit and evict, start the new rows, and complete the rows that `survey` gave."""
 
 
-class HostBackend(Backend, Protocol):
-    """What a back end has besides, if it is `on_host`."""
+class KeyedBackend(Host, Protocol):
+    """What a `Host` has for raw keys."""
 
     def key_map(self, policy: KeyPolicy) -> KeyMap: ...
 
@@ -116,7 +116,7 @@ class KeyedPlan:
     """A `Plan` for routes of which some read `keyed` tables: it adds to the parts a copy with rows for keys."""
 
     def __init__(
-        self, backend: HostBackend, routes: Sequence[Route], keyed: Mapping[Table, Keyed], *, update: bool
+        self, backend: KeyedBackend, routes: Sequence[Route], keyed: Mapping[Table, Keyed], *, update: bool
     ) -> None:
         self._parts = sorted({route.part for route in routes if route.table in keyed})
         places = {part: place for place, part in enumerate(self._parts)}

@@ -149,5 +149,8 @@ class Host(Backend, Protocol):
     def offsets_of(self, segment_ids: Buffer, count: int) -> Buffer:
         """The offsets of `count` bags, given each id's bag. It raises `RejectedBags` unless those ascend in range."""
 
+    def counts_up(self, offsets: Buffer) -> bool:
+        """Whether they are 0, 1, 2 and so on."""
+
     def all_finite(self, matrices: Sequence[Buffer]) -> bool:
         """Whether these float32 matrices are free of NaN and infinity."""

@@ -20,7 +20,7 @@ from embedrock.dtypes import float32
 from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
 from embedrock.embedding.config import FeatureConfig, TableConfig, tables_of
 from embedrock.embedding.diagnosis import explain
-from embedrock.embedding.inputs import Inputs, read_batch, read_out
+from embedrock.embedding.inputs import Inputs, read_batch, read_out, simplified
 from embedrock.embedding.keys import with_integer_keys
 from embedrock.embedding.routing import Router, read_gradients
 from embedrock.embedding.shards import Strategy, shard_rows
@@ -69,6 +69,7 @@ class Embedding:
         self._features, self._seed, self._device = dict(features), arguments.integer("seed", seed), device
         self._tables = Tables(list(configs.values()), self._seed, get_backend(device), held, storage or Storage())
         self._keyed = frozenset(name for name, feature in features.items() if feature.table.keys is not None)
+        self._simplifies = self._tables.backend.on_host and not any(f.max_sequence_length for f in features.values())
         self._router = Router(self._features, self._tables)
         self._dropped = {name: 0 for name, feature in features.items() if feature.invalid_ids == "drop"}
         self._tpu_config: tpu_config.Configuration | None = None
@@ -110,7 +111,8 @@ class Embedding:
         if self._keyed:
             self._tables.storage.check_keys_readable()
             batch = with_integer_keys(batch, self._keyed)
-        return read_batch(batch, self._tables.backend)
+        inputs = read_batch(batch, self._tables.backend)
+        return simplified(inputs, cast(Host, self._tables.backend)) if self._simplifies else inputs
 
     def _lookup(self, inputs: Inputs, out: ArrayLike | None = None) -> Activations:
         arrangement = self._router.arrange(inputs)

@@ -1,7 +1,8 @@
 """Checks a caller's arrays at the door, and brings them to the forms that back ends take.
 
 Everything here takes constant time per array. The ids and offsets themselves are checked by the kernels.
-A usual array passes in one test, since a batch may hold hundreds. A device's tensors are not read at all, since that would wait for the device.
+A usual array passes in one test, since a batch may hold hundreds.
+A device's tensors are not read at all, since that would wait for the device.
 """
 
 import dataclasses
@@ -12,11 +13,12 @@ import numpy as np
 
 from embedrock import arguments, dtypes
 from embedrock.backends.devices import DeviceArray, contiguous
-from embedrock.backends.protocol import Backend, Bags, Buffer, Format
+from embedrock.backends.protocol import Backend, Bags, Buffer, Format, Host
 from embedrock.dtypes import DType, float32, int64
 from embedrock.embedding.batch import AnyBatch, Batch, Ragged
 from embedrock.errors import InvalidArgumentError
 
+SIMPLIFIED_IDS = 32768  # a step gains about 6%, and with fewer that does not pay for looking
 _FLOAT32 = frozenset({float32})
 Signature = tuple[tuple[tuple[str, ...], Format], ...]
 
@@ -77,6 +79,16 @@ def read_batch(batch: AnyBatch, backend: Backend | None = None) -> Inputs:
         listed = " and ".join(f"{name!r} has {size}" for size, name in sizes.items())
         raise InvalidArgumentError(f"All features of a batch need the same number of examples, but {listed}.")
     return Inputs(parts, tuple([((name,), bags.format) for name, bags in zip(batch, parts, strict=True)]))
+
+
+def simplified(inputs: Inputs, backend: Host) -> Inputs:
+    """Without its offsets, if it is a large `Batch` of one id a bag. That form's kernels take fewer instructions."""
+    size, ids, offsets, weights = inputs.parts[0]
+    may_be = inputs.packed and offsets is not None and len(offsets) - 1 == len(ids) >= SIMPLIFIED_IDS
+    if not (may_be and backend.counts_up(offsets)):
+        return inputs
+    bags, ((names, _),) = Bags(size, ids, None, weights), inputs.signature
+    return Inputs([bags], ((names, bags.format),), True)
 
 
 def owner(feature: str | None) -> str:

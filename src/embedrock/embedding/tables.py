@@ -11,7 +11,7 @@ import numpy as np
 
 from embedrock import arguments, risc
 from embedrock.backends import protocol
-from embedrock.backends.keys import HostBackend, Keyed, KeyedPlan, KeyMap, KeyPolicy
+from embedrock.backends.keys import Keyed, KeyedBackend, KeyedPlan, KeyMap, KeyPolicy
 from embedrock.backends.protocol import Backend, Bags, Buffer, Plan, Route
 from embedrock.backends.rule import Rule, RuleInputs
 from embedrock.dtypes import HALVES, DType, as_dtype, float32
@@ -59,7 +59,7 @@ class Table:
         self.keys: KeyMap | None = None
         self.keyed: dict[protocol.Table, Keyed] = {}
         if (policy := _policy(config, held, seed)) is not None:
-            self.keys = cast(HostBackend, backend).key_map(policy)
+            self.keys = cast(KeyedBackend, backend).key_map(policy)
             self.stored = dataclasses.replace(self.stored, arrays=tuple(array[:-1] for array in memory.arrays))
             self.keyed = {self.frozen: Keyed(self.keys, None), self.stored: Keyed(self.keys, self._start)}
 
@@ -144,7 +144,7 @@ class Tables(Mapping[str, Table]):
         for config in configs:
             _check_device(config, backend, storage)
             if policy := _policy(config, held[config.name], seed):
-                sizes[config.name] += cast(HostBackend, backend).key_map_footprint(policy)
+                sizes[config.name] += cast(KeyedBackend, backend).key_map_footprint(policy)
         _check_memory(configs, sizes, backend)
         self._tables = {
             config.name: Table(config, rules[i], i, seed, backend, held[config.name], memory)
@@ -171,7 +171,7 @@ class Tables(Mapping[str, Table]):
     def plan(self, routes: Sequence[Route], *, update: bool) -> Plan:
         """Lookups take the tables' `frozen` views. Hold `lock` to run it."""
         if any(route.table in self._keyed for route in routes):
-            return KeyedPlan(cast(HostBackend, self.backend), routes, self._keyed, update=update)
+            return KeyedPlan(cast(KeyedBackend, self.backend), routes, self._keyed, update=update)
         return self.backend.plan(routes, float32, update=update)
 
     def step(

@@ -9,11 +9,11 @@ from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.keys.translator import NativeMap, NativeTranslator
 from embedrock.backends.cpu.llvm import CACHE_LINE
 from embedrock.backends.cpu.sparse import scans
-from embedrock.backends.cpu.sparse.offsets import offsets_of
+from embedrock.backends.cpu.sparse.offsets import counts_up, offsets_of
 from embedrock.backends.cpu.sparse.plan import CpuPlan
 from embedrock.backends.dense import Dense
 from embedrock.backends.host import HostMemory
-from embedrock.backends.keys import HostBackend, Keyed, KeyMap, KeyPolicy, Translator
+from embedrock.backends.keys import Keyed, KeyedBackend, KeyMap, KeyPolicy, Translator
 from embedrock.backends.protocol import Plan, Route, Table
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
@@ -56,6 +56,9 @@ class CpuBackend(HostMemory):
     def offsets_of(self, segment_ids: np.ndarray, count: int) -> np.ndarray:
         return offsets_of(segment_ids, count)
 
+    def counts_up(self, offsets: np.ndarray) -> bool:
+        return counts_up(offsets)
+
     def all_finite(self, matrices: Sequence[np.ndarray]) -> bool:
         return all(map(scans.all_finite, matrices))
 
@@ -65,5 +68,5 @@ def _padded(size: int) -> int:
     return 1 << (size - 1).bit_length() if size < CACHE_LINE else size + -size % CACHE_LINE
 
 
-def create() -> HostBackend:
+def create() -> KeyedBackend:
     return CpuBackend()

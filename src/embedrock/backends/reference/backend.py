@@ -7,7 +7,7 @@ import numpy as np
 
 from embedrock.backends.dense import Dense
 from embedrock.backends.host import HostMemory
-from embedrock.backends.keys import HostBackend, Keyed, KeyMap, KeyPolicy, Translator
+from embedrock.backends.keys import Keyed, KeyedBackend, KeyMap, KeyPolicy, Translator
 from embedrock.backends.protocol import Plan, RejectedBags, Route, Table
 from embedrock.backends.reference.keys import DictMap, DictTranslator
 from embedrock.backends.reference.sparse import ReferencePlan, apply_rule
@@ -52,9 +52,12 @@ class ReferenceBackend(HostMemory):
             raise RejectedBags
         return np.searchsorted(segment_ids, np.arange(count + 1))
 
+    def counts_up(self, offsets: np.ndarray) -> bool:
+        return np.array_equal(offsets, np.arange(len(offsets)))
+
     def all_finite(self, matrices: Sequence[np.ndarray]) -> bool:
         return all(np.isfinite(matrix).all() for matrix in matrices)
 
 
-def create() -> HostBackend:
+def create() -> KeyedBackend:
     return ReferenceBackend()

@@ -4,7 +4,7 @@ Gradients are read once, in the order they lie in, and added to a sum that a sma
 """
 
 from embedrock import dtypes
-from embedrock.backends.cpu.llvm import Array, Expr, Field, Kernel, Record, Rows, kernel
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, Record, Rows, kernel
 from embedrock.backends.cpu.sparse.prefetch import STREAM_LINES, rows_ahead
 from embedrock.backends.cpu.sparse.records import Chunk, Layout, TableRecord
 from embedrock.backends.cpu.sparse.rules import Stepper
@@ -12,18 +12,25 @@ from embedrock.backends.cpu.sparse.terms import Source, TermWalk
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, uint16
 
-MAX_ROWS = 8192
-SUM_BYTES = 512 << 10  # half of a usual second-level cache
+CACHED_ROWS = 8192
+CACHED_BYTES = 512 << 10  # half of a usual second-level cache
 MAX_ROW_BYTES = 256  # beyond this, storing the sums costs more than sorting
-_BUCKET_BITS = 16
-WORKSPACE = (2 << _BUCKET_BITS) + 8 * (MAX_ROWS + 8) + SUM_BYTES + 2 * MAX_ROW_BYTES
+MAX_ROWS = 2**16 - 8  # a bucket has 16 bits for the number of a sum
+_BUCKET_BITS = 17
+_TOTALS = (2 << _BUCKET_BITS) + 8 * 2**16
+WORKSPACE = _TOTALS + CACHE_LINE * 2**16
 _GOLDEN_RATIO = -0x61C8864680B583EB  # 2⁶⁴ / φ, which spreads evenly spaced ids evenly
 
 
-def capacity(dim: int, dtype: DType) -> int:
-    """The most distinct rows that fit, which is 0 if rows are too wide."""
+def capacity(dim: int, dtype: DType, *, long_bags: bool) -> int:
+    """The most distinct rows worth hashing, which is 0 if rows are too wide.
+
+    After a sort, short bags miss the cache at nearly every gradient. Sums of one line cost less, even out of the cache.
+    """
     size = _sum_bytes(dim, dtype)
-    return min(SUM_BYTES // size, MAX_ROWS) if size <= MAX_ROW_BYTES else 0
+    if size <= CACHE_LINE and not long_bags:
+        return MAX_ROWS
+    return min(CACHED_BYTES // size, CACHED_ROWS) if size <= MAX_ROW_BYTES else 0
 
 
 def _sum_bytes(dim: int, dtype: DType) -> int:
@@ -48,13 +55,12 @@ class Sums(Record):
         bits = k.min(k.min(k.bit_length(4 * ids), row_bits), _BUCKET_BITS)
         multiplier = (bits == row_bits).where(1 << 64 - bits, _GOLDEN_RATIO)  # a small table has a bucket for each row
         k.call_c("memset", workspace, 0, 2 << bits)
-        totals = rows + 8 * (MAX_ROWS + 8)
         return Sums.on_stack(
             k,
             table=table.address,
             buckets=workspace,
             rows=rows,
-            totals=totals,
+            totals=workspace + _TOTALS,
             count=0,
             bits=bits,
             multiplier=multiplier,

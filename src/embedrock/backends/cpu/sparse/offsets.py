@@ -1,10 +1,12 @@
-"""Turns sorted segment ids into the offsets of bags, checking them on the way."""
+"""Makes offsets from sorted segment ids, and recognises offsets that give every bag one id."""
+
+import array
 
 import numpy as np
 
 from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.buffers import address_of
-from embedrock.backends.cpu.llvm import Array, Expr, Field, Kernel, Record, kernel
+from embedrock.backends.cpu.llvm import Array, Expr, Field, Function, Kernel, Record, kernel
 from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.protocol import RejectedBags
 from embedrock.dtypes import DType, int64
@@ -20,13 +22,30 @@ class _Job(Record):
     bags = Field()
 
 
+def _passes(function: Function, ids: int, id_count: int, offsets: np.ndarray) -> bool:
+    job = array.array("q", (0, ids, id_count, address_of(offsets), len(offsets) - 1))
+    current_pool().run(function, job.buffer_info()[0], id_count // BLOCK_IDS + 1)
+    return not job[0]
+
+
+def counts_up(offsets: np.ndarray) -> bool:
+    return _passes(_compare(dtype=offsets.dtype), 0, len(offsets), offsets)
+
+
+@kernel
+def _compare(k: Kernel, address: Expr, block: Expr, thread: Expr, *, dtype: DType) -> None:
+    job, lanes = _Job(k, address), k.target.vector_bytes // 8
+    offsets, differences = Array(k, job.offsets, dtype), k.variable(k.constant(0, lanes=lanes))
+    for columns, mask in k.strips(block * BLOCK_IDS, k.min((block + 1) * BLOCK_IDS, job.id_count), lanes):
+        difference = k.word(offsets.load(columns, mask)) ^ k.iota(lanes) + columns.start
+        differences.value |= difference if mask is None else mask.where(difference, 0)
+    with k.when(differences.value.reduce(Expr.__or__) != 0):
+        job.rejected = 1
+
+
 def offsets_of(segment_ids: np.ndarray, count: int) -> np.ndarray:
     offsets = buffers.empty((count + 1,), int64)
-    job = np.array(
-        _Job.pack(ids=address_of(segment_ids), id_count=len(segment_ids), offsets=address_of(offsets), bags=count)
-    )
-    current_pool().run(_fill(dtype=segment_ids.dtype), address_of(job), len(segment_ids) // BLOCK_IDS + 1)
-    if job[0]:
+    if not _passes(_fill(dtype=segment_ids.dtype), address_of(segment_ids), len(segment_ids), offsets):
         raise RejectedBags
     return offsets
 

@@ -96,8 +96,9 @@ class CpuPlan:
             "key": table.key,
             "job_ids": min(max(JOB_BYTES // layout.row_bytes, MIN_TASK_IDS), MAX_JOB_IDS),
             "apply_runs": self._hold(runs.apply(**statics)),
-            "apply_sums": self._hold(hashed.apply(**statics)) if self._hashed_rows(table) else 0,
-            "hashed_rows": self._hashed_rows(table),
+            "apply_sums": self._hold(hashed.apply(**statics)) if self._may_hash(table) else 0,
+            "hashed_rows": hashed.capacity(table.dim, self._dtype, long_bags=False),
+            "hashed_rows_if_long": hashed.capacity(table.dim, self._dtype, long_bags=True),
             "gradient_bytes": table.dim * self._dtype.itemsize,
             "every_row": table.rule.every_row,
             "term_bits": _term_bits(table),
@@ -131,12 +132,13 @@ class CpuPlan:
             }
         source = Source(route.format, combiner, length, table.dim, self._dtype)
         kernels = {"make_keys": runs.make_keys(source=source)} if table.rule else {}
-        if self._hashed_rows(table):
+        if self._may_hash(table):
             kernels["accumulate"] = hashed.accumulate(source=source)
         return kernels
 
-    def _hashed_rows(self, table: Table) -> int:
-        return 0 if table.rule is None or table.rule.every_row else hashed.capacity(table.dim, self._dtype)
+    def _may_hash(self, table: Table) -> bool:
+        rule = table.rule
+        return rule is not None and not rule.every_row and hashed.capacity(table.dim, self._dtype, long_bags=False) > 0
 
     def _store(self, words: list[int]) -> int:
         self._held.append(memory := array.array("q", words))

@@ -80,6 +80,7 @@ class TableRecord(Record):
     apply_runs = Field()  # 0 if the plan does not update this table
     apply_sums = Field()  # 0 if it is never hashed
     hashed_rows = Field()
+    hashed_rows_if_long = Field()
     gradient_bytes = Field()
     every_row = Field()
     term_bits = Field()  # a sort key is `row << term_bits | term`

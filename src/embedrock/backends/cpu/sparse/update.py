@@ -24,7 +24,7 @@ from embedrock.backends.cpu.sparse.sort import distribute, sort
 from embedrock.dtypes import int32
 
 HASHED, WHOLE, SHARED_OUT = range(3)
-WORKSPACE = max(4 << 20, hashed.WORKSPACE)  # for each thread; only the part that is used takes memory
+WORKSPACE = hashed.WORKSPACE  # for each thread, which also sorts there; only the part that is used takes memory
 MAX_JOB_BITS = 8  # each job reads a piece of every chunk, so their number is bounded
 LONG_BAG = 4  # ids a bag from which its gradient is worth copying
 _BYTES_AN_ID = 16 + TermRecord.size()  # its key, spare room for the sort, and at most one term
@@ -36,6 +36,7 @@ class Group(Record):
     table = Field()
     first_chunk = Field()
     last_chunk = Field()
+    bags = Field()
     ids = Field()
     copy_bytes = Field()
     way = Field()
@@ -87,12 +88,14 @@ def drive(k: Kernel, address: Expr) -> Expr:
     last_chunk = call.chunk(call.chunk_count).address
     next_chunk, next_group, job_count = k.variable(call.scratch), k.variable(groups), k.variable(0)
     with call.tables() as table:
-        group = Group(k, next_group.value).set(table=table.address, first_chunk=next_chunk.value, ids=0, copy_bytes=0)
+        group = Group(k, next_group.value)
+        group.set(table=table.address, first_chunk=next_chunk.value, bags=0, ids=0, copy_bytes=0)
         with k.loop(group.first_chunk, last_chunk, Chunk.size()) as chunk_address:
             chunk = Chunk(k, chunk_address)
             with k.when(chunk.table != table.address):
                 k.break_()
             chunk.first_key = group.ids
+            group.bags += chunk.bags
             group.ids += chunk.end - chunk.begin
             group.copy_bytes += _copy_bytes(k, chunk)
             next_chunk.value += Chunk.size()
@@ -122,7 +125,8 @@ def _choose_way(k: Kernel, call: Call, group: Group) -> Expr:
     table, ids = TableRecord(k, group.table), group.ids
     leaves_no_thread_idle = (ids <= table.job_ids) | (2 * (call.threads - 1) * ids <= call.id_count - ids)
     is_one_job = leaves_no_thread_idle & (table.every_row == 0)
-    can_hash = (table.apply_sums != 0) & (k.min(ids, table.rows) <= table.hashed_rows)
+    hashed_rows = (ids >= LONG_BAG * group.bags).where(table.hashed_rows_if_long, table.hashed_rows)
+    can_hash = (table.apply_sums != 0) & (k.min(ids, table.rows) <= hashed_rows)
     can_sort = group.sorting_bytes() <= WORKSPACE
     return (is_one_job & can_hash).where(HASHED, (is_one_job & can_sort).where(WHOLE, k.word(SHARED_OUT)))
 
