@@ -32,6 +32,14 @@ def test_a_folder_of_other_files_is_left_alone(log, model, tmp_path, name):
     assert files_in(tmp_path) == {tmp_path / name: b"{}"}
 
 
+def test_a_models_tables_cannot_be_saved_over_it(log, tmp_path):
+    er.train(log["train"], model="fm", dim=4, epochs=1, out=tmp_path)
+    before = files_in(tmp_path)
+    with pytest.raises(er.InvalidArgumentError, match=r"also holds .*'model'.* would be lost"):
+        er.Embedding.restore(tmp_path).save(tmp_path)
+    assert files_in(tmp_path) == before
+
+
 def test_a_saved_engine_is_not_a_model(log, model, tmp_path):
     er.Embedding({"item": er.FeatureConfig(er.TableConfig("items", vocabulary_size=3, dim=2))}).save(tmp_path)
     with pytest.raises(er.InvalidArgumentError, match="not a model's folder"):

@@ -76,6 +76,11 @@ class Writer:
             self._manifest.check_pieces()
         except Unreadable as fault:
             raise InvalidArgumentError(f"Cannot save a checkpoint in {self.path}: {fault}.") from None
+        if lost := sorted(self._sections_on_disk() - self._manifest.sections.keys()):
+            raise InvalidArgumentError(
+                f"Cannot save in {self.path}: the checkpoint there also holds {lost}, which would be lost. "
+                "Choose another folder."
+            )
         draft = self.path / f"{self._prefix}manifest.tmp"
         with _saving(self.path):
             with draft.open("xb") as file:
@@ -85,6 +90,12 @@ class Writer:
             folder.sync(self.path)  # or a power cut could keep the rename and lose the files it names
             os.replace(draft, self.path / MANIFEST)
             folder.sync(self.path)
+
+    def _sections_on_disk(self) -> set[str]:
+        try:
+            return set(manifest.decode((self.path / MANIFEST).read_bytes()).sections)
+        except (OSError, Unreadable):
+            return set()
 
     def _sweep(self) -> None:
         """Delete our files that the manifest on disk does not name: superseded, or left by a failed save.
