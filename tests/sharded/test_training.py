@@ -149,6 +149,24 @@ def test_weights_that_cancel_or_underflow_act_as_in_one_process(combiner, weight
         assert (counting_rows() - state["t"]["parameters"])[[0, 1, 7], 0].tolist() == shares
 
 
+@pytest.mark.parametrize("ids", [[0, 1], [0, 7]], ids=["one rank", "two ranks"])
+def test_a_bag_whose_weights_cancel_passes_no_nan(ids):
+    rows = counting_rows()
+    rows[0] = np.nan
+
+    def step(exchange):
+        engine = ShardedEmbedding(one_table(combiner="mean"), exchange, placement={"t": "rows"})
+        engine.load("t", {"parameters": rows})
+        batch = {"x": ragged(ids, weights=[1, -1])}
+        found = engine.lookup(batch).array
+        engine.apply_gradients(batch, np.full_like(found, np.nan))
+        return found, rows_of(engine)
+
+    found, states = zip(*on_ranks(2, step), strict=True)
+    np.testing.assert_array_equal(found, 0)
+    np.testing.assert_array_equal(joined(states)["t"]["parameters"], rows)
+
+
 class Counting:
     def __init__(self, exchange):
         self.rank, self.size, self.calls, self._exchange = exchange.rank, exchange.size, 0, exchange

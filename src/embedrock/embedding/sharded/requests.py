@@ -52,12 +52,19 @@ class _Band:
         shares = np.full(len(self.scales), -1)
         shares[cells] = np.arange(len(cells))
         if len(cells) == len(shares) and (shares >= 0).all():  # one share a cell takes a fifth of the time
-            return _gather(sums, shares, self.scales)
+            return _cleared(_gather(sums, shares, self.scales), self.scales)
         entries = self.scales.take(cells), cells, np.arange(len(cells) + 1)
-        return np.asarray(scipy.sparse.csc_array(entries, shape=(len(shares), len(cells))) @ sums)
+        return _cleared(scipy.sparse.csc_array(entries, shape=(len(shares), len(cells))) @ sums, self.scales)
 
     def hand_out(self, gradients: np.ndarray, cells: np.ndarray, factor: float) -> np.ndarray:
-        return _gather(gradients, cells, self.scales.take(cells) * float32.type(factor))
+        scales = self.scales.take(cells)
+        return _cleared(_gather(gradients, cells, scales * float32.type(factor)), scales)
+
+
+def _cleared(matrix: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """With zeros in the rows whose scale is 0. Multiplying by it would let a NaN through."""
+    matrix[np.flatnonzero(scales == 0)] = 0
+    return matrix
 
 
 @np.errstate(all="ignore")
