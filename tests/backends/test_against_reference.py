@@ -1,6 +1,7 @@
 """Random engines and batches: the CPU back end agrees with the reference, and with itself at any thread count."""
 
 import numpy as np
+import pytest
 import torch
 from engines import engine_of, state_of
 from hypothesis import example, given, settings
@@ -109,6 +110,17 @@ def test_a_job_larger_than_its_threads_workspace_is_still_exact():
         engine = er.Embedding({"x": er.FeatureConfig(table)})
         engine.apply_gradients({"x": ids}, np.ones((len(ids), 1), np.float32))
         np.testing.assert_array_equal(engine.retrieve("t")["parameters"][:, 0], np.bincount(ids, minlength=100_000))
+
+
+@pytest.mark.parametrize("count", [65_528, 65_529])
+def test_as_many_distinct_rows_as_can_be_hashed_and_one_more(count):
+    er.set_num_threads(1)
+    engine, rng = engine_of(np.zeros((200_000, 16), np.float32)), np.random.default_rng(0)
+    ids, gradient = rng.permutation(200_000)[:count], rng.standard_normal((count, 16), np.float32)
+    engine.apply_gradients({"x": ids}, gradient)
+    expected = np.zeros((200_000, 16), np.float32)
+    expected[ids] = -gradient
+    np.testing.assert_array_equal(engine.retrieve("t")["parameters"], expected)
 
 
 def test_workers_flush_subnormals_when_their_caller_does():

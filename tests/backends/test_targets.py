@@ -33,6 +33,7 @@ def use_every_kind_of_kernel():
         (engine_of(max_sequence_length=2), ragged([1])),
     ):
         engine.apply_gradients({"x": bags}, engine.lookup({"x": bags}), skip_nonfinite=True)
+    engine_of().lookup(er.Batch(["x"], np.zeros(40_000, np.int32), np.arange(40_001)))
     table = er.TableConfig(
         "t", vocabulary_size=4, dim=3, optimizer=er.optimizers.SGD(), keys=er.DynamicKeys(), dtype="float16"
     )

@@ -164,3 +164,23 @@ def test_strided_read_only_and_misaligned_inputs_work(view, device):
     gradient.flags.writeable = False
     engine.apply_gradients({"x": er.Ragged(misaligned, np.int32([0, 9, 1, 9, 2, 9, 3])[::2])}, gradient)
     np.testing.assert_array_equal(engine.retrieve("t")["parameters"][[5, 0, 2]], counting_rows()[[5, 0, 2]] - gradient)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("moved", [None, 1, 16_384, 39_999])
+def test_a_large_batch_with_as_many_ids_as_bags_follows_its_offsets(moved, dtype):
+    ids, offsets = np.arange(40_000) % 8, np.arange(40_001, dtype=dtype)
+    if moved:
+        offsets[moved] -= 1
+    packed, single = engine_of(), engine_of()
+    gradient = np.float32(np.arange(160_000).reshape(-1, 4) % 5)
+    for engine, batch in ((packed, er.Batch(["x"], ids, offsets)), (single, {"x": er.Ragged(ids, offsets)})):
+        np.testing.assert_array_equal(engine.lookup(batch)["x"][:, 0], np.diff(np.append(0, ids + 1).cumsum()[offsets]))
+        engine.apply_gradients(batch, gradient)
+    np.testing.assert_equal(state_of(packed), state_of(single))
+
+
+def test_a_large_batch_of_sequences_may_have_one_id_each():
+    batch = er.Batch(["x"], np.full(40_000, 2), np.arange(40_001))
+    found = engine_of(max_sequence_length=2).lookup(batch)["x"]
+    np.testing.assert_array_equal(found[:, :, 0], np.tile([3, 0], (40_000, 1)))

@@ -31,8 +31,7 @@ class DynamicKeys:
     evict: Eviction = "lru"
 
     def __post_init__(self) -> None:
-        min_count = arguments.integer("min_count", self.min_count, at_least=1, at_most=MAX_MIN_COUNT)
-        object.__setattr__(self, "min_count", min_count)
+        arguments.check_field(self, "min_count", arguments.integer, at_least=1, at_most=MAX_MIN_COUNT)
         if self.evict is not None and not (isinstance(self.evict, str) and self.evict in ("lru", "lfu")):
             raise InvalidArgumentError(f"evict must be 'lru', 'lfu' or None, but is {self.evict!r}.")
 

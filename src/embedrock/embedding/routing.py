@@ -142,5 +142,4 @@ def _plan_update(
             "Every table that this batch reads is frozen, so there is nothing to update. "
             "Give a table an optimizer: TableConfig(..., optimizer=er.optimizers.Adagrad())."
         )
-    steps = [name in trained or (table.counts_every_call and name not in paused) for name, table in tables.items()]
-    return Update(tables.plan(routes, update=True), np.array(steps, np.int64))
+    return Update(tables.plan(routes, update=True), tables.steps(trained, paused))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import ml_dtypes
@@ -173,6 +173,11 @@ class Tables(Mapping[str, Table]):
         if any(route.table in self._keyed for route in routes):
             return KeyedPlan(cast(KeyedBackend, self.backend), routes, self._keyed, update=update)
         return self.backend.plan(routes, float32, update=update)
+
+    def steps(self, trained: Collection[str], paused: Collection[str]) -> np.ndarray:
+        """For each table, 1 if an update of the `trained` ones advances its step count."""
+        advances = [name in trained or (table.counts_every_call and name not in paused) for name, table in self.items()]
+        return np.array(advances, np.int64)
 
     def step(
         self, plan: Plan, parts: list[Bags], gradients: list[Buffer], rates: np.ndarray, steps: np.ndarray

@@ -128,11 +128,10 @@ class ShardedEmbedding:
         with tables.lock:
             messages, gradients = self._send_gradients(Call.UPDATE, pairs, rates, factor, paused)
             if messages and (trained := self._server.used(messages)):
-                steps = [n in trained or (table.counts_every_call and n not in paused) for n, table in tables.items()]
                 if self._layout.has_keys:
                     with together(self.exchange):
                         self._server.check_room(messages, gradients)
-                self._server.update(messages, gradients, np.array(steps, np.int64))
+                self._server.update(messages, gradients, tables.steps(trained, paused))
 
     def gradient_norm(
         self, pairs: Sequence[tuple[Request, Any]], order: float, *, factor: float, paused: frozenset[str]

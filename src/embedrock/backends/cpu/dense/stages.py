@@ -57,11 +57,10 @@ class _Job(Record):
 
 @kernel
 def run_jobs(k: Kernel, pool: Expr, jobs: Expr, count: Expr, bases: Expr) -> None:
-    k.dependencies.append(runner := run_task())
     with k.loop(0, count) as number:
         job = _Job.at(k, jobs, number)
         context = Context.on_stack(k, function=job.function, settings=jobs + job.settings, bases=bases)
-        parallel_for(k, pool, runner.address, context.address, job.tasks)
+        parallel_for(k, pool, run_task(), context.address, job.tasks)
 
 
 @kernel
