@@ -180,6 +180,18 @@ def test_a_large_batch_with_as_many_ids_as_bags_follows_its_offsets(moved, dtype
     np.testing.assert_equal(state_of(packed), state_of(single))
 
 
+def test_a_dict_of_many_short_vectors_keeps_each_features_ids_and_errors(device):
+    engine = engine_of(features="abcde", device=device)
+    batch = {name: np.arange(8)[start::2][:2] for start, name in enumerate("ebdac")}
+    np.testing.assert_array_equal(engine.lookup(batch).array[:, ::4], [[4, 2, 5, 3, 1], [6, 4, 7, 5, 3]])
+    engine.apply_gradients(batch, {name: ones(2, 4) * (name == "d") for name in "abcde"})
+    np.testing.assert_array_equal(column(engine), [1, 2, 2, 4, 4, 6, 7, 8])
+    with pytest.raises(er.InvalidArgumentError, match=r"Feature 'a' has id 8 at position 1 \(1 of 2"):
+        engine.lookup(batch | {"a": np.array([0, 8])})
+    with pytest.raises(er.InvalidArgumentError, match="'a' has 3"):
+        engine.lookup(batch | {"a": np.arange(3)})
+
+
 def test_a_large_batch_of_sequences_may_have_one_id_each():
     batch = er.Batch(["x"], np.full(40_000, 2), np.arange(40_001))
     found = engine_of(max_sequence_length=2).lookup(batch)["x"]

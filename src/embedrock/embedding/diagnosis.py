@@ -25,7 +25,7 @@ def explain(batches: Iterable[Inputs], features: Mapping[str, FeatureConfig], ba
                 )
             for position, name in enumerate(names):
                 begin, end = offsets[position * bags.size], offsets[(position + 1) * bags.size]
-                if error := _explain_ids(name, features[name], ids[begin:end], begin):
+                if error := _explain_ids(name, features[name], ids[begin:end], begin if inputs.packed else 0):
                     return error
     return InvalidArgumentError("The batch's ids or offsets were changed by another thread during the call.")
 

@@ -6,6 +6,7 @@ A device's tensors are not read at all, since that would wait for the device.
 """
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from embedrock.embedding.batch import AnyBatch, Batch, Ragged
 from embedrock.errors import InvalidArgumentError
 
 SIMPLIFIED_IDS = 32768  # a step gains about 6%, and with fewer that does not pay for looking
+JOINED_FEATURES, JOINED_IDS = 4, 1024  # the fewest features, and the most ids of each
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 _FLOAT32 = frozenset({float32})
 Signature = tuple[tuple[tuple[str, ...], Format], ...]
 
@@ -70,6 +73,8 @@ def read_batch(batch: AnyBatch, backend: Backend | None = None) -> Inputs:
     arguments.instance("A batch", batch, Mapping, "an er.Batch, or a dict of feature names to ids or er.Ragged")
     if not batch:
         raise InvalidArgumentError("The batch is empty: it must hold at least one feature.")
+    if joined := _joined(batch):
+        return joined
     parts = [
         _bags(name, 1, x.values, x.offsets, x.weights) if isinstance(x, Ragged) else _bags(name, 1, x, None, None)
         for name, x in batch.items()
@@ -79,6 +84,18 @@ def read_batch(batch: AnyBatch, backend: Backend | None = None) -> Inputs:
         listed = " and ".join(f"{name!r} has {size}" for size, name in sizes.items())
         raise InvalidArgumentError(f"All features of a batch need the same number of examples, but {listed}.")
     return Inputs(parts, tuple([((name,), bags.format) for name, bags in zip(batch, parts, strict=True)]))
+
+
+def _joined(batch: Mapping[str, Any]) -> Inputs | None:
+    """One part for many short vectors of ids, if that is all there is. Copying them costs less than listing them."""
+    arrays = list(batch.values())
+    if len(arrays) < JOINED_FEATURES or set(map(type, arrays)) != {np.ndarray}:
+        return None
+    (dtype, shape), *others = set(map(_DTYPE_AND_SHAPE, arrays))
+    if others or dtype not in dtypes.INDICES or len(shape) != 1 or shape[0] > JOINED_IDS:
+        return None
+    bags = Bags(shape[0], np.concatenate(arrays), None, None)
+    return Inputs([bags], ((tuple(batch), bags.format),))
 
 
 def simplified(inputs: Inputs, backend: Host) -> Inputs:
