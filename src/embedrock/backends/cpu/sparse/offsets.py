@@ -1,6 +1,7 @@
 """Makes offsets from sorted segment ids, and recognises offsets that give every bag one id."""
 
 import array
+import operator
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def _compare(k: Kernel, address: Expr, block: Expr, thread: Expr, *, dtype: DTyp
     for columns, mask in k.strips(block * BLOCK_IDS, k.min((block + 1) * BLOCK_IDS, job.id_count), lanes):
         difference = k.word(offsets.load(columns, mask)) ^ k.iota(lanes) + columns.start
         differences.value |= difference if mask is None else mask.where(difference, 0)
-    with k.when(differences.value.reduce(Expr.__or__) != 0):
+    with k.when(differences.value.reduce(operator.or_) != 0):
         job.rejected = 1
 
 
