@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
@@ -14,6 +15,7 @@ Operand: TypeAlias = "Expr | float"
 """A Python number takes the dtype of the `Expr` beside it."""
 
 
+@functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     """The type of `lanes` elements in a register. 16-bit floats are only ever held as their bits."""
     named = {dtypes.bool_: ir.IntType(1), dtypes.float32: ir.FloatType(), dtypes.float64: ir.DoubleType()}

@@ -38,6 +38,8 @@ class kernel:
     `decorated(**statics)` is the cached `Function` for them.
     """
 
+    effort = 2
+
     def __init__(self, emit: Callable[..., Expr | None]) -> None:
         self.emit = emit
         self.arity = len(inspect.getfullargspec(emit).args) - 1
@@ -51,11 +53,17 @@ class kernel:
         result = self.emit(k, *k.arguments, **statics)
         k.return_(0 if result is None else result)
         with _lock, llvm.create_context() as context, llvm.parse_assembly(str(k.module), context) as module:
-            machine = _machine(target)
+            machine = _machine(target, self.effort)
             module.data_layout = str(machine.target_data)
             module.verify()
             _optimize(module, machine)
             return machine.emit_object(module), k.dependencies
+
+
+class cold_kernel(kernel):
+    """A kernel with no loop over ids or rows. Its machine code is made in a fifth of the time, and runs slower."""
+
+    effort = 0
 
 
 @functools.lru_cache(CACHED_FUNCTIONS)
@@ -91,12 +99,12 @@ def host() -> Target:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, effort: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=effort, reloc="pic", codemodel="small"
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from embedrock import dtypes
-from embedrock.backends.cpu.llvm import Columns, Expr, Kernel, Rows, kernel
+from embedrock.backends.cpu.llvm import Columns, Expr, Kernel, Rows, cold_kernel, kernel
 from embedrock.backends.cpu.pool import parallel_for
 from embedrock.backends.cpu.sparse.bags import BagWalk, Divisor
 from embedrock.backends.cpu.sparse.chunks import Call, split_or_return, verdict
@@ -15,7 +15,7 @@ from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
 
 
-@kernel
+@cold_kernel
 def drive(k: Kernel, address: Expr, *, only_check: bool) -> Expr:
     call = Call(k, address)
     split_or_return(k, call)

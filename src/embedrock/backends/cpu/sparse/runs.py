@@ -92,6 +92,7 @@ class Runs(Record):
 def apply(k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout, rule: Rule, dtype: DType) -> None:
     """Sum each row's terms in registers and run the rule on the sum."""
     runs = Runs(k, address)
+    runs.find()
     table = TableRecord(k, runs.table)
     stepper = Stepper(k, table, layout, rule, rates, counts)
     keys, terms, term_mask, last_key = Array(k, runs.keys), runs.terms, (1 << table.term_bits) - 1, runs.key_count - 1

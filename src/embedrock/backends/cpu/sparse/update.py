@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from embedrock.backends.cpu.drivers import data_of
-from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Columns, Expr, Field, Kernel, Record, kernel
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, Record, cold_kernel
 from embedrock.backends.cpu.pool import parallel_for
 from embedrock.backends.cpu.sparse import hashed
 from embedrock.backends.cpu.sparse.chunks import Call, split_or_return, verdict
@@ -79,7 +79,7 @@ def _copy_bytes(k: Kernel, chunk: Chunk) -> Expr:
     return worth_it.where(chunk.bags * row_bytes + CACHE_LINE - 1 & -CACHE_LINE, 0)
 
 
-@kernel
+@cold_kernel
 def drive(k: Kernel, address: Expr) -> Expr:
     call = Call(k, address)
     split_or_return(k, call)
@@ -146,7 +146,7 @@ def _share_out(k: Kernel, call: Call, group: Group) -> None:
         chunk.set(group=group.address, ends=call.allocate(4 + (4 << group.job_bits)))
 
 
-@kernel
+@cold_kernel
 def _prepare(k: Kernel, address: Expr, number: Expr, thread: Expr) -> None:
     """Check a chunk. If its table is shared out, also make its keys and deal them."""
     call = Call(k, address)
@@ -158,14 +158,12 @@ def _prepare(k: Kernel, address: Expr, number: Expr, thread: Expr) -> None:
         keys = fits.where(call.workspaces + thread * WORKSPACE, group.keys() + 8 * chunk.first_key)
         count = k.call(route.make_keys, chunk.address, keys, group.terms())
         ends, dealt = Array(k, chunk.ends, int32), Array(k, group.dealt) + chunk.first_key
-        with k.loop(0, count, CACHE_LINE // 8) as i:  # in order, which is faster than missing at each scattered store
-            dealt.prefetch(Columns(i, 1), write=True)
         ends[0] = 0
         shift = TableRecord(k, chunk.table).term_bits + group.job_shift
         k.call(distribute(), keys, dealt.address, count, shift, group.job_bits, (ends + 1).address)
 
 
-@kernel
+@cold_kernel
 def _run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
     call = Call(k, address)
     group = Group(k, Array(k, call.jobs)[job])
@@ -191,7 +189,7 @@ def _run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
     shift = table.term_bits + (group.job_shift == 0).where(group.job_bits, 0)
     ordered, ends = sort(k, keys.value, spare.value, count.value, shift, bits)
     runs = Runs.on_stack(k, table=table.address, keys=ordered, key_count=count.value, terms=group.terms(), ends=ends)
-    runs.set(first_row=number << bits, last_row=k.min(number + 1 << bits, table.rows)).find()
+    runs.set(first_row=number << bits, last_row=k.min(number + 1 << bits, table.rows))
     k.call(table.apply_runs, runs.address, call.rates, call.counts)
 
 
