@@ -104,12 +104,21 @@ def test_a_job_larger_than_its_threads_workspace_is_still_exact():
         optimizer=er.optimizers.SGD(learning_rate=-1),
         initializer=er.initializers.Constant(),
     )
-    ids = np.random.default_rng(0).integers(0, 100_000 // 512, 600_000) * 512  # all in one job when dealt by low bits
+    ids = np.random.default_rng(0).integers(0, 2, 600_000) * 256  # all in one job, by range or by low bits
     for threads in (1, 2):
         er.set_num_threads(threads)
         engine = er.Embedding({"x": er.FeatureConfig(table)})
         engine.apply_gradients({"x": ids}, np.ones((len(ids), 1), np.float32))
         np.testing.assert_array_equal(engine.retrieve("t")["parameters"][:, 0], np.bincount(ids, minlength=100_000))
+
+
+@pytest.mark.parametrize("highest", [3000, 1_000_000], ids=["crowded", "spread"])
+def test_threads_share_one_table_exactly(highest):
+    er.set_num_threads(3)
+    engine, rng = engine_of(np.zeros((1_000_000, 2), np.float32)), np.random.default_rng(0)
+    ids = rng.integers(highest, size=100_000, dtype=np.int32)
+    engine.apply_gradients({"x": ids}, np.full((len(ids), 2), -1, np.float32))
+    np.testing.assert_array_equal(engine.retrieve("t")["parameters"][:, 1], np.bincount(ids, minlength=1_000_000))
 
 
 @pytest.mark.parametrize("count", [65_528, 65_529])

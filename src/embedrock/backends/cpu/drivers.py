@@ -7,7 +7,7 @@ from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Function, Kernel, Operand, Record
 from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.protocol import RejectedBags
-from embedrock.dtypes import int64
+from embedrock.dtypes import int32, int64
 
 # A driver returns one of these, or else the bytes of scratch memory that it lacks.
 DONE, REJECTED, DROPPED, FULL = 0, -1, -2, -3
@@ -41,6 +41,15 @@ def data_of(k: Kernel, identity: Expr) -> Expr:
     with k.when(identity != id(None)):
         address.value = Array(k, identity + buffers.DATA_OFFSET)[0]
     return address.value
+
+
+def read_index(k: Kernel, address: Expr, item_bytes: Expr, i: Expr) -> Expr:
+    """Element `i` of int32 or int64 ids or offsets. Offsets of 0 bytes are absent, and count up."""
+    index = k.variable(i)
+    for dtype in (int32, int64):
+        with k.when(item_bytes == dtype.itemsize):
+            index.value = k.word(Array(k, address, dtype)[i])
+    return index.value
 
 
 class _Scratch(threading.local):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from embedrock.backends.cpu.drivers import DONE, FULL, REJECTED, data_of
+from embedrock.backends.cpu.drivers import DONE, FULL, REJECTED, data_of, read_index
 from embedrock.backends.cpu.keys import admission
 from embedrock.backends.cpu.keys.finding import find
 from embedrock.backends.cpu.keys.records import Call, Group, MapRecord, Part, Span
@@ -70,15 +70,12 @@ def _groups(k: Kernel, call: Call) -> Iterator[Group]:
 
 
 def _locate(k: Kernel, span: Span, part: Part) -> None:
-    first_bag = span.position * part.bags
-    begin, end = k.variable(first_bag), k.variable(first_bag + part.bags)
-    span.set(offsets=data_of(k, part.offsets) + first_bag * span.offset_bytes, bags=part.bags)
-    for offsets in _offsets(k, span):
-        begin.value, end.value = k.word(offsets[0]), k.word(offsets[part.bags])
-    with k.when((begin.value < 0) | (begin.value > end.value) | (end.value > part.id_count)):
+    first_bag, offsets = span.position * part.bags, data_of(k, part.offsets)
+    begin, end = (read_index(k, offsets, span.offset_bytes, bag) for bag in (first_bag, first_bag + part.bags))
+    with k.when((begin < 0) | (begin > end) | (end > part.id_count)):
         k.return_(REJECTED)
-    span.set(keys=data_of(k, part.keys) + 8 * begin.value, count=end.value - begin.value)
-    span.set(rows=part.rows + 4 * begin.value, witnesses=part.witnesses + 8 * begin.value)
+    span.set(offsets=offsets + first_bag * span.offset_bytes, bags=part.bags, count=end - begin)
+    span.set(keys=data_of(k, part.keys) + 8 * begin, rows=part.rows + 4 * begin, witnesses=part.witnesses + 8 * begin)
 
 
 def _offsets(k: Kernel, span: Span) -> Iterator[Array]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from embedrock.backends.cpu.drivers import DONE, DROPPED, REJECTED, DriverCall, data_of
+from embedrock.backends.cpu.drivers import DONE, DROPPED, REJECTED, DriverCall, data_of, read_index
 from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, Operand, kernel
 from embedrock.backends.cpu.sparse.records import (
     BROKEN,
@@ -14,7 +14,6 @@ from embedrock.backends.cpu.sparse.records import (
     RouteRecord,
     TableRecord,
 )
-from embedrock.dtypes import int32
 
 INLINE_BYTES = 64 << 10  # moving fewer takes less time than handing the work to another core
 
@@ -59,8 +58,8 @@ def split(k: Kernel, address: Expr) -> Expr:
         part, matrix = call.part(route.part), call.matrix(route.matrix)
         ids, offsets, weights, start = (data_of(k, x) for x in (part.ids, part.offsets, part.weights, matrix.array))
         first_bag = route.position * part.bags
-        begin = k.variable(_offset(k, route, offsets, first_bag))
-        end = _offset(k, route, offsets, first_bag + part.bags)
+        begin = k.variable(read_index(k, offsets, route.offset_bytes, first_bag))
+        end = read_index(k, offsets, route.offset_bytes, first_bag + part.bags)
         with k.when((begin.value < 0) | (begin.value > end) | (end > part.id_count)):
             k.return_(REJECTED)
 
@@ -72,7 +71,7 @@ def split(k: Kernel, address: Expr) -> Expr:
         call.id_count += end - begin.value
         with k.loop(0, pieces) as piece:
             low, high = part.bags * piece // pieces, part.bags * (piece + 1) // pieces
-            stop = _offset(k, route, offsets, first_bag + high)
+            stop = read_index(k, offsets, route.offset_bytes, first_bag + high)
             with k.when((stop < begin.value) | (stop > end)):
                 k.return_(REJECTED)
             Chunk.at(k, chunks, piece).set(
@@ -92,15 +91,6 @@ def split(k: Kernel, address: Expr) -> Expr:
     with k.when(work.value < INLINE_BYTES):
         call.pool = 0
     return k.word(DONE)
-
-
-def _offset(k: Kernel, route: RouteRecord, offsets: Expr, bag: Expr) -> Expr:
-    offset = k.variable(bag)
-    with k.when(route.offset_bytes == 4):
-        offset.value = k.word(Array(k, offsets, int32)[bag])
-    with k.when(route.offset_bytes == 8):
-        offset.value = Array(k, offsets)[bag]
-    return offset.value
 
 
 def split_or_return(k: Kernel, call: Call) -> None:

@@ -113,6 +113,7 @@ class CpuPlan:
             position=route.position,
             matrix=route.matrix,
             column_bytes=route.column * self._dtype.itemsize,
+            id_bytes=route.format.ids.itemsize,
             offset_bytes=0 if route.format.offsets is None else route.format.offsets.itemsize,
             drop_invalid=route.drop_invalid,
             check=self._hold(bags.check(format=route.format._replace(weighted=False))),

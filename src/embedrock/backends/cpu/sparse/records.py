@@ -93,6 +93,7 @@ class RouteRecord(Record):
     position = Field()
     matrix = Field()
     column_bytes = Field()
+    id_bytes = Field()
     offset_bytes = Field()
     drop_invalid = Field()
     check = Field()

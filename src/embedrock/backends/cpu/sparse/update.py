@@ -13,7 +13,7 @@ so the result does not depend on how work is cut.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from embedrock.backends.cpu.drivers import data_of
+from embedrock.backends.cpu.drivers import data_of, read_index
 from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, Record, cold_kernel
 from embedrock.backends.cpu.pool import parallel_for
 from embedrock.backends.cpu.sparse import hashed
@@ -26,6 +26,7 @@ from embedrock.dtypes import int32
 HASHED, WHOLE, SHARED_OUT = range(3)
 WORKSPACE = hashed.WORKSPACE  # for each thread, which also sorts there; only the part that is used takes memory
 MAX_JOB_BITS = 8  # each job reads a piece of every chunk, so their number is bounded
+SAMPLES = 64
 LONG_BAG = 4  # ids a bag from which its gradient is worth copying
 _BYTES_AN_ID = 16 + TermRecord.size()  # its key, spare room for the sort, and at most one term
 
@@ -137,13 +138,31 @@ def _share_out(k: Kernel, call: Call, group: Group) -> None:
     size, row_bits = k.max(ids + table.every_row * table.rows, 1), 63 - table.term_bits
     group.job_bits = k.min(k.bit_length((size - 1) // table.job_ids), k.min(row_bits, MAX_JOB_BITS))
     # Ranges of rows touch fewer pages, and a sweep needs them. But ids numbered by frequency crowd into the first
-    # range, so a table that is more than one thread's share of the work is dealt out by its low bits.
-    in_ranges = (table.every_row != 0) | (call.threads * ids <= call.id_count)
-    group.job_shift = in_ranges.where(row_bits - group.job_bits, 0)
+    # range, so if one range would be more than a thread's share of the work, rows are dealt out by their low bits.
+    group.job_shift = row_bits - group.job_bits
+    with k.when((table.every_row == 0) & (call.threads * ids > call.id_count)):
+        with k.when(call.threads * ids * _largest_job(k, group) > call.id_count * SAMPLES):
+            group.job_shift = 0
     group.place(call.allocate(group.sorting_bytes()))
     group.dealt = call.allocate(8 * ids)
     with group.chunks() as chunk:
         chunk.set(group=group.address, ends=call.allocate(4 + (4 << group.job_bits)))
+
+
+def _largest_job(k: Kernel, group: Group) -> Expr:
+    """How many of SAMPLES of the table's ids go to the job that gets most. They have not been checked yet."""
+    counts, largest = Array(k, k.stack(8 << MAX_JOB_BITS)), k.variable(0)
+    k.call_c("memset", counts.address, 0, 8 << group.job_bits)
+    chunk_count = (group.last_chunk - group.first_chunk) // Chunk.size()
+    with k.loop(0, SAMPLES) as sample:
+        chunk = Chunk.at(k, group.first_chunk, sample * chunk_count // SAMPLES)
+        with k.when(chunk.end > chunk.begin):
+            position = chunk.begin + (chunk.end - chunk.begin) * sample // SAMPLES
+            id = read_index(k, chunk.ids, RouteRecord(k, chunk.route).id_bytes, position)
+            job = id >> group.job_shift & (1 << group.job_bits) - 1
+            counts[job] += 1
+            largest.value = k.max(largest.value, counts[job])
+    return largest.value
 
 
 @cold_kernel
