@@ -140,9 +140,9 @@ def _share_out(k: Kernel, call: Call, group: Group) -> None:
     # Ranges of rows touch fewer pages, and a sweep needs them. But ids numbered by frequency crowd into the first
     # range, so if one range would be more than a thread's share of the work, rows are dealt out by their low bits.
     group.job_shift = row_bits - group.job_bits
-    with k.when((table.every_row == 0) & (call.threads * ids > call.id_count)):
-        with k.when(call.threads * ids * _largest_job(k, group) > call.id_count * SAMPLES):
-            group.job_shift = 0
+    may_crowd = (table.every_row == 0) & (call.threads * ids > call.id_count)
+    with k.when(may_crowd), k.when(call.threads * ids * _largest_job(k, group) > call.id_count * SAMPLES):
+        group.job_shift = 0
     group.place(call.allocate(group.sorting_bytes()))
     group.dealt = call.allocate(8 * ids)
     with group.chunks() as chunk:
