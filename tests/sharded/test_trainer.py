@@ -51,7 +51,7 @@ def test_ranks_train_the_model_of_one_process_and_another_number_resumes_it(data
 
 def test_ranks_keep_the_same_batch_norm_statistics(data):
     def work(exchange):
-        return run(job(data, None, epochs=1, batch_norm=True), Listener(), ManyRanks(exchange))._learner._dense.arrays
+        return run(job(data, None, epochs=1, batch_norm=True), Listener(), ManyRanks(exchange))._learner.dense.arrays
 
     first, second = on_ranks(2, work)
     np.testing.assert_equal(first, second)

@@ -17,6 +17,7 @@ from embedrock import checkpoint
 from embedrock.checkpoint.folder import OWN_FILE, AnyPath, as_folder, create, own_files, storage_errors
 from embedrock.embedding import persistence
 from embedrock.errors import InvalidArgumentError
+from embedrock.models import stored
 from embedrock.models.learner import SECTION, Learner
 
 RUN_SECTION = "training"
@@ -88,13 +89,13 @@ class RunFolder:
 
 def save(path: Path, learner: Learner, run: dict[str, Any]) -> None:
     with checkpoint.writing(path) as writer:
-        learner.write(writer)
+        stored.write(learner, writer)
         writer.add_section(RUN_SECTION, run)
 
 
 def load(path: Path, device: str) -> Learner:
     with checkpoint.reading(path) as reader:
-        return Learner.read(reader, device)
+        return stored.read(reader, device)
 
 
 def read_run(path: Path) -> Any:
@@ -104,13 +105,13 @@ def read_run(path: Path) -> Any:
 
 def export(path: AnyPath, learner: Learner, dtype: str) -> None:
     """Write into a new or empty folder, or replace an earlier export."""
-    forms = persistence.exported_forms(learner._engine, dtype)
+    forms = persistence.exported_forms(learner.engine, dtype)
     with checkpoint.writing(path) as writer:
         if foreign := [item for item in _contents(writer.path) if item != _EXPORT]:
             raise InvalidArgumentError(
                 f"{writer.path} is not an export's folder: it holds {foreign[0]}. Choose a new or empty one."
             )
-        learner.write(writer, forms)
+        stored.write(learner, writer, forms)
         writer.add_section(RUN_SECTION, {EXPORTED: dtype})
 
 

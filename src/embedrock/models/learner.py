@@ -1,8 +1,7 @@
-"""A whole model: the preprocessing, the tables and the dense part, and how they are stored together."""
+"""A whole model: the preprocessing, the tables and the dense part, which train and predict together."""
 
-import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,8 @@ from embedrock.backends import get_backend
 from embedrock.backends.devices import placed
 from embedrock.data.encoder import Encoder
 from embedrock.data.examples import Examples, in_batches
-from embedrock.embedding import persistence
 from embedrock.embedding.batch import Batch
 from embedrock.embedding.engine import Embedding
-from embedrock.embedding.stored import Form
 from embedrock.models.dense import Dense
 from embedrock.models.metrics import Scored
 from embedrock.models.output import Output
@@ -23,7 +20,7 @@ from embedrock.models.settings import Settings
 from embedrock.models.tables import Tables
 
 SECTION = "model"
-_VERSION = 1
+VERSION = 1
 PREDICTION_BATCH = 2048
 
 
@@ -34,8 +31,8 @@ class Learner:
         self.encoder, self.settings, self.output = encoder, settings, output
         self.task = encoder.label.task
         self._tables = Tables(encoder, settings)
-        self._engine = self._tables.build(device) if engine is None else engine
-        self._dense = Dense(settings, self.task, len(encoder.features), device)
+        self.engine = self._tables.build(device) if engine is None else engine
+        self.dense = Dense(settings, self.task, len(encoder.features), device)
 
     @classmethod
     def new(
@@ -51,24 +48,24 @@ class Learner:
         if encoder.label.task == "regression":
             return cls(encoder, settings, Output("regression", mean, deviation), device, engine)
         learner = cls(encoder, settings, Output("binary", 0, 1), device, engine)
-        learner._dense.load("parameters/bias", np.array([math.log(mean / (1 - mean))], np.float32))
+        learner.dense.load("parameters/bias", np.array([math.log(mean / (1 - mean))], np.float32))
         return learner
 
     @property
     def num_parameters(self) -> int:
-        return self._tables.num_parameters + sum(map(np.size, self._dense.variables["parameters"].values()))
+        return self._tables.num_parameters + sum(map(np.size, self.dense.variables["parameters"].values()))
 
     def step(self, examples: Examples, count: int, rate_scale: float) -> float:
         """Train on one batch, as step number `count` from 1. Return its summed log loss or squared error."""
         batch, targets = self._batch(examples), self.output.targets(examples.labels)
         rate = rate_scale * self.settings.learning_rate
-        loss, gradient = self._dense.step(self._engine.lookup(batch).array, targets, count, rate)
-        self._engine.apply_gradients(batch, gradient, learning_rates=self._tables.rates(rate_scale))
+        loss, gradient = self.dense.step(self.engine.lookup(batch).array, targets, count, rate)
+        self.engine.apply_gradients(batch, gradient, learning_rates=self._tables.rates(rate_scale))
         return self._in_label_units(loss)
 
     def _batch(self, examples: Examples) -> Batch:
         """On the device, so that the activations stay there."""
-        batch, backend = self._tables.batch(examples), get_backend(self._engine.device)
+        batch, backend = self._tables.batch(examples), get_backend(self.engine.device)
         offsets = None if batch.offsets is None else placed(batch.offsets, backend)
         return Batch(batch.keys, placed(batch.values, backend), offsets)
 
@@ -88,56 +85,14 @@ class Learner:
 
     def _logits(self, parts: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for examples in in_batches(parts, PREDICTION_BATCH):
-            logits = self._dense.logits(self._engine.lookup(self._batch(examples)).array)
+            logits = self.dense.logits(self.engine.lookup(self._batch(examples)).array)
             yield examples.labels.copy(), logits  # a view of the labels would keep their whole chunk alive
-
-    def write(self, writer: checkpoint.Writer, forms: Mapping[str, Form] | None = None) -> None:
-        """With `forms`, it is an export, which has no optimizer's slots."""
-        persistence.write(self._engine, writer, forms)
-        self.write_beside_tables(writer, slots=forms is None)
-
-    def write_beside_tables(self, writer: checkpoint.Writer, *, slots: bool = True) -> None:
-        description, lookups = self.encoder.to_stored()
-        dense = {name: buffer for name, buffer in self._dense.arrays.items() if slots or name not in self._dense.slots}
-        writer.add_arrays(
-            {f"columns/{name}": array for name, array in lookups.items()}
-            | {f"dense/{name}": np.asarray(buffer) for name, buffer in dense.items()}
-        )
-        parts = {"settings": dataclasses.asdict(self.settings), "output": dataclasses.asdict(self.output)}
-        writer.add_section(SECTION, {"version": _VERSION, **description, **parts})
-
-    @classmethod
-    def read(
-        cls, reader: checkpoint.Reader, device: str, *, mapped: bool = False, engine: Embedding | None = None
-    ) -> "Learner":
-        """An `engine` is the checkpoint's tables, read already."""
-        section = read_section(reader)
-        try:
-            used = (column["name"] for column in section["columns"] if column["kind"] != "ignored")
-            encoder = Encoder.from_stored(section, {name: reader.read(f"columns/{name}") for name in used})
-            settings, output = Settings(**section["settings"]), Output(**section["output"])
-        except (KeyError, TypeError) as error:
-            raise reader.error(f"its section {SECTION!r} is malformed ({type(error).__name__}: {error})") from None
-        if engine is None:
-            engine = persistence.read_mapped(reader, device) if mapped else persistence.read(reader, device=device)
-        learner = cls(encoder, settings, output, device, engine)
-        learner._read_dense(reader)
-        return learner
-
-    def _read_dense(self, reader: checkpoint.Reader) -> None:
-        is_export = not any(f"dense/{name}" in reader.arrays for name in self._dense.slots)
-        for name, buffer in self._dense.arrays.items():
-            if is_export and name in self._dense.slots:
-                continue
-            if (values := reader.read(f"dense/{name}")).shape != buffer.shape:
-                raise reader.error(f"array 'dense/{name}' has shape {list(values.shape)}, not {list(buffer.shape)}")
-            self._dense.load(name, values)
 
 
 def read_section(reader: checkpoint.Reader) -> Any:
     if SECTION not in reader.sections:
         raise reader.error("it holds tables alone, and not a model that `embedrock train` made")
     section = reader.section(SECTION)
-    if section.get("version") != _VERSION:
-        raise reader.error(f"its model has version {section.get('version')}, not {_VERSION}. Upgrade Embedrock")
+    if section.get("version") != VERSION:
+        raise reader.error(f"its model has version {section.get('version')}, not {VERSION}. Upgrade Embedrock")
     return section

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from embedrock import checkpoint
-from embedrock.backends import get_backend
 from embedrock.data.dataset import read_labelled
 from embedrock.data.encoder import Surprises
 from embedrock.data.files import Files
 from embedrock.data.paths import Paths
-from embedrock.models import folder
+from embedrock.models import folder, stored
 from embedrock.models.learner import Learner
 from embedrock.models.listener import Listener
 
@@ -73,7 +72,7 @@ def prediction_name(model: Model) -> str:
 def load_model(path: str | os.PathLike[str], device: str, listener: Listener) -> Model:
     with checkpoint.reading(find_checkpoint(path, listener)) as reader:
         run = reader.sections.get(folder.RUN_SECTION, {})
-        learner = Learner.read(reader, device, mapped=folder.EXPORTED in run and get_backend(device).on_host)
+        learner = stored.read(reader, device, exported=folder.EXPORTED in run)
         return Model(learner, run.get("results", {}), listener)
 
 

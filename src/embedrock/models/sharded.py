@@ -20,6 +20,7 @@ from embedrock.embedding.sharded import persistence
 from embedrock.embedding.sharded.engine import ShardedEmbedding
 from embedrock.embedding.sharded.exchange import Call, Exchange, add_over_ranks, deliver, gather, split, together
 from embedrock.errors import InvalidArgumentError
+from embedrock.models import stored
 from embedrock.models.dense import Dense
 from embedrock.models.folder import RUN_SECTION, RunFolder
 from embedrock.models.learner import PREDICTION_BATCH, Learner
@@ -69,13 +70,13 @@ class ManyRanks(Ranks):
         assert isinstance(learner, _ShardedLearner)
         with persistence.writing(learner.sharded, path) as writer:
             if writer:
-                learner.write_beside_tables(writer)
+                stored.write_beside_tables(learner, writer)
                 writer.add_section(RUN_SECTION, run)
 
     def load(self, path: Path, device: str) -> Learner:
         engine = persistence.restore(path, self._exchange, device=device)
         with self.together(), checkpoint.reading(path) as reader:
-            learner = Learner.read(reader, device, engine=engine.local)
+            learner = stored.read(reader, device, engine=engine.local)
         return _ShardedLearner(learner, engine)
 
 
@@ -84,7 +85,7 @@ class _ShardedLearner(Learner):
 
     def __init__(self, learner: Learner, engine: ShardedEmbedding) -> None:
         vars(self).update(vars(learner))
-        self.sharded, self._replica = engine, _Replica(self._dense, engine.exchange)
+        self.sharded, self._replica = engine, _Replica(self.dense, engine.exchange)
 
     def step(self, examples: Examples, count: int, rate_scale: float) -> float:
         own, engine = self._own(examples), self.sharded
@@ -98,7 +99,7 @@ class _ShardedLearner(Learner):
         exchange = self.sharded.exchange
         for examples in in_batches(parts, PREDICTION_BATCH * exchange.size):
             activations = self.sharded.lookup(self._tables.batch(self._own(examples))).array
-            own = self._dense.logits(activations) if len(activations) else np.empty(0, np.float32)
+            own = self.dense.logits(activations) if len(activations) else np.empty(0, np.float32)
             yield examples.labels.copy(), np.concatenate(deliver(exchange, Call.AGREEMENT, [own] * exchange.size))
 
     def _own(self, examples: Examples) -> Examples:

@@ -5,7 +5,7 @@ import pytest
 
 import embedrock as er
 from embedrock import checkpoint
-from embedrock.models.learner import Learner
+from embedrock.models import stored
 
 
 @pytest.fixture(scope="module")
@@ -40,4 +40,12 @@ def test_a_model_that_disagrees_with_itself_is_refused(run, damage, message):
     with checkpoint.reading(run / "model") as reader:
         damage(reader.sections["model"])
         with pytest.raises(er.InvalidArgumentError, match=message):
-            Learner.read(reader, "cpu")
+            stored.read(reader, "cpu")
+
+
+def test_a_model_without_its_dense_slots_does_not_pass_for_an_export(run):
+    with checkpoint.reading(run / "model") as reader:
+        for name in [name for name in reader.arrays if name.startswith(("dense/momenta", "dense/velocities"))]:
+            del reader.arrays[name]
+        with pytest.raises(er.InvalidArgumentError, match="dense/momenta"):
+            stored.read(reader, "cpu")
