@@ -82,6 +82,23 @@ def test_the_update_uses_the_ids_and_weights_of_the_forward(packed):
     assert moved(tables) == [0, 1, 2, 0, 0, 0, 0, 0]
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_learned_weights_get_the_gradient_of_the_forwards_bags(packed):
+    tables, x = tables_of(None), bags([1, 2], [3], weights=torch.ones(3, requires_grad=True))
+    found = tables(er.Batch(["t"], x.values, x.offsets, x.weights) if packed else {"t": x})["t"]
+    x.values.zero_()
+    x.offsets[1] = 0
+    found.backward(torch.tensor([[1.0], [10.0]]).expand(2, 4))
+    assert x.weights.grad.tolist() == [8, 12, 160]
+
+
+def test_no_gradient_reaches_learned_weights_that_cancel():
+    weights = torch.tensor([1.0, -1.0], requires_grad=True)
+    found = tables_of(None, combiner="mean")({"t": bags([1, 2], weights=weights)})["t"]
+    found.backward(torch.full((1, 4), torch.inf))
+    assert weights.grad.tolist() == [0, 0]
+
+
 def test_a_gradient_that_is_refilled_before_the_step_raises():
     tables, gradient = tables_of(), torch.ones(1, 4)
     sparse = tables.optimizer()

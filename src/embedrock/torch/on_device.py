@@ -49,7 +49,7 @@ class DeviceDriver(Driver):
             parts += inputs.parts
             matrices += found.matrices
         if not sources:
-            return 0.0
+            return torch.zeros((), device=self._device.torch_device)
         plan = router.update_plan(tuple(sources), left_out).plan
         return cast(torch.Tensor, self._device.gradient_norm(plan, parts, matrices, order).tensor)
 

@@ -47,7 +47,9 @@ def carriers(driver: Driver, features: Mapping[str, Ragged], device: torch.devic
 
 
 def _integers(x: Any, device: torch.device) -> torch.Tensor:
-    return (x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x, np.int64))).to(device, torch.int64)
+    """A copy: autograd keeps the offsets, and the caller may refill them before the backward."""
+    tensor = x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x, np.int64))
+    return tensor.to(device, torch.int64, copy=True)
 
 
 def _combine(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor, combiner: str) -> torch.Tensor:
@@ -56,7 +58,7 @@ def _combine(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor, c
         return sums
     totals = _bag_sums(rows.new_ones(len(rows), 1), offsets, weights if combiner == "mean" else weights * weights)
     divisors = totals.where(totals != 0, 1)  # before the root, whose slope at 0 is infinite
-    return sums / (divisors if combiner == "mean" else divisors.sqrt()) * (totals != 0)
+    return (sums / (divisors if combiner == "mean" else divisors.sqrt())).where(totals != 0, 0)
 
 
 def _bag_sums(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
