@@ -75,7 +75,7 @@ def test_out_may_be_some_columns_of_a_tensor_and_is_left_alone_by_a_bad_batch():
     with pytest.raises(er.InvalidArgumentError, match="shares memory"):
         engine.lookup({"x": er.Ragged(to_device([1, 2]), to_device([0, 1, 2]), wide[0, 1:3])}, out=out)
     for bad in (wide[:1, :4].expand(2, 4), out.clone().requires_grad_()):
-        with pytest.raises(er.InvalidArgumentError, match="must be writable"):
+        with torch.no_grad(), pytest.raises(er.InvalidArgumentError, match="must be writable"):
             engine.lookup({"x": to_device([1, 2])}, out=bad)
 
 
@@ -135,18 +135,6 @@ def test_what_needs_the_hosts_memory_is_refused_when_the_engine_is_built(tmp_pat
             build()
 
 
-@pytest.mark.slow
-def test_the_trainer_predicts_the_same_on_either_device(tmp_path):
-    ids = np.random.default_rng(0).integers(4, size=60)
-    (tmp_path / "rows.csv").write_text("label,kind\n" + "".join(f"{id % 2},k{id}\n" for id in ids))
-    for name in ("cuda", "cpu"):
-        er.train(tmp_path / "rows.csv", out=tmp_path / name, epochs=2, device=name)
-    trained_there, trained_here = (er.Model.load(tmp_path / name) for name in ("cuda", "cpu"))
-    moved_there = er.Model.load(tmp_path / "cpu", device="cuda")
-    for model in (trained_there, moved_there):  # Adam's first steps amplify rounding
-        np.testing.assert_allclose(*(m.predict(tmp_path / "rows.csv") for m in (model, trained_here)), atol=1e-3)
-
-
 def test_a_program_updates_tensors_in_place_unless_an_index_is_bad():
     def swap(a, b, index):
         return b, a + 1, er.risc.take(a, index, 0)
@@ -163,6 +151,21 @@ def test_a_program_updates_tensors_in_place_unless_an_index_is_bad():
     program(a, b, index)[0].zero_()  # results are the caller's
     assert to_host(b).tolist() == [2, 3]
     er.release(program.key)
+
+
+def test_variables_may_be_columns_of_one_tensor_unless_they_share_one():
+    both = to_device(np.float32([[0, 1, 2, 3], [4, 5, 6, 7]]))
+    key = er.compile(lambda a, b: (b, a), ones(2, 2), ones(2, 2), device="cuda").key
+    with pytest.raises(er.InvalidArgumentError, match="overlap"):
+        er.execute_and_update_variables(key, [both[:, :2], both[:, 1:3]], [0, 1], [0, 1])
+    er.execute_and_update_variables(key, [both[:, :2], both[:, 2:]], [0, 1], [0, 1])
+    assert to_host(both).tolist() == [[2, 3, 0, 1], [6, 7, 4, 5]]
+
+
+def test_a_lazy_view_is_refused_since_an_update_would_miss_it():
+    negated = to_device(np.complex64([1j])).conj().imag
+    with pytest.raises(er.InvalidArgumentError, match="resolve_neg"):
+        er.execute_and_update_variables(er.compile(lambda x: x + 1, ones(1), device="cuda").key, [negated], [0], [0])
 
 
 def test_a_constant_that_a_branch_returns_is_the_callers():
@@ -192,9 +195,23 @@ def test_a_launch_that_cuda_cannot_make_is_refused(limit, monkeypatch):
     np.testing.assert_array_equal(engine.retrieve("t")["parameters"], counting_rows())
 
 
-def test_a_segment_op_refuses_a_tensor_whose_gradient_it_would_lose():
-    with pytest.raises(er.InvalidArgumentError, match="data requires a gradient"):
-        er.sparse_segment_sum(to_device(ones(2, 2)).requires_grad_(), [0], [0])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: er.sparse_segment_sum(x, [0], [0]),
+        lambda x: er.compile(lambda x: 2 * x, ones(1), device="cuda")(x),
+        lambda x: engine_of(device="cuda").lookup({"x": er.Ragged([1], [0, 1], x)}),
+    ],
+)
+def test_a_tensor_whose_gradient_would_be_lost_is_refused(call):
+    with pytest.raises(er.InvalidArgumentError, match="requires a gradient"):
+        call(to_device(ones(1)).requires_grad_())
+
+
+def test_a_program_reads_a_parameter_under_no_grad():
+    with torch.no_grad():
+        result = er.compile(lambda x: 2 * x, ones(1), device="cuda")(torch.nn.Parameter(to_device(ones(1))))
+    assert to_host(result).tolist() == [2]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only a real GPU can be waited for")

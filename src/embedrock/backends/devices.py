@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, cast
@@ -68,6 +69,15 @@ class DeviceArray:
             return False
         (start, end), (other_start, other_end) = self.extent, other.extent
         return start < other_end and other_start < end
+
+    def shares_memory(self, other: Any) -> bool:
+        """Whether they have a byte in common, which the columns of one matrix do not, though they overlap."""
+        return self.overlaps(other) and np.shares_memory(self._addresses(), other._addresses())
+
+    def _addresses(self) -> np.ndarray:
+        """An array at the same addresses, for NumPy to reason about. To read it would crash."""
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.dtype.itemsize}", "version": 3}
+        return np.asarray(types.SimpleNamespace(__array_interface__=layout | {"data": (self.tensor.data_ptr(), True)}))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         tensor = self.tensor.detach().to("cpu", copy=True).contiguous()

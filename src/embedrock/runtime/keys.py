@@ -108,7 +108,7 @@ def _may_be_shared(arrays: list[Buffer]) -> list[int]:
 
 def _share_memory(a: Buffer, b: Buffer) -> bool:
     if type(a) is DeviceArray:
-        return a.overlaps(b)
+        return a.shares_memory(b)
     return type(b) is not DeviceArray and np.shares_memory(a, b)
 
 

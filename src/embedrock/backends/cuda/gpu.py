@@ -90,11 +90,19 @@ class Gpu:
             ) from None
 
     def adopt(self, x: Any) -> Any:
+        """It refuses the tensors that NumPy refuses on the CPU."""
         if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.device.type != self.device.type:
             return x
         if x.device != self.device:
             raise InvalidArgumentError(f"A tensor is on {x.device}, but this process computes on {self.device}.")
-        return DeviceArray(x.resolve_conj().resolve_neg())
+        if x.requires_grad and torch.is_grad_enabled():
+            raise InvalidArgumentError(
+                f"A tensor of shape {list(x.shape)} requires a gradient, but torch cannot differentiate this call. "
+                "Detach it."
+            )
+        if x.is_conj() or x.is_neg():  # its memory does not hold its values, and a copy could not be a variable
+            raise InvalidArgumentError("A tensor is a lazy view. Call resolve_conj().resolve_neg() on it first.")
+        return DeviceArray(x)
 
     def tensor(self, x: np.ndarray | DeviceArray) -> torch.Tensor:
         """The tensor of a buffer, or a copy on the device of an array."""
