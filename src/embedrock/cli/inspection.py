@@ -11,9 +11,9 @@ from embedrock.data.messages import plural
 from embedrock.embedding import persistence
 from embedrock.models.describing import show_settings
 from embedrock.models.folder import RUN_SECTION
-from embedrock.models.learner import SECTION, read_section
 from embedrock.models.listener import Listener
 from embedrock.models.model import find_checkpoint
+from embedrock.models.stored import SECTION, read_section
 
 _HEADINGS = ("table", "rows", "dim", "combiner", "optimizer", "steps", "size", "features")
 

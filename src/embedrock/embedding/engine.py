@@ -15,14 +15,14 @@ from embedrock import arguments, machine
 from embedrock.backends import get_backend
 from embedrock.backends.devices import Device
 from embedrock.backends.keys import COUNTERS
-from embedrock.backends.protocol import Bags, Buffer, Combiner, Host, NotFinite, RejectedBags
+from embedrock.backends.protocol import Combiner, Host, NotFinite, RejectedBags
 from embedrock.dtypes import float32
 from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
 from embedrock.embedding.config import FeatureConfig, TableConfig, tables_of
 from embedrock.embedding.diagnosis import explain
 from embedrock.embedding.inputs import Inputs, read_batch, read_out, simplified
 from embedrock.embedding.keys import with_integer_keys
-from embedrock.embedding.routing import Router, read_gradients
+from embedrock.embedding.routing import Router
 from embedrock.embedding.shards import Strategy, shard_rows
 from embedrock.embedding.storage import Storage, storage_in
 from embedrock.embedding.tables import Tables
@@ -159,17 +159,9 @@ class Embedding:
         paused: frozenset[str] = frozenset(),
     ) -> bool:
         """One step from several batches and their gradients, at a float32 rate for each table but the `paused`."""
-        tables, sources = self._tables, []
+        tables = self._tables
         tables.storage.check_writable()
-        parts: list[Bags] = []
-        matrices: list[Buffer] = []
-        for inputs, gradients in pairs:
-            arrangement = self._router.arrange(inputs)
-            found, features = read_gradients(inputs.adopt(gradients), arrangement, inputs.size)
-            sources.append((arrangement, features))
-            parts += inputs.parts
-            matrices += found
-        plan, steps = self._router.update_plan(tuple(sources), paused)
+        (plan, steps), parts, matrices = self._router.read_update(pairs, paused)
         tables.rates.check(rates, steps)
         try:
             if skip_nonfinite and not tables.backend.on_host:  # to ask beforehand would be a second wait

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedrock.backends.protocol import Buffer, Plan, Route, Table
+from embedrock.backends.protocol import Bags, Buffer, Plan, Route, Table
 from embedrock.embedding.batch import Span
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.inputs import Inputs, Signature, read_gradient
@@ -58,6 +58,21 @@ class Router:
             return self._arrange(inputs.signature)
         except TypeError:  # a key that cannot be hashed is no feature's name, which this will say
             return _arrange(self._features, inputs.signature)
+
+    def read_update(
+        self, pairs: Sequence[tuple[Inputs, Any]], paused: frozenset[str]
+    ) -> tuple[Update, list[Bags], list[Buffer]]:
+        """The one update for several batches and their gradients, and the parts and matrices that its plan takes."""
+        sources = []
+        parts: list[Bags] = []
+        matrices: list[Buffer] = []
+        for inputs, gradients in pairs:
+            arrangement = self.arrange(inputs)
+            found, features = read_gradients(inputs.adopt(gradients), arrangement, inputs.size)
+            sources.append((arrangement, features))
+            parts += inputs.parts
+            matrices += found
+        return self.update_plan(tuple(sources), paused), parts, matrices
 
 
 def read_gradients(gradients: Any, arrangement: Arrangement, size: int) -> Gradients:

@@ -18,7 +18,7 @@ from embedrock.checkpoint.folder import OWN_FILE, AnyPath, as_folder, create, ow
 from embedrock.embedding import persistence
 from embedrock.errors import InvalidArgumentError
 from embedrock.models import stored
-from embedrock.models.learner import SECTION, Learner
+from embedrock.models.learner import Learner
 
 RUN_SECTION = "training"
 EXPORTED = "exported_as"  # all that an export has in that section
@@ -120,7 +120,7 @@ def _contents(path: Path) -> list[str]:
     if not checkpoint.exists(path):
         return sorted(set(os.listdir(path)) - own_files(path))
     with checkpoint.reading(path) as reader:
-        if SECTION not in reader.sections:
+        if stored.SECTION not in reader.sections:
             return ["a checkpoint of tables"]
         return [_EXPORT if EXPORTED in reader.sections.get(RUN_SECTION, {}) else _MODEL]
 

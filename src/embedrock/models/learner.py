@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
-from embedrock import checkpoint
 from embedrock.backends import get_backend
 from embedrock.backends.devices import placed
 from embedrock.data.encoder import Encoder
@@ -19,8 +17,6 @@ from embedrock.models.output import Output
 from embedrock.models.settings import Settings
 from embedrock.models.tables import Tables
 
-SECTION = "model"
-VERSION = 1
 PREDICTION_BATCH = 2048
 
 
@@ -87,12 +83,3 @@ class Learner:
         for examples in in_batches(parts, PREDICTION_BATCH):
             logits = self.dense.logits(self.engine.lookup(self._batch(examples)).array)
             yield examples.labels.copy(), logits  # a view of the labels would keep their whole chunk alive
-
-
-def read_section(reader: checkpoint.Reader) -> Any:
-    if SECTION not in reader.sections:
-        raise reader.error("it holds tables alone, and not a model that `embedrock train` made")
-    section = reader.section(SECTION)
-    if section.get("version") != VERSION:
-        raise reader.error(f"its model has version {section.get('version')}, not {VERSION}. Upgrade Embedrock")
-    return section

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,12 @@ from embedrock.embedding import persistence
 from embedrock.embedding.engine import Embedding
 from embedrock.embedding.stored import Form
 from embedrock.models.dense import Dense
-from embedrock.models.learner import SECTION, VERSION, Learner, read_section
+from embedrock.models.learner import Learner
 from embedrock.models.output import Output
 from embedrock.models.settings import Settings
+
+SECTION = "model"
+_VERSION = 1
 
 
 def write(learner: Learner, writer: checkpoint.Writer, forms: Mapping[str, Form] | None = None) -> None:
@@ -31,7 +35,7 @@ def write_beside_tables(learner: Learner, writer: checkpoint.Writer, *, exported
         | {f"dense/{name}": np.asarray(buffer) for name, buffer in _kept(learner.dense, exported).items()}
     )
     parts = {"settings": dataclasses.asdict(learner.settings), "output": dataclasses.asdict(learner.output)}
-    writer.add_section(SECTION, {"version": VERSION, **description, **parts})
+    writer.add_section(SECTION, {"version": _VERSION, **description, **parts})
 
 
 def read(reader: checkpoint.Reader, device: str, *, exported: bool = False, engine: Embedding | None = None) -> Learner:
@@ -52,6 +56,15 @@ def read(reader: checkpoint.Reader, device: str, *, exported: bool = False, engi
             raise reader.error(f"array 'dense/{name}' has shape {list(values.shape)}, not {list(buffer.shape)}")
         learner.dense.load(name, values)
     return learner
+
+
+def read_section(reader: checkpoint.Reader) -> Any:
+    if SECTION not in reader.sections:
+        raise reader.error("it holds tables alone, and not a model that `embedrock train` made")
+    section = reader.section(SECTION)
+    if section.get("version") != _VERSION:
+        raise reader.error(f"its model has version {section.get('version')}, not {_VERSION}. Upgrade Embedrock")
+    return section
 
 
 def _kept(dense: Dense, exported: bool) -> dict[str, Buffer]:

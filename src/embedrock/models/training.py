@@ -20,7 +20,7 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.models import folder
 from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.folder import RunFolder
-from embedrock.models.learner import Learner, read_section
+from embedrock.models.learner import Learner
 from embedrock.models.listener import Listener, Silent
 from embedrock.models.loop import Loop, Progress
 from embedrock.models.metrics import Metrics
@@ -28,6 +28,7 @@ from embedrock.models.model import Model
 from embedrock.models.options import resume_options, split_options, warn_of_idle_options
 from embedrock.models.ranks import Ranks
 from embedrock.models.settings import Settings, flag
+from embedrock.models.stored import read_section
 
 _NEAR_CHANCE = 0.55  # an AUC
 

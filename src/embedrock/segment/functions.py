@@ -137,8 +137,6 @@ def _operands(name: str, x: Any, allowed: frozenset[DType], indices: Any, segmen
 def _checked(check: Callable[..., Tensor], name: str, x: Any, expected: Any) -> Tensor:
     if type(x) is np.ndarray or (device := device_of(x)) is None or type(x := device.adopt(x)) is not DeviceArray:
         return check(name, x, expected)
-    if x.tensor.requires_grad:
-        raise InvalidArgumentError(f"{name} requires a gradient, but torch cannot differentiate this op. Detach it.")
     check(name, stand_in(x), expected)
     return x
 

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from embedrock.backends.devices import Device, DeviceArray
-from embedrock.backends.protocol import Bags, Buffer
+from embedrock.backends.protocol import Bags
 from embedrock.embedding.batch import Activations, AnyBatch, Batch
 from embedrock.embedding.inputs import Inputs
-from embedrock.embedding.routing import read_gradients
 from embedrock.torch import batches, weights
 from embedrock.torch.drivers import Driver, Lookup, Number, Record
 
@@ -39,18 +38,10 @@ class DeviceDriver(Driver):
             super().update(records, rates)
 
     def gradient_norm(self, records: Sequence[Record], order: float) -> Number:
-        router, left_out, sources = self.local._router, self.frozen | self.counting, []
-        parts: list[Bags] = []
-        matrices: list[Buffer] = []
-        for inputs, gradients in self._pairs(records, left_out, 1.0):
-            arrangement = router.arrange(inputs)
-            found = read_gradients(inputs.adopt(gradients), arrangement, inputs.size)
-            sources.append((arrangement, found.features))
-            parts += inputs.parts
-            matrices += found.matrices
-        if not sources:
+        left_out = self.frozen | self.counting
+        if not (pairs := self._pairs(records, left_out, 1.0)):
             return torch.zeros((), device=self._device.torch_device)
-        plan = router.update_plan(tuple(sources), left_out).plan
+        (plan, _), parts, matrices = self.local._router.read_update(pairs, left_out)
         return cast(torch.Tensor, self._device.gradient_norm(plan, parts, matrices, order).tensor)
 
     def number(self, x: float | torch.Tensor) -> Number:
