@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from limits import bytes_moved
 from peers import ADAGRAD_START, EPSILON, LEARNING_RATE, PAIRINGS, Fbgemm
-from steps import bytes_moved
 from timing import medians, milliseconds, print_table
 from workloads import WORKLOADS, Workload
 
