@@ -1,24 +1,20 @@
 """Locks that survive `fork`."""
 
+import _thread
 import os
 import threading
 import weakref
-from types import TracebackType
 
 
-class Lock:
-    """A reentrant lock that `fork` waits for, so that a child finds it free and what it guards whole."""
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A reentrant lock that `fork` waits for, so that a child finds it free and what it guards whole.
+
+    It is a subclass because a Ctrl-C can land inside an `__exit__` written in Python, and leave the lock held.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         with _registry_lock:
             _registry.add(self)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._lock.release()
 
 
 _registry: weakref.WeakSet[Lock] = weakref.WeakSet()
@@ -32,9 +28,9 @@ def _acquire_all() -> None:
         _registry_lock.acquire()
         _held_for_fork.locks = held = [_registry_lock]
         for lock in list(_registry):
-            if not lock._lock.acquire(blocking=False):
+            if not lock.acquire(blocking=False):
                 break
-            held.append(lock._lock)
+            held.append(lock)
         else:
             return
         _release_all()

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import gc
+import itertools
 import os
 import pickle
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -191,6 +193,47 @@ def test_ids_that_change_during_a_call_cannot_reach_outside_the_table():
         finally:
             stop.set()
     assert not engine.retrieve("t")["parameters"].any()
+
+
+def interrupts(point, function, *args):
+    """Whether the function got as far as that Python call, where it meets a Ctrl-C."""
+    calls = itertools.count()
+
+    def profile(frame, event, argument):
+        if event == "call" and next(calls) == point:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        function(*args)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_ctrl_c_anywhere_in_an_update_leaves_whole_steps_and_a_usable_engine():
+    er.set_num_threads(1)
+    engine = engine_of(np.zeros((200_000, 1), np.float32))
+    small, large = (({"x": np.arange(count)}, ones(count, 1)) for count in (1, 200_000))
+    engine.apply_gradients(*large)
+
+    def train(point):
+        engine.apply_gradients(*small)
+        interrupted = interrupts(point, engine.apply_gradients, *large)
+        engine.apply_gradients(*small)
+        return interrupted
+
+    for point in itertools.count():
+        with ThreadPoolExecutor(1) as pool:  # a new thread, whose scratch memory must grow for the large batch
+            interrupted = pool.submit(train, point).result()
+            assert engine._tables.lock.acquire(timeout=5)
+            engine._tables.lock.release()
+        assert np.ptp(engine.retrieve("t")["parameters"][1:]) == 0
+        if not interrupted:
+            break
+    assert point > 10
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -59,8 +59,9 @@ class _Scratch(threading.local):
         self.address = self.size = 0
 
     def grow(self, size: int) -> None:
-        self.memory = buffers.zeros((2 * size // 8,), int64)
-        self.address, self.size = buffers.address_of(self.memory), self.memory.nbytes
+        memory = buffers.zeros((2 * size // 8,), int64)
+        # In one statement, or a Ctrl-C could leave the address of the memory that this frees.
+        self.memory, self.address, self.size = memory, buffers.address_of(memory), memory.nbytes
 
 
 _scratch = _Scratch()
