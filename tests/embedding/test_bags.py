@@ -157,6 +157,14 @@ def test_out_may_be_some_columns_of_a_wider_matrix(device):
     assert wide.tolist() == [[0, 1, 1, 1, 1, 0], [0, 2, 2, 2, 2, 0]]
 
 
+def test_ids_may_lie_between_the_rows_of_out():
+    records = np.zeros(2, [("id", np.int64), ("out", np.float32, 4)])
+    records["id"] = 2, 5
+    engine_of().lookup({"x": records["id"]}, out=records["out"])
+    assert records["id"].tolist() == [2, 5]
+    assert records["out"].tolist() == [[3] * 4, [6] * 4]
+
+
 @pytest.mark.parametrize("view", [np.s_[::2, :4], np.s_[2::-1, 4:], np.s_[:3, ::2]])
 def test_strided_read_only_and_misaligned_inputs_work(view, device):
     engine, gradient = engine_of(device=device), np.arange(48, dtype=np.float32).reshape(6, 8)[view]

@@ -106,6 +106,31 @@ def test_out_may_not_overwrite_the_batch(engine):
         engine.lookup({"a": out.view(np.int32)[0, :3]}, out=out)
 
 
+def counting(words):
+    words[:] = np.arange(len(words))
+    return words
+
+
+@pytest.mark.parametrize(
+    ("size", "batch_in"),
+    [
+        (3, lambda words: {"a": words[:6:2]}),
+        (3, lambda words: {"a": er.Ragged(IDS, [0, 1, 2, 3], words.view(np.float32)[:6:2])}),
+        (3, lambda words: {"a": words[:3], **dict.fromkeys("bcd", np.int32(IDS))}),
+        (40_000, lambda words: er.Batch(["a"], np.zeros(40_000, int), counting(words[:40_001]))),
+    ],
+    ids=["strided ids", "strided weights", "joined ids", "dropped offsets"],
+)
+def test_out_may_not_overwrite_arrays_that_the_kernels_do_not_read(size, batch_in):
+    words = np.zeros(16 * size, np.int32)
+    batch, before = batch_in(words), words.copy()
+    engine = engine_of(features="abcd")
+    width = engine.lookup(batch).array.shape[1]
+    with pytest.raises(er.InvalidArgumentError, match="shares memory"):
+        engine.lookup(batch, out=words.view(np.float32)[: size * width].reshape(size, width))
+    np.testing.assert_array_equal(words, before)
+
+
 @pytest.mark.parametrize(
     ("table", "state", "shard", "message"),
     [

@@ -105,7 +105,7 @@ class Embedding:
 
     def lookup(self, batch: AnyBatch, *, out: ArrayLike | None = None) -> Activations:
         """Combine each bag's rows. The result is new, unless a float32 `out` of `[batch, sum of dims]` is given."""
-        return self._lookup(self._read(batch), out)
+        return self._lookup(self._read(batch), out, batch)
 
     def _read(self, batch: AnyBatch) -> Inputs:
         if self._keyed:
@@ -114,12 +114,13 @@ class Embedding:
         inputs = read_batch(batch, self._tables.backend)
         return simplified(inputs, cast(Host, self._tables.backend)) if self._simplifies else inputs
 
-    def _lookup(self, inputs: Inputs, out: ArrayLike | None = None) -> Activations:
+    def _lookup(self, inputs: Inputs, out: ArrayLike | None = None, batch: Any = None) -> Activations:
+        """With `out` comes the caller's own `batch`, which it must not overlap."""
         arrangement = self._router.arrange(inputs)
         shape, backend = (inputs.size, arrangement.width), self._tables.backend
         if out is None:
             machine.check_fits(shape, float32.itemsize, "The batch")
-        array = backend.empty(*shape, float32) if out is None else read_out(out, shape, inputs)
+        array = backend.empty(*shape, float32) if out is None else read_out(out, shape, batch, inputs)
         plan = self._router.lookup_plan(arrangement)
         try:
             with self._tables.lock:

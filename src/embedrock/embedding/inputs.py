@@ -1,13 +1,12 @@
 """Checks a caller's arrays at the door, and brings them to the forms that back ends take.
 
-Everything here takes constant time per array. The ids and offsets themselves are checked by the kernels.
-A usual array passes in one test, since a batch may hold hundreds.
-A device's tensors are not read at all, since that would wait for the device.
+Each check takes constant time, and a usual array passes in one test, since a batch may hold hundreds. The ids and
+offsets themselves are checked by the kernels. A device's tensors are not read at all, since that would wait for it.
 """
 
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -184,7 +183,8 @@ def read_gradient(feature: str | None, x: Any, shape: tuple[int, ...]) -> Buffer
     return array if array.strides[1] == float32.itemsize else contiguous(array)
 
 
-def read_out(out: Any, shape: tuple[int, int], inputs: Inputs) -> Buffer:
+def read_out(out: Any, shape: tuple[int, int], batch: AnyBatch, inputs: Inputs) -> Buffer:
+    """For a `batch` that was read as `inputs`. Either may hold arrays that the other does not."""
     out = inputs.adopt(out)
     arguments.instance("out", out, np.ndarray | DeviceArray, "a NumPy array" + " or a tensor" * bool(inputs.device))
     on_device = type(out) is DeviceArray
@@ -194,7 +194,13 @@ def read_out(out: Any, shape: tuple[int, int], inputs: Inputs) -> Buffer:
     writable = out.is_writable if on_device else array.flags.writeable
     if not writable or (array.size and not (packed_rows and apart)):
         raise InvalidArgumentError("out must be writable, with rows that are each contiguous and do not overlap.")
-    given = (x for bags in inputs.parts for x in bags[1:] if x is not None)
-    if any(out.overlaps(x) if on_device else type(x) is np.ndarray and np.may_share_memory(array, x) for x in given):
-        raise InvalidArgumentError("out shares memory with the batch, which a lookup never writes.")
+    given = {id(x): x for bags in inputs.parts for x in bags[1:]} | {id(x): x for x in _arrays(inputs.adopt(batch))}
+    for x in given.values():
+        if out.shares_memory(x) if on_device else isinstance(x, np.ndarray) and np.shares_memory(array, x):
+            raise InvalidArgumentError("out shares memory with the batch, which a lookup never writes.")
     return array
+
+
+def _arrays(batch: AnyBatch) -> Iterator[Any]:
+    for x in [batch] if isinstance(batch, Batch) else batch.values():
+        yield from (x.values, x.offsets, x.weights) if isinstance(x, Batch | Ragged) else (x,)
