@@ -12,6 +12,7 @@ from torch_modules import Model, assert_same_state, bags, batch_of, ids, jagged,
 
 import embedrock as er
 import embedrock.torch
+from embedrock.backends.cpu import pool
 
 
 def test_all_forms_of_a_batch_agree():
@@ -180,6 +181,16 @@ def test_forked_workers_can_look_up_while_the_parent_trains():
     for found, rows in zip(loader, expected, strict=True):
         train(model, [0])
         assert torch.equal(found, rows)
+
+
+def test_a_step_starts_no_threads_beside_torchs(monkeypatch):
+    er.set_num_threads(torch.get_num_threads())
+    tables = tables_of()
+    sparse, batch = tables.optimizer(), er.Batch(["t"], torch.zeros(40_000, dtype=torch.int64), torch.arange(40_001))
+    monkeypatch.setattr(pool, "_current", None)
+    tables(batch).array.sum().backward()
+    sparse.step()
+    assert pool._current is None
 
 
 def test_torchs_threads_give_the_same_bits_and_a_forked_child_does_without_them():

@@ -101,7 +101,7 @@ class Driver:
     """One of a batch's arrays, as the engine takes it. A copy stays as it is if the caller refills the original."""
 
     def _prepare(self, batch: AnyBatch) -> Any:
-        return self.local._read(batch)
+        return on_torchs_threads(0, self.local._read, batch)  # its scan of large offsets must not wake our own threads
 
     def _gradient(self, tensor: torch.Tensor, factor: Number) -> Any:
         return tensor.numpy() if factor == 1 else tensor.numpy() * np.float32(factor)
