@@ -22,7 +22,7 @@ class Task(Record):
     span = Field()
     piece = Field()
     pieces = Field()
-    checks = Field()
+    surveys = Field()
     misses = Field(4)  # -1 if offsets are out of order; the rest of a cache line
 
 
@@ -40,7 +40,7 @@ def translate(k: Kernel, address: Expr) -> Expr:
             pieces = k.max((span.count + TASK_KEYS - 1) // TASK_KEYS, 1)
             tasks = call.allocate(pieces * Task.size())
             with k.loop(0, pieces) as piece:
-                Task.at(k, tasks, piece).set(span=span.address, piece=piece, pieces=pieces, checks=call.surveys)
+                Task.at(k, tasks, piece).set(span=span.address, piece=piece, pieces=pieces, surveys=call.surveys)
     task_count = call.used // Task.size()
     with k.when(total.value < INLINE_KEYS):
         call.pool = 0
@@ -93,8 +93,8 @@ def _find(k: Kernel, tasks: Expr, number: Expr, thread: Expr) -> None:
     def share(count: Expr) -> tuple[Expr, Expr]:
         return count * task.piece // task.pieces, count * (task.piece + 1) // task.pieces
 
-    task.misses = k.call(find(), span.address, *share(span.count), task.checks)
-    with k.when(task.checks != 0):
+    task.misses = k.call(find(), span.address, *share(span.count), task.surveys)
+    with k.when(task.surveys != 0):
         for offsets in _offsets(k, span):
             for columns, mask in k.strips(*share(span.bags), lanes):
                 with k.when(bit_mask((offsets + 1).load(columns, mask) < offsets.load(columns, mask)) != 0):

@@ -20,7 +20,7 @@ RING = 128  # at least as many as are in flight
 
 
 @kernel
-def find(k: Kernel, address: Expr, begin: Expr, end: Expr, reuse: Expr) -> Expr:
+def find(k: Kernel, address: Expr, begin: Expr, end: Expr, surveys: Expr) -> Expr:
     """Write the rows of some of a span's keys. Return how many of them are unknown.
 
     A key misses the cache twice, at its bucket and then at its entry, so keys move through a pipeline of three stages.
@@ -30,7 +30,7 @@ def find(k: Kernel, address: Expr, begin: Expr, end: Expr, reuse: Expr) -> Expr:
     map, unknown = MapRecord(k, group.map), group.unknown.astype(int32)
     keys, rows, witnesses = Array(k, span.keys), Array(k, span.rows, int32), Array(k, span.witnesses)
     index, stamp, held, misses = Index(k, map), map.stamp, Counters(k, map.counters).held, k.variable(0)
-    with k.when(reuse != 0):
+    with k.when(surveys != 0):
         _return_if_witnessed(k, span, map, unknown, begin, end)
 
     own, homes = (Array(k, k.stack(8 * RING)) for _ in range(2))

@@ -104,4 +104,4 @@ class Call(DriverCall):
 
     groups = Field()
     group_count = Field()
-    surveys = Field()
+    surveys = Field()  # whether it also checks offsets and lists the newcomers, as an update needs

@@ -57,7 +57,7 @@ class NativeMap(KeyMap):
         self._restamp()
 
     def _restamp(self) -> None:
-        self.record[MapRecord._field("stamp").index] = secrets.randbits(64) - 2**63
+        self.record[MapRecord.index_of("stamp")] = secrets.randbits(64) - 2**63
 
 
 def _bucket_count(policy: KeyPolicy) -> int:
@@ -112,7 +112,7 @@ class NativeTranslator:
         return rows
 
     def _overflow(self) -> Exception:
-        counts = self._groups[:, [Group._field("staying").index, Group._field("new").index]].tolist()
+        counts = self._groups[:, [Group.index_of("staying"), Group.index_of("new")]].tolist()
         pairs = zip(self._maps, counts, strict=True)
         return next(map.policy.overflow(*needed) for map, needed in pairs if sum(needed) > map.policy.capacity)
 

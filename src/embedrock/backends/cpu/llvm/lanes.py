@@ -3,20 +3,19 @@
 from llvmlite import ir
 
 from embedrock.backends.cpu.llvm.expr import Expr, call_by_name, llvm_type
+from embedrock.backends.cpu.llvm.kernel import WORD
 from embedrock.dtypes import DType, int64
-
-_WORD = llvm_type(int64)
 
 
 def bit_mask(flags: Expr) -> Expr:
     """An int64 whose bit `i` is lane `i` of these booleans."""
     bits = flags.builder.bitcast(flags.ir, ir.IntType(flags.lanes))
-    return Expr(flags.builder, flags.builder.zext(bits, _WORD), int64)
+    return Expr(flags.builder, flags.builder.zext(bits, WORD), int64)
 
 
 def lowest_bit(mask: Expr) -> Expr:
     """The position of an int64's lowest set bit, or 64."""
-    return mask.like(call_by_name(mask.builder, "llvm.cttz.i64", _WORD, mask.ir, ir.IntType(1)(0)))
+    return mask.like(call_by_name(mask.builder, "llvm.cttz.i64", WORD, mask.ir, ir.IntType(1)(0)))
 
 
 def split_lanes(x: Expr, dtype: DType) -> Expr:

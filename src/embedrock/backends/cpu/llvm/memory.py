@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,7 +9,7 @@ from llvmlite import ir
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import halves
-from embedrock.backends.cpu.llvm.expr import Expr, Operand, call_by_name, llvm_type, suffix, unify
+from embedrock.backends.cpu.llvm.expr import Expr, Operand, bits_of, call_by_name, llvm_type, suffix, unify
 from embedrock.backends.cpu.llvm.kernel import POINTER, WORD, Columns, Kernel
 from embedrock.dtypes import DType, int64
 
@@ -28,8 +27,7 @@ class Array:
         self.k, self.address, self.dtype = k, k.word(address), dtype
         self.aligned = aligned
         """Whether it is known to lie across no more cache lines than it must. Only prefetching cares."""
-        is_bits = dtype in dtypes.HALVES | dtypes.BOOL
-        self._stored = np.dtype(f"uint{8 * dtype.itemsize}") if is_bits else dtype
+        self._stored = bits_of(dtype) if dtype in dtypes.HALVES | dtypes.BOOL else dtype
 
     @classmethod
     def constant(cls, k: Kernel, array: np.ndarray) -> Array:
@@ -48,11 +46,8 @@ class Array:
 
     def load(self, columns: Columns, mask: Expr | None = None) -> Expr:
         """Lanes whose `mask` is false are not read, and are 0."""
-        builder, pointer, bits = (
-            self.k.builder,
-            self._pointer(columns.start),
-            self.k.constant(0, self._stored, columns.lanes),
-        )
+        builder, pointer = self.k.builder, self._pointer(columns.start)
+        bits = self.k.constant(0, self._stored, columns.lanes)
         if mask is None:
             bits = bits.like(builder.load(pointer, align=1, typ=bits.ir.type))
         else:
@@ -163,21 +158,22 @@ class Record:
         """The words of a record with these fields, and zeros in the others."""
         words = [0] * cls.words
         for name, value in values.items():
-            words[cls._field(name).index] = value
+            words[cls.index_of(name)] = value
         return words
 
     def set(self, **values: Operand) -> Self:
         for name, value in values.items():
-            self._field(name).__set__(self, value)
+            Array(self.k, self.address)[self.index_of(name)] = self.k.word(value)
         return self
 
     def address_of(self, name: str) -> Expr:
-        return self.address + 8 * self._field(name).index
+        return self.address + 8 * self.index_of(name)
 
     def atomic(self, name: str) -> Atomic:
         return Atomic(self.k, self.address_of(name))
 
     @classmethod
-    def _field(cls, name: str) -> Field:
-        fields: Iterator[Field] = (vars(base)[name] for base in cls.__mro__ if name in vars(base))
-        return next(fields)
+    def index_of(cls, name: str) -> int:
+        """Which of the record's words a field starts at."""
+        field: Field = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
+        return field.index

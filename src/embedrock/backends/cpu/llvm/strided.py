@@ -1,18 +1,17 @@
 """Ways to fill vectors with elements that do not lie side by side."""
 
-import numpy as np
 from llvmlite import ir
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import halves
-from embedrock.backends.cpu.llvm.expr import Expr, call_by_name, llvm_type, suffix
+from embedrock.backends.cpu.llvm.expr import Expr, bits_of, call_by_name, llvm_type, suffix
 from embedrock.backends.cpu.llvm.kernel import POINTER, Kernel
 from embedrock.dtypes import DType
 
 
 def gather(k: Kernel, addresses: Expr, dtype: DType, mask: Expr | None) -> Expr:
     """Like `Array.load`: lanes whose `mask` is false are not read, and are 0."""
-    bits = k.constant(0, _unsigned(dtype), addresses.lanes)
+    bits = k.constant(0, bits_of(dtype), addresses.lanes)
     name = f"llvm.masked.gather.{suffix(bits)}.v{bits.lanes}p0"
     bits = bits.like(call_by_name(k.builder, name, bits.ir.type, *_access(k, addresses, mask), bits.ir))
     if dtype in dtypes.HALVES:
@@ -24,7 +23,7 @@ def scatter(k: Kernel, addresses: Expr, dtype: DType, value: Expr, mask: Expr | 
     """Like `Array.store`: lanes whose `mask` is false are not written."""
     if dtype in dtypes.HALVES:
         value = halves.narrow(value, dtype, k.target)
-    bits = value.astype(_unsigned(dtype)) if dtype == dtypes.bool_ else value.view(_unsigned(dtype))
+    bits = value.astype(bits_of(dtype)) if dtype == dtypes.bool_ else value.view(bits_of(dtype))
     name = f"llvm.masked.scatter.{suffix(bits)}.v{bits.lanes}p0"
     call_by_name(k.builder, name, ir.VoidType(), bits.ir, *_access(k, addresses, mask))
 
@@ -46,7 +45,3 @@ def _access(k: Kernel, addresses: Expr, mask: Expr | None) -> tuple[object, obje
     """The pointers, their alignment and the mask."""
     pointers = k.builder.inttoptr(addresses.ir, ir.VectorType(POINTER, addresses.lanes))
     return pointers, ir.IntType(32)(1), (k.constant(True, dtypes.bool_, addresses.lanes) if mask is None else mask).ir
-
-
-def _unsigned(dtype: DType) -> DType:
-    return np.dtype(f"uint{8 * dtype.itemsize}")

@@ -24,6 +24,7 @@ class _Job(Record):
 
 
 def _passes(function: Function, ids: int, id_count: int, offsets: np.ndarray) -> bool:
+    """Run a kernel on each block of `id_count` positions, and say whether none rejected its block."""
     job = array.array("q", (0, ids, id_count, address_of(offsets), len(offsets) - 1))
     current_pool().run(function, job.buffer_info()[0], id_count // BLOCK_IDS + 1)
     return not job[0]

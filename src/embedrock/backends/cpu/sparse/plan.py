@@ -9,13 +9,7 @@ from embedrock.backends.cpu.drivers import DROPPED, drive
 from embedrock.backends.cpu.llvm import CACHE_LINE, Function
 from embedrock.backends.cpu.sparse import bags, hashed, lookup, runs, update
 from embedrock.backends.cpu.sparse.quantized import QuantizedLayout
-from embedrock.backends.cpu.sparse.records import (
-    Layout,
-    PlanRecord,
-    RouteRecord,
-    TableRecord,
-    addresses_of,
-)
+from embedrock.backends.cpu.sparse.records import Layout, PlanRecord, RouteRecord, TableRecord, addresses_of
 from embedrock.backends.cpu.sparse.terms import Source
 from embedrock.backends.protocol import Bags, Route, Table
 from embedrock.dtypes import DType, int64
@@ -66,6 +60,7 @@ class CpuPlan:
         rates: np.ndarray | None = None,
         counts: np.ndarray | None = None,
     ) -> int:
+        # A `Call`, then the `PartRecord`s. The callers' frames keep every array alive whose `id` is here.
         words = [self._plan, len(parts), id(dropped), id(rates), id(counts), 0, 0, 0, 0]
         for size, ids, offsets, weights in parts:
             words += size, len(ids), id(ids), id(offsets), id(weights)
@@ -155,6 +150,7 @@ def _driver(updates: bool) -> Function:
 
 
 def _term_bits(table: Table) -> int:
+    """What a row's number leaves of a sort key."""
     return 63 - max(table.rows - 1, 1).bit_length()
 
 

@@ -100,10 +100,8 @@ class RuleEmitter:
             if value.size > 1:
                 return Array.constant(self._k, op.array)[columns]
             return self._k.constant(op.array.item(), dtypes.computed_in(value.dtype))
-        if isinstance(
-            op, Broadcast | Reshape | Reduce
-        ):  # only the shape changes: a scalar is repeated where it is used
-            return operands[0]
+        if isinstance(op, Broadcast | Reshape | Reduce):
+            return operands[0]  # only the shape changes: a scalar is repeated where it is used
         return lower(self._k, value, op, *operands)
 
 
