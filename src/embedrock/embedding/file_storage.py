@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import itertools
 import mmap
 import os
 import re
@@ -13,13 +12,10 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from embedrock import arguments
 from embedrock.backends.protocol import Backend, Table
 from embedrock.checkpoint import folder
-from embedrock.dtypes import float32, uint8
-from embedrock.embedding.storage import Need, Storage
+from embedrock.embedding.storage import Need, Storage, starts
 from embedrock.errors import InvalidArgumentError
 
 _ROWS_FILE = re.compile(r"embedrock-[0-9a-f]{16}\.rows")
@@ -39,21 +35,12 @@ class InFile(Storage):
         return 0
 
     def allocate(self, backend: Backend, needs: Sequence[Need]) -> list[Table]:
-        offsets = [_offsets([width * dtype.itemsize for width, dtype in n.arrays], float32.itemsize) for n in needs]
-        strides = [backend.footprint(1, within[-1], uint8) for within in offsets]
+        strides = [need.stride(backend) for need in needs]
         sizes = [max(need.rows, 1) * stride for need, stride in zip(needs, strides, strict=True)]
-        *starts, size = _offsets(sizes, mmap.PAGESIZE)
+        *places, size = starts(sizes, mmap.PAGESIZE)
         with folder.storage_errors(f"Cannot keep {size:,} bytes of tables in {self._directory}"):
             memory = self._map(size)
-        return [
-            Table(
-                tuple(
-                    np.ndarray((need.rows, width), dtype, memory, start + offset, (stride, dtype.itemsize))
-                    for (width, dtype), offset in zip(need.arrays, within, strict=False)
-                )
-            )
-            for need, start, within, stride in zip(needs, starts, offsets, strides, strict=True)
-        ]
+        return [need.side_by_side(memory, *place) for need, *place in zip(needs, places, strides, strict=True)]
 
     def check_writable(self) -> None:
         if os.getpid() != self._owner:
@@ -85,11 +72,6 @@ class InFile(Storage):
                 raise
         memory.madvise(mmap.MADV_RANDOM)  # reading ahead would push hot rows out of memory
         return memory
-
-
-def _offsets(sizes: Sequence[int], alignment: int) -> list[int]:
-    """Where each of these starts when they follow one another, and then where the last ends."""
-    return list(itertools.accumulate((size + -size % alignment for size in sizes), initial=0))
 
 
 def _reserve(descriptor: int, size: int) -> None:

@@ -1,5 +1,6 @@
 """What Python, the drivers and the kernels tell each other."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,8 +55,9 @@ class Layout:
 
 
 def _is_aligned(array: np.ndarray) -> bool:
-    stride = abs(array.strides[0]) or CACHE_LINE
-    return address_of(array) % CACHE_LINE == 0 and max(stride, CACHE_LINE) % min(stride, CACHE_LINE) == 0
+    period, size = math.gcd(array.strides[0], CACHE_LINE), array.shape[1] * array.itemsize
+    latest_start = CACHE_LINE - period + address_of(array) % period  # within a line
+    return (latest_start + size - 1) // CACHE_LINE == (size - 1) // CACHE_LINE
 
 
 def addresses_of(table: Table) -> list[int]:
