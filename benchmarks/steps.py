@@ -36,7 +36,7 @@ def compare(
     sides = {"ours": step, "peer": peer.step}
     if with_bare_step:
         sides["bare"] = bare_step(workload)
-    return times | {"step": medians(sides, BATCHES, rounds=3)}
+    return times | {"step": medians(sides, BATCHES)}
 
 
 def main() -> None:
