@@ -28,7 +28,7 @@ class Call(DriverCall):
     counts = Field()
     # What the driver adds for its tasks, which starts as zeros. The chunks are at the start of the scratch memory.
     chunk_count = Field()
-    id_count = Field()
+    id_count = Field()  # of the tables that are updated
     jobs = Field()
     workspaces = Field()
 
@@ -68,7 +68,7 @@ def split(k: Kernel, address: Expr) -> Expr:
         pieces = k.min((size + table.chunk_ids - 1) // table.chunk_ids, part.bags)
         chunks = call.allocate(pieces * Chunk.size())
         call.chunk_count += pieces
-        call.id_count += end - begin.value
+        call.id_count += (table.apply_runs != 0).where(end - begin.value, 0)
         with k.loop(0, pieces) as piece:
             low, high = part.bags * piece // pieces, part.bags * (piece + 1) // pieces
             stop = read_index(k, offsets, route.offset_bytes, first_bag + high)

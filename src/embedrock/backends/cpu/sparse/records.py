@@ -57,7 +57,7 @@ class Layout:
 def _is_aligned(array: np.ndarray) -> bool:
     period, size = math.gcd(array.strides[0], CACHE_LINE), array.shape[1] * array.itemsize
     latest_start = CACHE_LINE - period + address_of(array) % period  # within a line
-    return (latest_start + size - 1) // CACHE_LINE == (size - 1) // CACHE_LINE
+    return bool((latest_start + size - 1) // CACHE_LINE == (size - 1) // CACHE_LINE)
 
 
 def addresses_of(table: Table) -> list[int]:
