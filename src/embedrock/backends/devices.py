@@ -63,17 +63,6 @@ class DeviceArray:
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self.tensor.data_ptr(), self.tensor.data_ptr() + last + self.dtype.itemsize
 
-    def overlaps(self, other: Any) -> bool:
-        """Whether the two extents meet, as `np.may_share_memory` tells it."""
-        if not isinstance(other, DeviceArray):
-            return False
-        (start, end), (other_start, other_end) = self.extent, other.extent
-        return start < other_end and other_start < end
-
-    def shares_memory(self, other: Any) -> bool:
-        """Whether they have a byte in common, which the columns of one matrix do not, though they overlap."""
-        return self.overlaps(other) and np.shares_memory(self._addresses(), other._addresses())
-
     def _addresses(self) -> np.ndarray:
         """An array at the same addresses, for NumPy to reason about. To read it would crash."""
         layout = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.dtype.itemsize}", "version": 3}
@@ -89,6 +78,16 @@ class DeviceArray:
 @functools.cache
 def _dtype(torch_dtype: Any) -> DType:
     return dtypes.as_dtype(str(torch_dtype).removeprefix("torch."))
+
+
+def share_memory(array: Buffer, other: Any) -> bool:
+    """Whether they have a byte in common, which the columns of one matrix do not."""
+    if type(array) is not DeviceArray:
+        return isinstance(other, np.ndarray) and np.shares_memory(array, other)
+    if type(other) is not DeviceArray:
+        return False
+    (start, end), (other_start, other_end) = array.extent, other.extent
+    return start < other_end and other_start < end and np.shares_memory(array._addresses(), other._addresses())
 
 
 def contiguous(array: Buffer) -> Buffer:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embedrock import arguments, dtypes
-from embedrock.backends.devices import DeviceArray, contiguous
+from embedrock.backends.devices import DeviceArray, contiguous, share_memory
 from embedrock.backends.protocol import Backend, Bags, Buffer, Format, Host
 from embedrock.dtypes import DType, float32, int64
 from embedrock.embedding.batch import AnyBatch, Batch, Ragged
@@ -187,17 +187,15 @@ def read_out(out: Any, shape: tuple[int, int], batch: AnyBatch, inputs: Inputs) 
     """For a `batch` that was read as `inputs`. Either may hold arrays that the other does not."""
     out = inputs.adopt(out)
     arguments.instance("out", out, np.ndarray | DeviceArray, "a NumPy array" + " or a tensor" * bool(inputs.device))
-    on_device = type(out) is DeviceArray
     array = read_floats("out", out, shape)
     packed_rows = shape[1] == 1 or array.strides[1] == float32.itemsize
     apart = shape[0] == 1 or abs(array.strides[0]) >= shape[1] * float32.itemsize
-    writable = out.is_writable if on_device else array.flags.writeable
+    writable = out.is_writable if type(out) is DeviceArray else array.flags.writeable
     if not writable or (array.size and not (packed_rows and apart)):
         raise InvalidArgumentError("out must be writable, with rows that are each contiguous and do not overlap.")
     given = {id(x): x for bags in inputs.parts for x in bags[1:]} | {id(x): x for x in _arrays(inputs.adopt(batch))}
-    for x in given.values():
-        if out.shares_memory(x) if on_device else isinstance(x, np.ndarray) and np.shares_memory(array, x):
-            raise InvalidArgumentError("out shares memory with the batch, which a lookup never writes.")
+    if any(share_memory(array, x) for x in given.values()):
+        raise InvalidArgumentError("out shares memory with the batch, which a lookup never writes.")
     return array
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from embedrock.backends.dense import Executable
-from embedrock.backends.devices import DeviceArray
+from embedrock.backends.devices import DeviceArray, share_memory
 from embedrock.backends.protocol import Buffer
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
@@ -86,7 +86,7 @@ def _apart(arrays: list[Buffer], variables: list[int]) -> list[Buffer]:
     separate = list(arrays)
     for variable in variables:
         for other in range(len(arrays)) if variable in borrowed else borrowed:
-            if other != variable and _share_memory(arrays[variable], arrays[other]):
+            if other != variable and share_memory(arrays[variable], arrays[other]):
                 if other in variables:
                     raise InvalidArgumentError(f"args[{variable}] and args[{other}] are both updated, but overlap.")
                 separate[other] = arrays[other].copy()
@@ -104,12 +104,6 @@ def _may_be_shared(arrays: list[Buffer]) -> list[int]:
             numbers.append(i)
         reached = max(reached, end)
     return numbers
-
-
-def _share_memory(a: Buffer, b: Buffer) -> bool:
-    if type(a) is DeviceArray:
-        return a.shares_memory(b)
-    return type(b) is not DeviceArray and np.shares_memory(a, b)
 
 
 def _index_list(name: str, indices: Any) -> tuple[int, ...]:
