@@ -24,7 +24,7 @@ class Call(DriverCall):
     plan = Field()
     part_count = Field()
     dropped = Field()  # the `id` of an array with a counter for each route, or of None
-    rates = Field()  # this and the next arrive as an `id` too, and an update puts the address in its place
+    rates = Field()  # this and the next are an array's `id` too
     counts = Field()
     # What the driver adds for its tasks, which starts as zeros. The chunks are at the start of the scratch memory.
     chunk_count = Field()

@@ -116,7 +116,6 @@ def drive(k: Kernel, address: Expr) -> Expr:
 
     parallel_for(k, call.pool, _prepare(), call.address, call.chunk_count)
     status = verdict(k, call)
-    call.rates, call.counts = data_of(k, call.rates), data_of(k, call.counts)
     # Backwards, since the last rows of the lookup before are still in the cache.
     parallel_for(k, call.pool, _run_job(), call.address, job_count.value, backwards=True)
     return status
@@ -187,11 +186,12 @@ def _run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
     call = Call(k, address)
     group = Group(k, Array(k, call.jobs)[job])
     table, workspace = TableRecord(k, group.table), call.workspaces + thread * WORKSPACE
+    rates, counts = data_of(k, call.rates), data_of(k, call.counts)
     with k.when(group.way == HASHED):
         sums = hashed.Sums.start(k, table, workspace, group.ids)
         with group.chunks() as chunk:
             k.call(RouteRecord(k, chunk.route).accumulate, chunk.address, sums.address)
-        k.call(table.apply_sums, sums.address, call.rates, call.counts)
+        k.call(table.apply_sums, sums.address, rates, counts)
         k.return_()
 
     number, bits = job - group.first_job, 63 - table.term_bits - group.job_bits
@@ -209,7 +209,7 @@ def _run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
     ordered, ends = sort(k, keys.value, spare.value, count.value, shift, bits)
     runs = Runs.on_stack(k, table=table.address, keys=ordered, key_count=count.value, terms=group.terms(), ends=ends)
     runs.set(first_row=number << bits, last_row=k.min(number + 1 << bits, table.rows))
-    k.call(table.apply_runs, runs.address, call.rates, call.counts)
+    k.call(table.apply_runs, runs.address, rates, counts)
 
 
 def _collect(k: Kernel, group: Group, number: Expr, workspace: Expr) -> tuple[Expr, Expr, Expr]:
