@@ -49,6 +49,11 @@ def computed_in(dtype: DType) -> DType:
     return float32 if dtype in HALVES else dtype
 
 
+def bits_of(dtype: DType) -> DType:
+    """The unsigned integer of the same size."""
+    return np.dtype(f"uint{8 * dtype.itemsize}")
+
+
 def widened(array: np.ndarray) -> np.ndarray:
     """`array` in the dtype that it is computed in. Only 16-bit floats are copied."""
     return array.astype(computed_in(array.dtype), copy=False)

@@ -140,7 +140,7 @@ class _Printer:
 
     def _constant(self, array: np.ndarray) -> str:
         if array.size == 1 and array.dtype in dtypes.FLOATS:  # by its bits, since `tl.full` drops the sign of -0.0
-            bits = array.view(f"uint{8 * array.itemsize}")
+            bits = array.view(dtypes.bits_of(array.dtype))
             return f"{self._constant(bits)}.to({_type(array.dtype)}, bitcast=True)"
         if array.size == 1:
             return f"tl.full((1, 1), {array.item()}, {_type(array.dtype)})"

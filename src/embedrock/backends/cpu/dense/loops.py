@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from embedrock import dtypes
 from embedrock.backends.cpu.dense.loop_kernel import Body, Instruction, Load, Store, Walk, fused_loop
 from embedrock.backends.cpu.dense.steps import Native, boxes
@@ -124,5 +122,5 @@ def _elements(view: View) -> int:
 def _bits(view: View) -> View:
     """The elements as unsigned integers, which a kernel moves untouched."""
     if view.dtype.itemsize <= 8:
-        return replace(view, dtype=np.dtype(f"uint{8 * view.dtype.itemsize}"))
+        return replace(view, dtype=dtypes.bits_of(view.dtype))
     return replace(view, dtype=dtypes.uint64, shape=(*view.shape, 2), strides=(*view.strides, 8))

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
-import numpy as np
 from llvmlite import ir
 
 from embedrock import dtypes
@@ -22,11 +21,6 @@ def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     named = {dtypes.bool_: ir.IntType(1), dtypes.float32: ir.FloatType(), dtypes.float64: ir.DoubleType()}
     element = named.get(dtype) or ir.IntType(8 * dtype.itemsize)
     return element if lanes == 1 else ir.VectorType(element, lanes)
-
-
-def bits_of(dtype: DType) -> DType:
-    """The unsigned integer of the same size."""
-    return np.dtype(f"uint{8 * dtype.itemsize}")
 
 
 def _arithmetic(signed: str, unsigned: str, floating: str, *, reflected: bool = False) -> Callable[..., Expr]:

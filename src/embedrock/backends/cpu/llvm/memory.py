@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import halves
-from embedrock.backends.cpu.llvm.expr import Expr, Operand, bits_of, call_by_name, llvm_type, suffix, unify
+from embedrock.backends.cpu.llvm.expr import Expr, Operand, call_by_name, llvm_type, suffix, unify
 from embedrock.backends.cpu.llvm.kernel import POINTER, WORD, Columns, Kernel
 from embedrock.dtypes import DType, int64
 
@@ -27,7 +27,7 @@ class Array:
         self.k, self.address, self.dtype = k, k.word(address), dtype
         self.aligned = aligned
         """Whether it is known to lie across no more cache lines than it must. Only prefetching cares."""
-        self._stored = bits_of(dtype) if dtype in dtypes.HALVES | dtypes.BOOL else dtype
+        self._stored = dtypes.bits_of(dtype) if dtype in dtypes.HALVES | dtypes.BOOL else dtype
 
     @classmethod
     def constant(cls, k: Kernel, array: np.ndarray) -> Array:

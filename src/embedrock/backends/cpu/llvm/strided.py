@@ -4,14 +4,14 @@ from llvmlite import ir
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import halves
-from embedrock.backends.cpu.llvm.expr import Expr, bits_of, call_by_name, llvm_type, suffix
+from embedrock.backends.cpu.llvm.expr import Expr, call_by_name, llvm_type, suffix
 from embedrock.backends.cpu.llvm.kernel import POINTER, Kernel
 from embedrock.dtypes import DType
 
 
 def gather(k: Kernel, addresses: Expr, dtype: DType, mask: Expr | None) -> Expr:
     """Like `Array.load`: lanes whose `mask` is false are not read, and are 0."""
-    bits = k.constant(0, bits_of(dtype), addresses.lanes)
+    bits = k.constant(0, dtypes.bits_of(dtype), addresses.lanes)
     name = f"llvm.masked.gather.{suffix(bits)}.v{bits.lanes}p0"
     bits = bits.like(call_by_name(k.builder, name, bits.ir.type, *_access(k, addresses, mask), bits.ir))
     if dtype in dtypes.HALVES:
@@ -23,7 +23,7 @@ def scatter(k: Kernel, addresses: Expr, dtype: DType, value: Expr, mask: Expr | 
     """Like `Array.store`: lanes whose `mask` is false are not written."""
     if dtype in dtypes.HALVES:
         value = halves.narrow(value, dtype, k.target)
-    bits = value.astype(bits_of(dtype)) if dtype == dtypes.bool_ else value.view(bits_of(dtype))
+    bits = value.astype(dtypes.bits_of(dtype)) if dtype == dtypes.bool_ else value.view(dtypes.bits_of(dtype))
     name = f"llvm.masked.scatter.{suffix(bits)}.v{bits.lanes}p0"
     call_by_name(k.builder, name, ir.VoidType(), bits.ir, *_access(k, addresses, mask))
 
