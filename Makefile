@@ -15,13 +15,14 @@ test-slow: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-tensorflow: .venv/installed-test .venv/installed-tensorflow
-	$(BIN)/pytest tests/tpu_config tests/checkpoint/test_from_tensorflow.py
+	$(BIN)/pytest tests/tpu_config tests/checkpoint/test_from_tensorflow.py tests/project/test_docstrings.py
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/pytest --quiet tests/project/test_private_names.py
 
 # FBGEMM's own requirements would replace torch.
 benchmark: .venv/installed-test

@@ -128,7 +128,7 @@ def compare(workload: Workload) -> list[str]:
     torch.testing.assert_close(found, moved, rtol=0.01, atol=0.01 * moved.abs().mean())
 
     times = medians({"ours": ours, "peer": theirs}, BATCHES, rounds=2)
-    engine = tables._driver.engine
+    engine = tables._steps.recorder.engine
     engine.exchange = Metered(engine.exchange)
     ours(0)
     return [

@@ -1,16 +1,19 @@
 """Writes api.md from the public interface: `python docs/generate_api.py`.
 
-A test holds the page to the code, so no public name, argument, default or flag can change unnoticed.
+A test checks that the page matches the code.
 """
 
 import dataclasses
+import functools
 import inspect
+import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import typer.main
-from generate_ops import signature
+from generate_ops import SECTION, signature
 
 import embedrock as er
 import embedrock.torch
@@ -24,19 +27,57 @@ INTRODUCTION = """\
 
 The public interface is this page, [`er.risc` and `er.raw_ops`](ops.md), the commands' `--json` output, and the
 [stored format](checkpoint-format.md). Programs written against it keep working in later releases. Every other name is
-internal, and may change. Arguments after a `*` are keyword-only."""
+internal, and may change. Arguments after a `*` are keyword-only.
+
+The tests run every example. Each starts from `import numpy as np` and `import embedrock as er`, and for the torch
+module `import torch, embedrock.torch`. A method's example continues from its class's."""
 ONLY_RETURNED = (er.Activations, er.Model, er.Program)  # their constructors are internal
 SHARED_OPTIONS = {field.name for field in dataclasses.fields(er.optimizers.Optimizer)} - {"learning_rate"}
+PROPERTIES = property | functools.cached_property
+WIDTH = 120
 
 
 def call_of(name: str, function: Any, hidden: set[str]) -> str:
+    """Format the signature that `inspect` reports, as a block if it is too long for one line."""
     parameters = signature(function).parameters
-    return f"{name}{inspect.Signature([value for key, value in parameters.items() if key not in hidden])}"
+    call = f"{name}{inspect.Signature([value for key, value in parameters.items() if key not in hidden])}"
+    if len(call) <= WIDTH:
+        return f"`{call}`"
+    return f"```text\n{textwrap.fill(call, WIDTH, subsequent_indent='    ', break_on_hyphens=False)}\n```"
 
 
-def member(name: str, value: Any) -> str:
-    shown = name if isinstance(value, property) else call_of(name, getattr(value, "__func__", value), {"self", "cls"})
-    return f"- `{shown}`" + (f": {' '.join(value.__doc__.split())}" if value.__doc__ else "")
+def as_markdown(docstring: str | None) -> Iterator[str]:
+    """Yield a docstring's blocks: its text, and then each section as a title with a list, a paragraph or code."""
+    text, *sections = SECTION.split(inspect.cleandoc(docstring or ""))
+    yield text.rstrip()
+    for title, indented in zip(sections[::2], sections[1::2], strict=True):
+        body, *after = re.split(r"\n(?=\S)", indented, maxsplit=1)  # unindented text ends a section
+        body = textwrap.dedent(body).strip("\n")
+        yield f"**{title}**"
+        if title == "Example":
+            yield f"```pycon\n{body}\n```"
+        elif title in ("Returns", "Yields"):
+            yield re.sub(r"\n +", "\n", body)
+        else:
+            yield "\n".join(map(list_item, re.split(r"\n(?=\S)", body)))
+        yield from (rest.rstrip() for rest in after)
+
+
+def list_item(entry: str) -> str:
+    names, _, meaning = " ".join(entry.split()).partition(": ")
+    return f"- {', '.join(f'`{name}`' for name in names.split(', '))}: {meaning}"
+
+
+def members(cls: type) -> dict[str, Any]:
+    """Return the public methods and properties that `cls` defines, or inherits from a class of ours."""
+    kinds = PROPERTIES | staticmethod | classmethod
+    return {
+        name: getattr(cls, name)
+        for base in cls.__mro__
+        if base.__module__.startswith("embedrock.")
+        for name, value in vars(base).items()
+        if not name.startswith("_") and (isinstance(value, kinds) or inspect.isfunction(value))
+    }
 
 
 def entry(name: str, value: Any) -> Iterator[str]:
@@ -44,12 +85,14 @@ def entry(name: str, value: Any) -> Iterator[str]:
     yield f"### `{name}`"
     is_built_in = is_class and issubclass(value, er.optimizers.Optimizer) and value is not er.optimizers.Optimizer
     if not (is_class and (issubclass(value, Exception) or inspect.isabstract(value) or value in ONLY_RETURNED)):
-        yield f"`{call_of(name, value, SHARED_OPTIONS if is_built_in else set())}`"
-    yield inspect.getdoc(value) or ""
+        yield call_of(name, value, SHARED_OPTIONS if is_built_in else set())
+    yield from as_markdown(value.__doc__)
     if is_class and not is_built_in:
-        kinds = property | staticmethod | classmethod
-        members = {key: x for key, x in vars(value).items() if isinstance(x, kinds) or inspect.isfunction(x)}
-        yield "\n".join(member(key, x) for key, x in members.items() if not key.startswith("_"))
+        for key, member in members(value).items():
+            yield f"#### `{name}.{key}`"
+            if not isinstance(member, PROPERTIES):
+                yield call_of(key, member, {"self"})
+            yield from as_markdown(member.__doc__)
 
 
 def commands() -> Iterator[str]:
@@ -65,6 +108,7 @@ def page() -> str:
         blocks.append(f"## `{title}`")
         if module is er.optimizers:
             blocks.append("Each optimizer also takes the keywords of `Optimizer`.")
+            blocks.append("In the formulas, `w` is a row's parameters and `g` is its gradient.")
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
                 blocks += entry(name, value)

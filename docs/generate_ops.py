@@ -1,7 +1,7 @@
 """Writes ops.md from the ops' signatures and docstrings: `python docs/generate_ops.py`."""
 
 import inspect
-import textwrap
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -18,7 +18,7 @@ RAW_SECTIONS = {
     "tpu_embedding": "Setting up a TPU embedding",
     "tpu_embedding_step": "A step of a TPU embedding",
 }
-LIKE_NUMPY = "These mean what they do in NumPy, but lack its rarer keywords, such as `out` and `dtype`"
+SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises|Example):\n", re.MULTILINE)
 TEMPLATE = """\
 <!-- Made by generate_ops.py. Edit that or the docstrings, and run it. -->
 
@@ -45,15 +45,18 @@ In both:
 
 Every op from floats to floats has a gradient, except loops and bitcasts that change the precision.
 
+Each op's docstring gives its arguments, result and errors, and an example: see `help(er.risc.take)`.
+
 ## `er.risc`
 
 A traced value has the arithmetic, comparison and bitwise operators other than shifts, `@`, `len`, iteration, and
 `shape`, `dtype`, `ndim`, `size`, `T`, `mT`, `astype`, `reshape`, `transpose`, `squeeze`, `sum`, `mean`, `max` and
 `min`. Its subscripts are integers, slices, `None` and `...`, or one array of indices among slices.
 
-{like_numpy}
+A function with a NumPy name means what it does in NumPy, unless the table says otherwise, but lacks the rarer
+keywords, such as `out` and `dtype`.
 
-{described}
+{risc}
 
 Images are `[batch, height, width, channels]`. With `padding="VALID"` a window stays inside the image. With `"SAME"`
 an axis has `ceil(size / stride)` places, and is padded evenly to fit them, with an odd cell at the end.
@@ -69,8 +72,14 @@ run programs or work on a TPU embedding have state, and cannot be traced.
 
 
 def table(functions: Iterable[Callable[..., object]]) -> str:
-    rows = [f"| `{f.__name__}{signature(f)}` | {' '.join((f.__doc__ or '').split())} |" for f in functions]
-    return "\n".join(["| op | what it gives |", "| --- | --- |", *rows])
+    rows = [f"| `{f.__name__}{signature(f)}` | {summary(f)} |" for f in functions]
+    return "\n".join(["| op | what it does |", "| --- | --- |", *rows])
+
+
+def summary(function: Callable[..., object]) -> str:
+    """Return the docstring's text before its first section, as one table cell."""
+    text = SECTION.split(inspect.cleandoc(function.__doc__ or ""))[0]
+    return " ".join(text.split()).replace("|", r"\|")
 
 
 def signature(function: Callable[..., object]) -> inspect.Signature:
@@ -79,15 +88,9 @@ def signature(function: Callable[..., object]) -> inspect.Signature:
 
 
 def page() -> str:
-    functions = [function for name in risc.__all__ if inspect.isfunction(function := getattr(risc, name))]
-    plain = ", ".join(f"`{function.__name__}`" for function in functions if not function.__doc__)
     modules = {title: getattr(raw_ops, name) for name, title in RAW_SECTIONS.items()}
     return TEMPLATE.format(
-        like_numpy=textwrap.fill(
-            f"{LIKE_NUMPY}: {plain}. The rest are:",
-            120,
-        ),
-        described=table(function for function in functions if function.__doc__),
+        risc=table(filter(inspect.isfunction, (getattr(risc, name) for name in risc.__all__))),
         raw="\n\n".join(
             f"### {title}\n\n{table(getattr(module, name) for name in module.__all__)}"
             for title, module in modules.items()

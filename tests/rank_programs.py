@@ -149,6 +149,32 @@ def bad_id():
     return trainer.state()
 
 
+def bad_rate():
+    trainer = Trainer()
+    group = trainer.sparse.param_groups[0]
+    rate = group["lr"]
+    trainer.loss(0).backward()
+    for bad in (float("nan"), torch.ones(2)):
+        group["lr"] = bad if trainer.rank == 0 else rate
+        with pytest.raises(er.InvalidArgumentError, match="The lr of table"):
+            trainer.sparse.step()
+    group["lr"] = rate
+    trainer.step()
+    return trainer.state()
+
+
+def replaced_gradient():
+    trainer = Trainer()
+    trainer.loss(0).backward()
+    handle, recorded = trainer.tables.handle, trainer.tables.handle.grad
+    handle.grad = torch.zeros_like(handle) if trainer.rank == 0 else recorded
+    with pytest.raises(er.InvalidArgumentError, match="was replaced"):
+        trainer.sparse.step()
+    handle.grad = recorded
+    trainer.step()
+    return trainer.state()
+
+
 def lose_rank_1(how):
     tables = Trainer().tables
     dist.barrier()

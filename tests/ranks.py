@@ -1,11 +1,53 @@
 """Ranks for tests, as threads of this process, and batches to share among them."""
 
 import concurrent.futures
+import threading
 
 import numpy as np
 
 import embedrock as er
-from embedrock.embedding.sharded.exchange import InProcess
+from embedrock.backends.protocol import split
+from embedrock.embedding.engine import embedding_of
+from embedrock.embedding.formats import checkpoints
+from embedrock.embedding.site import Site
+from embedrock.embedding.state.snapshot import EngineSpec
+from embedrock.embedding.step.exchange import ExchangeError
+
+
+class InProcess:
+    """An exchange between threads."""
+
+    def __init__(self, rank, posted, barrier):
+        self.rank, self.size, self._posted, self._barrier = rank, len(posted), posted, barrier
+
+    @staticmethod
+    def group(size, timeout):
+        posted, barrier = [[] for _ in range(size)], threading.Barrier(size, timeout=timeout)
+        return [InProcess(rank, posted, barrier) for rank in range(size)]
+
+    def all_to_all(self, data, sent, received):
+        self._posted[self.rank] = split(data, sent)
+        self._wait()
+        arrived = [messages[self.rank] for messages in self._posted]
+        assert [len(message) for message in arrived] == list(received)
+        result = np.concatenate(arrived)
+        self._wait()  # nobody may post again, or reuse its data, until all have read
+        return result
+
+    def _wait(self):
+        try:
+            self._barrier.wait()
+        except threading.BrokenBarrierError:
+            raise ExchangeError("Another rank has not answered in time.") from None
+
+
+def sharded_embedding(features, exchange, seed=0, device="cpu", placement=None, directory=None):
+    """This rank's part of a sharded engine, behind the interface of `er.Embedding`."""
+    return embedding_of(Site(device, directory, exchange, placement).create(EngineSpec(features, seed)))
+
+
+def restore(path, exchange, device="cpu"):
+    return embedding_of(checkpoints.restore(path, Site(device, exchange=exchange)))
 
 
 def outcomes(size, work):
@@ -81,7 +123,7 @@ def examples(batch, run):
 
 
 def rows_of(engine):
-    return {feature.table.name: engine.retrieve(feature.table.name) for feature in engine.local.features.values()}
+    return {feature.table.name: engine.retrieve(feature.table.name) for feature in engine.features.values()}
 
 
 def joined(states):

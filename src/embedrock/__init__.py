@@ -19,7 +19,6 @@ from embedrock.risc.autodiff import grad, value_and_grad
 if TYPE_CHECKING:
     from embedrock import raw_ops
     from embedrock.models.model import Model
-    from embedrock.models.training import train
     from embedrock.runtime import Program, compile, execute, execute_and_update_variables, release
     from embedrock.segment import (
         sparse_segment_mean,
@@ -29,8 +28,9 @@ if TYPE_CHECKING:
         sparse_segment_sum,
         sparse_segment_sum_grad,
     )
+    from embedrock.training.run import train
 else:  # in this order, because the models bring PyArrow
-    __getattr__, __dir__ = lazy.exports(__name__, "runtime", "segment", "models.model", "models.training", "raw_ops")
+    __getattr__, __dir__ = lazy.exports(__name__, "runtime", "segment", "models.model", "training.run", "raw_ops")
 
 __all__ = [
     "Activations",

@@ -14,7 +14,7 @@ _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le
 
 
 def integer(name: str, value: Any, **bounds: float) -> int:
-    """`bounds` are any of at_least, above, at_most and below."""
+    """Check an integer against `bounds`, which are any of at_least, above, at_most and below."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InvalidArgumentError(f"{name} must be an integer, but is {value!r}.")
     _check_bounds(name, int(value), bounds)
@@ -22,7 +22,7 @@ def integer(name: str, value: Any, **bounds: float) -> int:
 
 
 def number(name: str, value: Any, **bounds: float) -> float:
-    """A value that is finite in float32. `bounds` are as for `integer`."""
+    """Check a number that must be finite in float32. `bounds` are as for `integer`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _is_finite(value):
         raise InvalidArgumentError(f"{name} must be a finite number, but is {value!r}.")
     _check_bounds(name, float(value), bounds)
@@ -49,7 +49,7 @@ def instance(name: str, value: Any, kind: Any, described: str) -> None:
 
 
 def check_field(config: Any, name: str, check: Callable[..., Any], **bounds: float) -> None:
-    """Replace a field of a frozen dataclass by what `check`, such as `integer`, makes of it."""
+    """Check a field of a frozen dataclass with `check`, such as `integer`, and store the value that it returns."""
     object.__setattr__(config, name, check(name, getattr(config, name), **bounds))
 
 

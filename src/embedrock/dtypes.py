@@ -34,7 +34,7 @@ ANY = EXACT | INEXACT
 
 
 def as_dtype(name: Any) -> DType:
-    """The dtype that a NumPy dtype, a scalar type or a name such as "bfloat16" stands for."""
+    """Convert a NumPy dtype, a scalar type or a name such as "bfloat16" to a supported dtype, or raise."""
     try:
         dtype: DType | None = None if name is None else np.dtype(name)
     except (TypeError, ValueError, SyntaxError):
@@ -45,17 +45,17 @@ def as_dtype(name: Any) -> DType:
 
 
 def computed_in(dtype: DType) -> DType:
-    """The dtype of arithmetic on `dtype`: 16-bit floats are widened, and rounded once at the end."""
+    """Return the dtype that arithmetic on `dtype` uses: float32 for 16-bit floats, and otherwise itself."""
     return float32 if dtype in HALVES else dtype
 
 
 def bits_of(dtype: DType) -> DType:
-    """The unsigned integer of the same size."""
+    """Return the unsigned integer dtype of the same size."""
     return np.dtype(f"uint{8 * dtype.itemsize}")
 
 
 def widened(array: np.ndarray) -> np.ndarray:
-    """`array` in the dtype that it is computed in. Only 16-bit floats are copied."""
+    """Convert 16-bit floats to float32. Any other array is returned without a copy."""
     return array.astype(computed_in(array.dtype), copy=False)
 
 

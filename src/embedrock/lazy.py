@@ -7,7 +7,7 @@ from typing import Any
 
 
 def exports(package: str, *modules: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of a package whose `__all__` has these modules, or names from them.
+    """Make a package's `__getattr__` and `__dir__`, which import these modules, or names from them, on first use.
 
     A name is looked for in one module after another, so list the cheap and common ones first.
     """

@@ -7,7 +7,7 @@ import weakref
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
-    """A reentrant lock that `fork` waits for, so that a child finds it free and what it guards whole.
+    """A reentrant lock that `fork` waits for, so that a child finds the lock free and the guarded state consistent.
 
     It is a subclass because a Ctrl-C can land inside an `__exit__` written in Python, and leave the lock held.
     """
@@ -23,7 +23,7 @@ _held_for_fork = threading.local()
 
 
 def _acquire_all() -> None:
-    """Take every lock. Never wait for one while holding another: their owners nest them in any order."""
+    """Take every lock. It never waits for one while holding another, because their owners nest them in any order."""
     while True:
         _registry_lock.acquire()
         _held_for_fork.locks = held = [_registry_lock]

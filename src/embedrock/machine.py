@@ -30,7 +30,7 @@ def total_memory() -> int:
 
 
 def available_memory() -> int:
-    """Bytes that can still be filled without swapping or being killed. The file cache counts as free."""
+    """Return the bytes that can still be filled without swapping or being killed. The file cache counts as free."""
     limits = [total_memory()]
     if (kilobytes := _fields(Path("/proc/meminfo")).get("MemAvailable:")) is not None:
         limits.append(kilobytes * 1024)
@@ -54,7 +54,7 @@ def check_fits(shape: tuple[int, ...], itemsize: int, cause: str) -> None:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, under either version. Any of them may hold the limit."""
+    """Yield this process's control group (version 1 or 2) and its ancestors. Any of them may hold the limit."""
     for line in _read(OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -63,7 +63,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def _numbers(*files: Path) -> list[int]:
-    """The numbers in these files. "max" and -1, which mean no limit, are left out."""
+    """Read the numbers in these files. "max" and -1, which mean no limit, are left out."""
     return [int(word) for file in files for word in _read(file).split() if word.isdigit()]
 
 

@@ -39,7 +39,7 @@ def save_until_line(path, generation, last_line, stop):
     def trace(frame, event, _):
         if frame.f_globals["__name__"].rpartition("embedrock.checkpoint.")[2] not in ("writer", "tensor_file"):
             return None
-        if frame.f_code.co_name in ("writing", "write", "_commit", "_sweep") and next(lines) == last_line:
+        if frame.f_code.co_name in ("writing", "write", "commit", "sweep") and next(lines) == last_line:
             stop()
         return trace
 

@@ -13,7 +13,7 @@ from row_functions import FUNCTIONS, Applying
 import embedrock as er
 from embedrock.backends import get_backend
 from embedrock.backends.devices import DeviceArray
-from embedrock.backends.protocol import Bags, Route, Table
+from embedrock.backends.protocol import Bags, Route, TableBuffers
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import float16
 
@@ -94,7 +94,7 @@ def test_rows_and_keys_past_32_bits_are_reached():
     backend, last = get_backend("cuda"), 2**31 + 5
     rows = DeviceArray(torch.empty(last + 1, 1, dtype=torch.float16, device=backend.torch_device))
     bags, out = Bags(2, np.array([last, last]), None, None), backend.empty(2, 1, float16)
-    routes = [Route(Table((rows,), Rule.trace(lambda row: [row.gradient], [1], float16)), bags.format, "sum")]
+    routes = [Route(TableBuffers((rows,), Rule.trace(lambda row: [row.gradient], [1], float16)), bags.format, "sum")]
 
     gradient = DeviceArray(to_device(np.float16([[1], [2]])))
     backend.plan(routes, float16, update=True).update([bags], [gradient], np.float32([0]), np.int64([0]))

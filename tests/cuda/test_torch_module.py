@@ -18,7 +18,7 @@ def test_a_model_trains_there_and_comes_back():
         for seed, target in enumerate(targets or [None, None]):
             if target:
                 move(model, target)
-                assert model.tables._driver.local.device == target
+                assert model.tables._steps.recorder.engine.state.device == target
             batch = {name: x.to(model.top.weight.device) for name, x in batch_of(seed).items()}
             loss = model(batch) + model.tables(batch)["u"].sum()
             batch["t"].zero_()  # the update must use the forward's ids

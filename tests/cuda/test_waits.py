@@ -10,7 +10,7 @@ from waits import waiting
 
 import embedrock as er
 from embedrock import risc
-from embedrock.models.learner import Learner
+from embedrock.training.learner import Learner
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import pytest
 from click_logs import write
 
-from embedrock.data.choices import ColumnChoices
-from embedrock.data.dataset import prepare
-from embedrock.data.files import Files
+from embedrock.data.columns.choices import ColumnChoices
+from embedrock.data.dataset.preparation import prepare
+from embedrock.data.sources.opening import open_source
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def load(tmp_path, warned):
 
     def load(*contents, decimal=None, seed=0, **choices):
         paths = [write(tmp_path / f"part{index}", content) for index, content in enumerate(contents)]
-        files = Files(paths, warn=warned.append, decimal=decimal)
+        files = open_source(paths, warn=warned.append, decimal=decimal)
         return prepare(files, None, ColumnChoices(**choices), seed=seed, warn=warned.append, advance=lambda share: None)
 
     return load

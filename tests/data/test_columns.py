@@ -8,15 +8,16 @@ import pytest
 from click_logs import changed, make_rows, to_csv, write
 
 import embedrock as er
-from embedrock.data.chunks import Cells, Chunk
-from embedrock.data.columns import split_lists
-from embedrock.data.encoder import Surprises
-from embedrock.data.examples import Examples
-from embedrock.data.files import Files
-from embedrock.data.hashing import hash_text
-from embedrock.data.numbers import read_numbers
+from embedrock.data.columns.hashing import hash_text
+from embedrock.data.columns.kinds.lists import split_lists
+from embedrock.data.columns.numbers import read_numbers
+from embedrock.data.columns.vocabulary import MISSING, RARE
+from embedrock.data.dataset.encoding import EncodingStats, read_examples
+from embedrock.data.dataset.examples import Examples
+from embedrock.data.sources.chunks import Chunk
+from embedrock.data.sources.opening import open_source
+from embedrock.data.sources.text import TextColumn
 from embedrock.data.synthetic import write_click_log
-from embedrock.data.vocabulary import MISSING, RARE
 
 COUNT = 5000
 random = np.random.default_rng(0)
@@ -31,9 +32,9 @@ def table(**columns):
 
 
 def encode(dataset, path, content):
-    surprises = Surprises()
-    files = Files(write(path, content), warn=print)
-    return Examples.join(list(dataset.encoder.read(files, surprises, labelled=False))), surprises
+    stats = EncodingStats()
+    files = open_source(write(path, content), warn=print)
+    return Examples.join(list(read_examples(files, dataset.encoder, stats, labelled=False))), stats
 
 
 @pytest.mark.parametrize(
@@ -68,18 +69,18 @@ def encode(dataset, path, content):
 )
 def test_a_column_is_typed_by_looking_at_it(load, name, values, kind):
     dataset = load(table(**{name: values}, other=random.choice(WORDS, COUNT)))
-    assert dataset.encoder.columns[0].kind == kind
+    assert dataset.encoder.columns[0].to_stored()["kind"] == kind
 
 
 def test_types_come_from_the_whole_file_and_not_its_start(load, monkeypatch):
-    monkeypatch.setattr("embedrock.data.fitting._SAMPLE_ROWS", 200)
+    monkeypatch.setattr("embedrock.data.columns.fitting._SAMPLE_ROWS", 200)
     late = [""] * 4000 + list(random.normal(size=1000))
-    assert load(table(x=late)).encoder.columns[0].kind == "number"
+    assert load(table(x=late)).encoder.columns[0].to_stored()["kind"] == "number"
 
 
 def test_flags_override_what_is_inferred(load):
     flags = {"numeric": ["USER_ID"], "categorical": ["price"], "ignore": ["tags"], "multi": {"city": " "}}
-    kinds = [column.kind for column in load(make_rows(), **flags).encoder.columns]
+    kinds = [column.to_stored()["kind"] for column in load(make_rows(), **flags).encoder.columns]
     assert kinds == ["number", "category", "list", "ignored"]
 
 
@@ -144,8 +145,8 @@ def test_a_column_with_many_words_is_not_retyped_silently(load, warned):
     ],
 )
 def test_numbers_are_read_as_people_write_them(texts, decimal, numbers):
-    chunk = Chunk("file", "line", np.arange(len(texts)), {"x": Cells.of(pa.array(texts))}, decimal)
-    np.testing.assert_equal(read_numbers(chunk, "x"), numbers)
+    chunk = Chunk("file", "line", np.arange(len(texts)), {"x": TextColumn.of(pa.array(texts))}, decimal)
+    np.testing.assert_equal(np.take(*read_numbers(chunk, "x")), numbers)
 
 
 def test_a_comma_that_could_mean_either_needs_a_flag(load):
@@ -158,9 +159,9 @@ def test_a_comma_that_could_mean_either_needs_a_flag(load):
 
 def test_labels_are_binary_or_numeric(load):
     rows = make_rows()
-    assert load(rows).encoder.label.task == "binary"
-    assert load(rows, numeric=["label"]).encoder.label.task == "regression"
-    assert load(rows, label="user_id").encoder.label.task == "regression"
+    assert load(rows).encoder.labels[0].task == "binary"
+    assert load(rows, numeric=["label"]).encoder.labels[0].task == "regression"
+    assert load(rows, label="user_id").encoder.labels[0].task == "regression"
     named = changed(rows, label={"0": "ham", "1": "Spam"}.get)
     assert load(named, positive="spam").fingerprint == load(rows).fingerprint
     with pytest.raises(er.InvalidArgumentError, match="both -1 and 0"):
@@ -169,10 +170,10 @@ def test_labels_are_binary_or_numeric(load):
 
 def test_rare_unseen_and_missing_values_have_rows(load, tmp_path):
     dataset = load(table(x=["a", "b"] * 20 + ["once"], y=["p"] * 41))
-    examples, surprises = encode(dataset, tmp_path / "new", "Y,X\np,a\np,b\np,c\np,\np,once\n,\n")
+    examples, stats = encode(dataset, tmp_path / "new", "Y,X\np,a\np,b\np,c\np,\np,once\n,\n")
     assert sorted(examples.ids[:2, 0]) == [2, 3]
     assert examples.ids[2:, 0].tolist() == [RARE, MISSING, RARE, MISSING]
-    assert surprises.unseen == {"x": 2}
+    assert stats.unseen == {"x": 2}
 
 
 def test_a_blank_line_is_an_example_in_a_file_of_one_column(load, tmp_path):
@@ -265,9 +266,9 @@ def test_a_model_remembers_its_decimal_mark(load, tmp_path):
 
 
 def test_rows_to_measure_on_cannot_mix_minus_one_with_zero(load, tmp_path):
-    files = Files(write(tmp_path / "new", "label,x\n0,a\n-1,b\n"), warn=print)
+    files = open_source(write(tmp_path / "new", "label,x\n0,a\n-1,b\n"), warn=print)
     with pytest.raises(er.InvalidArgumentError, match="line 3: column 'label' has '-1', and other rows have 0"):
-        list(load(table(x=["a", "b"] * 20)).encoder.read(files, Surprises(), labelled=True))
+        list(read_examples(files, load(table(x=["a", "b"] * 20)).encoder, EncodingStats(), labelled=True))
 
 
 def test_the_hash_of_a_value_never_changes():

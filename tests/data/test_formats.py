@@ -10,8 +10,9 @@ import pytest
 from click_logs import changed, make_rows, to_csv, write
 
 import embedrock as er
-from embedrock.data import text
-from embedrock.data.files import Files
+from embedrock.data.sources import lines
+from embedrock.data.sources.chunks import Selection
+from embedrock.data.sources.opening import open_source
 from embedrock.data.synthetic import write_click_log
 
 ROWS = make_rows()
@@ -38,8 +39,8 @@ def labelled(no, yes):
 
 
 def with_line(number, line):
-    lines = CLEAN.split("\n")
-    return "\n".join([*lines[: number - 1], line, *lines[number - 1 :]])
+    rows = CLEAN.split("\n")
+    return "\n".join([*rows[: number - 1], line, *rows[number - 1 :]])
 
 
 DECIMAL_COMMAS = changed(ROWS, price=lambda price: price.replace(".", ","))
@@ -94,7 +95,7 @@ SAME_TABLE = {
 
 @pytest.fixture(params=[4 << 20, 5001], ids=["one block", "many blocks"])
 def any_block_size(request, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", request.param)
 
 
 @pytest.mark.usefixtures("any_block_size")
@@ -103,6 +104,16 @@ def test_every_way_to_save_a_table_gives_the_same_examples(load, form):
     clean, other = load(CLEAN), load(SAME_TABLE[form])
     assert other.encoder.columns == clean.encoder.columns
     assert other.fingerprint == clean.fingerprint
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("city", ["Москва", "Ελλάδα", "القاهرة", "दिल्ली", "ภูเก็ต", "東京"])
+def test_utf_16_without_a_mark_may_be_in_any_script(load, city, encoding):
+    rows = [{"city": city + row["city"][:1], "label": row["label"]} for row in ROWS]
+    for text in to_csv(rows), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows):
+        clean, wide = load(text), load(text.encode(encoding))
+        assert wide.encoder.columns == clean.encoder.columns
+        assert wide.fingerprint == clean.fingerprint
 
 
 def test_files_of_mixed_formats_and_column_orders_are_one_table(load):
@@ -123,8 +134,8 @@ def test_criteos_layout_needs_no_header_and_loses_no_row(load, trailer):
     file = io.BytesIO()
     write_click_log(file, 300, seed=0, sizes=[10] * 26)
     dataset = load(file.getvalue().replace(b"\n", trailer + b"\n"))
-    assert dataset.encoder.label.name == "label"
-    assert [column.kind for column in dataset.encoder.columns] == ["number"] * 13 + ["category"] * 26
+    assert dataset.encoder.labels[0].name == "label"
+    assert [column.to_stored()["kind"] for column in dataset.encoder.columns] == ["number"] * 13 + ["category"] * 26
     assert len(dataset.train) + sum(map(len, dataset.valid)) == 300
 
 
@@ -217,8 +228,8 @@ def test_a_header_may_leave_out_the_row_names(load, warned, form, label):
 @pytest.mark.parametrize("names", [["city"], ["city", "price"]])
 def test_one_row_from_r_is_enough_to_predict_on(tmp_path, names):
     path = write(tmp_path / "new", as_r_writes([{name: {"city": "Paris", "price": "5"}[name] for name in names}], " "))
-    (chunk,) = Files(path, warn=print).read(names, "label", [], None)
-    assert chunk.columns["city"].texts().to_pylist() == ["Paris"]
+    (chunk,) = open_source(path, warn=print).chunks(Selection(names=names, label="label"))
+    assert chunk.text("city").texts().to_pylist() == ["Paris"]
 
 
 @pytest.mark.parametrize("rows", [["5,New York, NY"], [f"{index % 9},New York, NY" for index in range(50)]])
@@ -231,7 +242,7 @@ def test_a_stray_separator_in_every_row_is_not_taken_for_row_names(load, rows):
 def test_an_index_that_starts_again_in_each_file_is_not_learned_from(load, name, save):
     parts = [save([{name: index} | row for index, row in enumerate(rows)]) for rows in (ROWS[:300], ROWS[300:])]
     assert load(*parts).fingerprint == load(CLEAN).fingerprint
-    assert load(*parts, categorical=[name or "row names"]).encoder.columns[0].kind == "integer id"
+    assert load(*parts, categorical=[name or "row names"]).encoder.columns[0].to_stored()["kind"] == "integer id"
 
 
 def test_parquet_columns_of_one_name_are_refused(load):
@@ -245,14 +256,14 @@ def test_what_a_folder_holds_besides_data_is_skipped_aloud(tmp_path, warned):
     (tmp_path / "day=2").mkdir()
     for name, content in {"a": CLEAN, "b": "", "_SUCCESS": ""}.items():
         (tmp_path / name).write_text(content, encoding="utf-8")
-    assert Files(tmp_path, warn=warned.append).paths == [str(tmp_path / "a")]
+    assert open_source(tmp_path, warn=warned.append).paths == [str(tmp_path / "a")]
     assert warned[0].endswith("'b', 'day=2'.")
 
 
 @pytest.mark.parametrize("path", ["", "~$data.csv", "x" * 300, "a\0b"], ids=["empty", "tilde", "long", "zero"])
 def test_a_path_that_cannot_be_is_bad_input(path):
     with pytest.raises(er.InvalidArgumentError, match=r"does not exist|cannot be read"):
-        Files(path, warn=print)
+        open_source(path, warn=print)
 
 
 def test_the_limits_on_lines_and_columns_are_enforced(load):

@@ -147,7 +147,7 @@ def test_a_dropped_engine_frees_its_tables_at_once():
     try:
         engine = engine_of()
         engine.apply_gradients({"x": [1]}, engine.lookup({"x": [1]}))
-        memory = weakref.ref(engine._tables["t"].stored.arrays[0])
+        memory = weakref.ref(engine._engine.state.tables["t"].for_update.arrays[0])
         del engine
         assert memory() is None
     finally:
@@ -228,8 +228,8 @@ def test_ctrl_c_anywhere_in_an_update_leaves_whole_steps_and_a_usable_engine():
     for point in itertools.count():
         with ThreadPoolExecutor(1) as pool:  # a new thread, whose scratch memory must grow for the large batch
             interrupted = pool.submit(train, point).result()
-            assert engine._tables.lock.acquire(timeout=5)
-            engine._tables.lock.release()
+            assert engine._engine.state.lock.acquire(timeout=5)
+            engine._engine.state.lock.release()
         assert np.ptp(engine.retrieve("t")["parameters"][1:]) == 0
         if not interrupted:
             break

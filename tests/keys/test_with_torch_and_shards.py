@@ -2,12 +2,10 @@ import numpy as np
 import pytest
 import torch
 from engines import ones
-from ranks import on_ranks, outcomes
+from ranks import on_ranks, outcomes, restore, sharded_embedding
 
 import embedrock as er
 import embedrock.torch
-from embedrock.embedding.sharded import persistence
-from embedrock.embedding.sharded.engine import ShardedEmbedding
 
 ADAGRAD = er.optimizers.Adagrad(learning_rate=0.1)
 USERS = er.TableConfig("users", vocabulary_size=14, dim=4, optimizer=ADAGRAD, keys=er.DynamicKeys(min_count=2))
@@ -65,11 +63,11 @@ def test_ranks_train_as_one_process_and_any_number_of_them_restores(tmp_path):
         return slice(12 // exchange.size * exchange.rank, 12 // exchange.size * (exchange.rank + 1))
 
     def begin(exchange):
-        engine = ShardedEmbedding(FEATURES, exchange, placement={"users": 1}, directory=tmp_path / "rows")
+        engine = sharded_embedding(FEATURES, exchange, placement={"users": 1}, directory=tmp_path / "rows")
         trained(engine, range(5), share(exchange)).save(tmp_path / "run")
 
     def finish(exchange):
-        engine = trained(persistence.restore(tmp_path / "run", exchange), range(5, 10), share(exchange))
+        engine = trained(restore(tmp_path / "run", exchange), range(5, 10), share(exchange))
         engine.export(tmp_path / "sharded", dtype="int8")
         return engine.lookup(EVERYTHING).array
 
@@ -84,7 +82,7 @@ def test_ranks_train_as_one_process_and_any_number_of_them_restores(tmp_path):
 
 def test_every_rank_loads_the_same_keys():
     def work(exchange):
-        engine = ShardedEmbedding(FEATURES, exchange)
+        engine = sharded_embedding(FEATURES, exchange)
         engine.load("users", {"keys": ["a"], "parameters": ones(1, 4)})
         return engine.lookup({"user": ["a", "b"]}).array[:, 0].tolist()
 
@@ -93,7 +91,7 @@ def test_every_rank_loads_the_same_keys():
 
 def test_a_full_table_on_one_rank_raises_on_all_with_nothing_changed():
     def work(exchange):
-        engine = ShardedEmbedding(FEATURES, exchange)
+        engine = sharded_embedding(FEATURES, exchange)
         before = engine.retrieve("items")
         with pytest.raises(er.InvalidArgumentError, match="needs 30 rows of table 'users'"):
             engine.apply_gradients(EVERYTHING, ones(30, 8))
@@ -103,7 +101,7 @@ def test_a_full_table_on_one_rank_raises_on_all_with_nothing_changed():
 
 
 def test_splitting_a_table_with_keys_is_refused_by_name():
-    for error in outcomes(2, lambda exchange: ShardedEmbedding(FEATURES, exchange, placement={"users": "rows"})):
+    for error in outcomes(2, lambda exchange: sharded_embedding(FEATURES, exchange, placement={"users": "rows"})):
         assert "Table 'users' has DynamicKeys, so it cannot be split" in str(error)
 
 
@@ -112,7 +110,7 @@ def test_ranks_admit_the_keys_of_a_cut_sequence_as_one_process_does():
     batch = {"user": er.Ragged(["a", "b", "c"], np.array([0, 3]))}
 
     def work(exchange):
-        engine = ShardedEmbedding(features, exchange, placement={"users": 0})
+        engine = sharded_embedding(features, exchange, placement={"users": 0})
         engine.apply_gradients(batch, ones(1, 8))
         return engine.retrieve("users")["keys"]
 

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as functional
 
 from embedrock.models.architectures import ARCHITECTURES
-from embedrock.models.dense import Dense
+from embedrock.models.dense import DenseVariables
 from embedrock.models.layers import Network
-from embedrock.models.settings import MODELS, Settings
+from embedrock.models.settings import Settings
+from embedrock.models.tasks import TASKS
 
 FEATURES, DIM, BATCH = 3, 4, 9
 
@@ -42,15 +43,17 @@ def torch_logits(model, p, statistics, activations, training):
     return weights.sum(1) + pairs + (linear("head", mlp(flat))[:, 0] if model == "deepfm" else 0)
 
 
-@pytest.mark.parametrize(("model", "task"), [*itertools.product(MODELS, ["binary"]), ("deepfm", "regression")])
+@pytest.mark.parametrize(("model", "task"), [*itertools.product(ARCHITECTURES, ["binary"]), ("deepfm", "regression")])
 def test_a_step_and_a_prediction_match_torch(model, task):
-    dense = Dense(Settings(model=model, dim=DIM, layers=(6, 5), batch_norm=True), task, FEATURES, "cpu")
-    width = FEATURES * (DIM * ARCHITECTURES[model].vectors + ARCHITECTURES[model].weights)
+    dense = DenseVariables(
+        Settings(model=model, dim=DIM, layers=(6, 5), batch_norm=True), TASKS[task](), FEATURES, "cpu"
+    )
+    width = FEATURES * sum(ARCHITECTURES[model].lookups(DIM).values())
     random = np.random.default_rng(0)
     activations, targets = random.normal(size=(BATCH, width)).astype(np.float32), np.arange(BATCH, dtype=np.float32) % 2
 
     def copy(group):
-        return {name: torch.tensor(array) for name, array in dense.variables[group].items()}
+        return {name: torch.tensor(array) for name, array in dense.groups[group].items()}
 
     parameters = {name: tensor.requires_grad_() for name, tensor in copy("parameters").items()}
     statistics, inputs = copy("statistics"), torch.tensor(activations, requires_grad=True)
@@ -68,13 +71,13 @@ def test_a_step_and_a_prediction_match_torch(model, task):
     np.testing.assert_allclose(gradient, inputs.grad, **close)
     for name, tensor in parameters.items():
         telling = (tensor.grad.abs() > 1e-3).numpy()  # Adam's first step is the sign, even of rounding noise
-        np.testing.assert_allclose(dense.variables["parameters"][name][telling], tensor.detach()[telling], **close)
+        np.testing.assert_allclose(dense.groups["parameters"][name][telling], tensor.detach()[telling], **close)
     for name in (name for name in statistics if name.endswith("mean")):
-        np.testing.assert_allclose(dense.variables["statistics"][name], statistics[name], **close)
+        np.testing.assert_allclose(dense.groups["statistics"][name], statistics[name], **close)
 
     parameters = copy("parameters")
     logits = torch_logits(model, parameters, copy("statistics"), inputs.detach(), training=False) + parameters["bias"]
-    np.testing.assert_allclose(dense.logits(activations), logits, **close)
+    np.testing.assert_allclose(dense.outputs(activations), logits, **close)
 
 
 def test_dropout_keeps_the_mean_changes_each_step_and_is_off_in_prediction():

@@ -6,8 +6,9 @@ import pytest
 from click_logs import write
 
 import embedrock as er
-from embedrock.models import training
 from embedrock.models.listener import Listener
+from embedrock.training import run as training
+from embedrock.training.options import Job
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def test_two_runs_cannot_share_a_folder(log, tmp_path):
             er.train(log["train"], out=tmp_path)
 
     with pytest.raises(er.InvalidArgumentError, match="Another run"):
-        training.run(training.Job(log["train"], out=tmp_path, options={"model": "lr"}), Rival())
+        training.run(Job(log["train"], out=tmp_path, options={"model": "lr"}), Rival())
 
 
 def test_an_export_replaces_an_earlier_export_but_not_a_run(log, model, tmp_path):
@@ -70,7 +71,7 @@ def test_an_export_replaces_an_earlier_export_but_not_a_run(log, model, tmp_path
             with pytest.raises(er.InvalidArgumentError, match="it holds unfinished"):
                 model.export(run)
 
-    training.run(training.Job(log["train"], out=run, options={"model": "lr", "epochs": 1}), Exporting())
+    training.run(Job(log["train"], out=run, options={"model": "lr", "epochs": 1}), Exporting())
     before = files_in(run)
     with pytest.raises(er.InvalidArgumentError, match="it holds a model that training can continue from"):
         model.export(run)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from embedrock.models import metrics
-from embedrock.models.output import Output
+from embedrock.models.tasks import Binary
 
 tied = st.sampled_from([0.0, 0.25, 0.5, 1.0])
 
@@ -13,7 +13,7 @@ tied = st.sampled_from([0.0, 0.25, 0.5, 1.0])
 @given(st.lists(st.tuples(st.booleans(), tied | st.floats(0, 1)), max_size=60), tied, tied)
 def test_metrics_agree_with_scikit_learn_ties_included(pairs, first, second):
     labels, predictions = map(np.array, zip((False, first), (True, second), *pairs, strict=True))
-    ours = metrics.Scored("binary", labels.astype(np.float32), predictions).metrics()
+    ours = Binary().measure(metrics.Scored(labels.astype(np.float32), predictions))
     assert ours["auc"] == pytest.approx(sklearn.metrics.roc_auc_score(labels, predictions), abs=1e-12)
     assert ours["logloss"] == pytest.approx(sklearn.metrics.log_loss(labels, predictions), abs=1e-12)
     theirs = sklearn.metrics.root_mean_squared_error(labels, predictions)
@@ -21,7 +21,7 @@ def test_metrics_agree_with_scikit_learn_ties_included(pairs, first, second):
 
 
 def test_with_one_class_auc_is_undefined_and_the_loss_decides():
-    worse, better = (metrics.Scored("binary", np.ones(3), np.full(3, chance)).metrics() for chance in (0.2, 0.9))
+    worse, better = (Binary().measure(metrics.Scored(np.ones(3), np.full(3, chance))) for chance in (0.2, 0.9))
     assert worse["auc"] is None
     assert metrics.merit(better) > metrics.merit(worse)
 
@@ -31,9 +31,9 @@ def test_calibration_finds_the_map_that_generated_the_labels(offset, scale):
     random = np.random.default_rng(0)
     logits = random.normal(0, 3, 200_000)
     labels = (random.random(len(logits)) < 1 / (1 + np.exp(-logits))).astype(np.float32)
-    fitted = Output("binary", 0, 1).calibrated(labels, (logits - offset) / scale)
+    fitted = Binary().calibrated(labels, (logits - offset) / scale)
     assert (fitted.offset, fitted.scale) == pytest.approx((offset, scale), rel=0.03, abs=0.03)
 
 
 def test_calibration_never_reverses_the_order():
-    assert Output("binary", 0, 1).calibrated(np.arange(100) % 2, np.arange(100) % 2 * -5.0).scale > 0
+    assert Binary().calibrated(np.arange(100) % 2, np.arange(100) % 2 * -5.0).scale > 0

@@ -4,8 +4,9 @@ import pytest
 from click_logs import write
 
 import embedrock as er
-from embedrock.models import training
 from embedrock.models.listener import Listener
+from embedrock.training import run as training
+from embedrock.training.options import Job
 
 OPTIONS = {"dim": 4, "layers": [8], "dropout": 0.2, "batch_norm": True, "batch_size": 500, "epochs": 4}
 
@@ -20,7 +21,7 @@ class Interrupting(Listener):
 
 
 def interrupt(log, out, stage, share, checkpoint_every=0, **options):
-    job = training.Job(log["train"], out=out, checkpoint_every=checkpoint_every, options=OPTIONS | options)
+    job = Job(log["train"], out=out, checkpoint_every=checkpoint_every, options=OPTIONS | options)
     with pytest.raises(KeyboardInterrupt):
         training.run(job, Interrupting(stage, share))
 

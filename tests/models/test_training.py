@@ -6,7 +6,7 @@ from click_logs import changed, make_rows, to_csv, write
 import embedrock as er
 from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.folder import read_run
-from embedrock.models.settings import MODELS, OPTIMIZER_RATES
+from embedrock.models.settings import OPTIMIZER_RATES
 
 SMALL = {"dim": 4, "layers": [16]}
 SHORTFALL = 0.04  # the peer is handed the true terms, and a model that misses the weakest of them falls 0.05 short
@@ -18,7 +18,7 @@ def trained(log, tmp_path_factory):
     return er.train(log["train"], valid=log["valid"], test=log["test"], out=out, batch_norm=True, **SMALL), out
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ARCHITECTURES)
 def test_every_model_learns(log, peer_auc, model):
     assert er.train(log["train"], test=log["test"], model=model).results["test"]["auc"] > peer_auc - SHORTFALL
 
@@ -102,8 +102,8 @@ def test_a_numeric_label_is_learned_in_its_own_unit(tmp_path):
 
 @pytest.mark.parametrize("column", ["label", "user_id"])
 def test_a_sorted_file_trains_well(log, peer_auc, tmp_path, monkeypatch, column):
-    monkeypatch.setattr("embedrock.data.storage.PILE_BYTES", 4000)
-    monkeypatch.setattr("embedrock.data.text.BLOCK_BYTES", 4000)
+    monkeypatch.setattr("embedrock.data.dataset.storage.PILE_BYTES", 4000)
+    monkeypatch.setattr("embedrock.data.sources.lines.BLOCK_BYTES", 4000)
     path = write(tmp_path / "sorted", sorted(make_rows(1500), key=lambda row: row[column]))
     results = er.train(path, test=log["test"], **SMALL).results
     assert results["test"]["auc"] > peer_auc - SHORTFALL

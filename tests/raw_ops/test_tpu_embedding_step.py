@@ -208,7 +208,7 @@ def test_a_refused_receive_or_send_can_be_tried_again():
 def test_a_queue_does_not_keep_its_engine_alive():
     with engine_for([1]).as_default() as engine:
         enqueue_ids([0])
-    tables = weakref.ref(engine._tables)
+    tables = weakref.ref(engine._engine.state)
     del engine
     gc.collect()
     assert tables() is None

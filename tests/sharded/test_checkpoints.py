@@ -7,12 +7,10 @@ import tracemalloc
 import numpy as np
 import pytest
 from engines import ones, state_of
-from ranks import assert_close, joined, on_ranks, outcomes, rows_of
+from ranks import assert_close, joined, on_ranks, outcomes, restore, rows_of, sharded_embedding
 
 import embedrock as er
 from embedrock import checkpoint
-from embedrock.embedding.sharded.engine import ShardedEmbedding
-from embedrock.embedding.sharded.persistence import restore
 
 ADAM = er.optimizers.Adam(learning_rate=0.1, bias_correction=True)
 FEATURES = {
@@ -29,7 +27,7 @@ def step(engine, seed, rank=0):
 
 def save_from(ranks, path, steps=2):
     def work(exchange):
-        engine = ShardedEmbedding(FEATURES, exchange, placement={"whole": ranks - 1}, device="reference")
+        engine = sharded_embedding(FEATURES, exchange, placement={"whole": ranks - 1}, device="reference")
         for seed in range(steps):
             step(engine, seed, ranks - 1 - exchange.rank)
         engine.save(path)
@@ -68,7 +66,7 @@ def test_a_full_disk_on_one_rank_fails_all_and_leaves_the_old_checkpoint(failing
         sync(descriptor)
 
     monkeypatch.setattr(os, "fsync", full)
-    errors = outcomes(3, lambda exchange: ShardedEmbedding(FEATURES, exchange, device="reference").save(tmp_path))
+    errors = outcomes(3, lambda exchange: sharded_embedding(FEATURES, exchange, device="reference").save(tmp_path))
     assert [(type(error), error.errno) for error in errors] == [(checkpoint.StorageError, errno.ENOSPC)] * 3
     assert set(tmp_path.iterdir()) == files
     np.testing.assert_equal(state_of(er.Embedding.restore(tmp_path)), saved)
@@ -78,7 +76,9 @@ def test_a_full_disk_on_one_rank_fails_all_and_leaves_the_old_checkpoint(failing
 def test_ranks_that_do_not_share_the_folder_are_told_so(exists, tmp_path):
     if exists:
         (tmp_path / "1").mkdir()
-    for error in outcomes(2, lambda exchange: ShardedEmbedding(FEATURES, exchange).save(tmp_path / str(exchange.rank))):
+    for error in outcomes(
+        2, lambda exchange: sharded_embedding(FEATURES, exchange).save(tmp_path / str(exchange.rank))
+    ):
         assert "a file system that they share" in str(error)
     assert not checkpoint.exists(tmp_path / "0")
 
@@ -104,8 +104,8 @@ def test_no_rank_allocates_a_whole_table(tmp_path):
     features = {"x": er.FeatureConfig(er.TableConfig("t", vocabulary_size=1 << 20, dim=32))}
 
     def work(exchange):
-        ShardedEmbedding(features, exchange).save(tmp_path)
-        return restore(tmp_path, exchange).local._tables["t"].stored.rows
+        sharded_embedding(features, exchange).save(tmp_path)
+        return restore(tmp_path, exchange)._engine.state.tables["t"].for_update.rows
 
     tracemalloc.start()
     try:

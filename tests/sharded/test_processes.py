@@ -6,7 +6,7 @@ import torch
 from rank_programs import Trainer, in_processes
 
 import embedrock.torch
-from embedrock.embedding.sharded.exchange import ExchangeError
+from embedrock.embedding.step.exchange import ExchangeError
 
 
 def assert_same_model(ranks, alone):
@@ -44,7 +44,9 @@ def test_ranks_with_unequal_amounts_of_data_finish_under_join():
     assert_same_model(in_processes(3, rank_programs.uneven_data, batches), rank_programs.uneven_data(batches))
 
 
-@pytest.mark.parametrize("program", [rank_programs.bad_id, rank_programs.misuses])
+@pytest.mark.parametrize(
+    "program", [rank_programs.bad_id, rank_programs.bad_rate, rank_programs.replaced_gradient, rank_programs.misuses]
+)
 def test_a_mistake_raises_on_both_ranks_and_training_goes_on(program):
     alone = Trainer()
     alone.loss(0).backward()

@@ -19,9 +19,9 @@ from torch.distributed import HashStore
 import embedrock as er
 from embedrock import checkpoint
 from embedrock.models.listener import Listener
-from embedrock.models.sharded import ManyRanks
-from embedrock.models.training import Job, run
 from embedrock.torch.distributed import name_attempt
+from embedrock.training.options import Job
+from embedrock.training.run import run
 
 OPTIONS = {"multi": {"tags": "|"}, "layers": [8], "dim": 4, "dropout": 0.0, "batch_size": 64}
 
@@ -37,7 +37,7 @@ def job(data, out, resume=False, **options):
 
 
 def in_threads(size, job):
-    return on_ranks(size, lambda exchange: run(job, Listener(), ManyRanks(exchange)).results)
+    return on_ranks(size, lambda exchange: run(job, Listener(), exchange).results)
 
 
 def test_ranks_train_the_model_of_one_process_and_another_number_resumes_it(data, tmp_path):
@@ -51,7 +51,7 @@ def test_ranks_train_the_model_of_one_process_and_another_number_resumes_it(data
 
 def test_ranks_keep_the_same_batch_norm_statistics(data):
     def work(exchange):
-        return run(job(data, None, epochs=1, batch_norm=True), Listener(), ManyRanks(exchange))._learner.dense.arrays
+        return run(job(data, None, epochs=1, batch_norm=True), Listener(), exchange)._parts.dense.arrays()
 
     first, second = on_ranks(2, work)
     np.testing.assert_equal(first, second)
@@ -61,7 +61,7 @@ def test_ranks_keep_the_same_batch_norm_statistics(data):
 @pytest.mark.parametrize(("other", "message"), [("valid.csv", "different rows"), ("missing.csv", "missing.csv")])
 def test_a_rank_with_another_file_stops_all(other, message, data, tmp_path):
     files = data, (tmp_path / other, data[1])
-    for error in outcomes(2, lambda exchange: run(job(files[exchange.rank], None), Listener(), ManyRanks(exchange))):
+    for error in outcomes(2, lambda exchange: run(job(files[exchange.rank], None), Listener(), exchange)):
         assert isinstance(error, er.InvalidArgumentError)
         assert message in str(error)
 

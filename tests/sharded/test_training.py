@@ -19,12 +19,14 @@ from ranks import (
     on_ranks,
     outcomes,
     rows_of,
+    sharded_embedding,
     share_of,
 )
 
 import embedrock as er
-from embedrock.embedding.sharded.engine import ShardedEmbedding
-from embedrock.embedding.sharded.exchange import ExchangeError
+from embedrock.embedding.config import activation_shape
+from embedrock.embedding.engine import engine_of
+from embedrock.embedding.step.exchange import ExchangeError
 
 ADAGRAD = er.optimizers.Adagrad(learning_rate=0.1)
 
@@ -43,13 +45,13 @@ def check_against_one_engine(features, ranks, steps, device="cpu", placement=Non
         engine.apply_gradients(batch, gradient, **update)
 
     def work(exchange):
-        sharded, found = ShardedEmbedding(features, exchange, seed=3, device=device, placement=placement), []
+        sharded, found = sharded_embedding(features, exchange, seed=3, device=device, placement=placement), []
         start = rows_of(sharded)
         for batch, gradient in steps:
             run = share_of(len(gradient), exchange.rank, ranks)
             found.append(sharded.lookup(examples(batch, run)).array)
             sharded.apply_gradients(examples(batch, run), gradient[run], **update)
-        return start, found, rows_of(sharded), sharded.local.dropped_ids
+        return start, found, rows_of(sharded), sharded.dropped_ids
 
     starts, found, ends, dropped = zip(*on_ranks(ranks, work), strict=True)
     np.testing.assert_equal(joined(starts), first)
@@ -77,7 +79,7 @@ def test_mixed_features_match(ranks, backend):
 )
 def test_any_placement_and_subset_of_features_match(places, names, size):
     features = mixed_features(ADAGRAD)
-    width = sum(np.prod(features[name]._shape) for name in names)
+    width = sum(np.prod(activation_shape(features[name])) for name in names)
     batch = {name: mixed_batch(size, size)[name] for name in names}
     check_against_one_engine(features, 4, [(batch, mixed_gradient(0, size)[:, :width])] * 2, "reference", places)
 
@@ -101,7 +103,7 @@ def test_a_packed_batch_of_one_dim_matches_with_quantization():
     features = dict.fromkeys("ab", one_table(combiner="mean", quantization_config=quantization)["x"])
     bags = ragged([0, 7], [], [3, 4, 3], [5])
     batch, engine = er.Batch(["b", "a"], bags.values, bags.offsets), er.Embedding(features)
-    for found in on_ranks(2, lambda exchange: ShardedEmbedding(features, exchange).lookup(batch)):
+    for found in on_ranks(2, lambda exchange: sharded_embedding(features, exchange).lookup(batch)):
         np.testing.assert_allclose(found.array, engine.lookup(batch).array, atol=1e-6)
 
 
@@ -111,7 +113,7 @@ def test_a_packed_batch_of_one_dim_matches_with_quantization():
 )
 def test_a_bag_over_two_shards_is_divided_once(combiner, weights, divisor):
     def work(exchange):
-        engine = ShardedEmbedding(one_table(combiner=combiner), exchange)
+        engine = sharded_embedding(one_table(combiner=combiner), exchange)
         engine.load("t", {"parameters": counting_rows()})
         batch = {"x": ragged() if exchange.rank else ragged([0, 1, 7], weights=weights)}
         found = engine.lookup(batch)["x"]
@@ -142,7 +144,7 @@ def test_weights_that_cancel_or_underflow_act_as_in_one_process(combiner, weight
     features, bag = one_table(combiner=combiner), ragged([0, 1, 7], weights=weights)
     alone = step(er.Embedding(features), {"x": bag})
     (found, _), states = zip(
-        *on_ranks(2, lambda x: step(ShardedEmbedding(features, x), {"x": ragged() if x.rank else bag})), strict=True
+        *on_ranks(2, lambda x: step(sharded_embedding(features, x), {"x": ragged() if x.rank else bag})), strict=True
     )
     for activations, state in [alone, (found, joined(states))]:
         assert activations[0, 0] == np.dot(shares, [1, 2, 8])
@@ -155,7 +157,7 @@ def test_a_bag_whose_weights_cancel_passes_no_nan(ids):
     rows[0] = np.nan
 
     def step(exchange):
-        engine = ShardedEmbedding(one_table(combiner="mean"), exchange, placement={"t": "rows"})
+        engine = sharded_embedding(one_table(combiner="mean"), exchange, placement={"t": "rows"})
         engine.load("t", {"parameters": rows})
         batch = {"x": ragged(ids, weights=[1, -1])}
         found = engine.lookup(batch).array
@@ -183,7 +185,7 @@ def test_a_step_takes_six_collectives_however_many_tables(tables):
     batch = dict.fromkeys(features, np.arange(9))
 
     def work(exchange):
-        engine = ShardedEmbedding(features, counting := Counting(exchange), device="reference")
+        engine = sharded_embedding(features, counting := Counting(exchange), device="reference")
         counting.calls = 0
         engine.apply_gradients(batch, engine.lookup(batch).array)
         return counting.calls
@@ -205,7 +207,7 @@ def test_bad_input_on_one_rank_raises_on_all_with_nothing_changed(bad, gradient,
     good = {"x": np.array([0, 7])}
 
     def work(exchange):
-        engine = ShardedEmbedding(one_table(), exchange)
+        engine = sharded_embedding(one_table(), exchange)
         batch, given = (bad, gradient) if exchange.rank == 1 else (good, ones(2, 4))
         with pytest.raises(er.InvalidArgumentError, match=message if exchange.rank == 1 else f"On rank 1: .*{message}"):
             engine.lookup(batch), engine.apply_gradients(batch, given)
@@ -219,7 +221,7 @@ def test_bad_input_on_one_rank_raises_on_all_with_nothing_changed(bad, gradient,
 
 def test_a_bad_load_on_one_rank_changes_no_rank():
     def work(exchange):
-        engine = ShardedEmbedding(one_table(), exchange)
+        engine = sharded_embedding(one_table(), exchange)
         with pytest.raises(er.InvalidArgumentError, match=r"shape \[4, 4\]"):
             engine.load("t", {"parameters": ones(4 + exchange.rank, 4)})
         return rows_of(engine)
@@ -234,14 +236,14 @@ def test_ranks_count_on_from_the_latest_hit_that_any_of_them_loaded():
         return {"t": engine.retrieve("t")}
 
     features = one_table(dim=1, optimizer=er.optimizers.FrequencyEstimator(tau=0.5))
-    states = on_ranks(2, lambda exchange: step(ShardedEmbedding(features, exchange), [7 * exchange.rank]))
+    states = on_ranks(2, lambda exchange: step(sharded_embedding(features, exchange), [7 * exchange.rank]))
     assert joined(states)["t"]["last_hit_step"][[0, 7], 0].tolist() == [81, 81]
     assert_close(joined(states), step(er.Embedding(features), [0, 7]))
 
 
 def test_ranks_that_make_different_calls_are_told_so():
     def work(exchange):
-        engine, batch = ShardedEmbedding(one_table(), exchange), {"x": np.array([1])}
+        engine, batch = sharded_embedding(one_table(), exchange), {"x": np.array([1])}
         return engine.lookup(batch) if exchange.rank else engine.apply_gradients(batch, ones(1, 4))
 
     for error in outcomes(2, work):
@@ -261,7 +263,7 @@ def test_ranks_that_make_different_calls_are_told_so():
     ],
 )
 def test_ranks_must_agree_on_the_tables(differing, message):
-    for error in outcomes(2, lambda exchange: ShardedEmbedding(exchange=exchange, **differing(exchange.rank))):
+    for error in outcomes(2, lambda exchange: sharded_embedding(exchange=exchange, **differing(exchange.rank))):
         assert isinstance(error, er.InvalidArgumentError)
         assert f"disagree about {message}" in str(error)
 
@@ -272,5 +274,5 @@ def test_a_function_that_each_rank_makes_for_itself_is_no_disagreement():
         schedule: Callable
 
     optimizers = [Scheduled(schedule=lambda count: 1 / count) for _ in range(2)]
-    engines = on_ranks(2, lambda exchange: ShardedEmbedding(one_table(optimizer=optimizers[exchange.rank]), exchange))
+    engines = on_ranks(2, lambda x: engine_of(sharded_embedding(one_table(optimizer=optimizers[x.rank]), x)))
     assert [engine.placement.rows("t", engine.exchange.rank) for engine in engines] == [range(4), range(4, 8)]

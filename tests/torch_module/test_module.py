@@ -134,7 +134,7 @@ def test_the_tables_are_freed_with_the_module():
     tables = tables_of()
     sparse = tables.optimizer()
     tables(ids(1))["t"].sum().backward()
-    engine = weakref.ref(tables._driver.local)
+    engine = weakref.ref(tables._steps.recorder.engine)
     del tables, sparse
     gc.collect()
     assert engine() is None

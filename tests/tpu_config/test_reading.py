@@ -25,7 +25,7 @@ def test_every_kind_of_source_gives_the_same():
         assert tpu_config.read(source) == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_is_read_as_editors_save_it(encoding, newline):
     text = f"\n# Café\n{TEXT.read_text()}".replace("\n", newline)
@@ -94,7 +94,7 @@ def test_an_older_configuration_gets_a_feature_for_each_table():
         (table() + "mode: SLEEPING", "2:7.*SLEEPING"),
         (table()[:-3], "does not parse as text"),
         (BINARY.read_bytes()[:100], "100 bytes do not parse"),
-        ("# Café\n".encode("latin-1"), "UTF-8"),
+        (b"# \x81\n", "UTF-8"),
         (b"", "no table_descriptor"),
         ("", "no table_descriptor"),
         ("absent.pbtxt", "'absent.pbtxt' cannot be read"),

@@ -19,7 +19,7 @@ def get_backend(device: str) -> Backend:
 
 
 def device_of(x: Any) -> Device | None:
-    """The back end whose memory holds `x`, if that is a device's. For Triton's interpreter, any tensor is."""
+    """Return the GPU back end if `x` is in its memory, else None. In Triton's interpreter, every tensor is."""
     is_tensor = isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
     if type(x) is DeviceArray or (is_tensor and (x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1")):
         return cast(Device, _load("cuda"))

@@ -1,11 +1,10 @@
-"""What the layers above see of a device's memory. Nothing here imports torch."""
+"""The interface of a GPU back end, and of the arrays in its memory. Nothing here imports torch."""
 
 from __future__ import annotations
 
 import functools
 import types
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -39,7 +38,7 @@ class DeviceArray:
 
     @property
     def is_writable(self) -> bool:
-        """Not if autograd would miss the change, or if an element is repeated."""
+        """False if autograd would miss a write, or if several elements share one address."""
         repeats = any(size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return not (self.tensor.requires_grad or (repeats and self.size))
 
@@ -48,6 +47,9 @@ class DeviceArray:
 
     def __getitem__(self, index: Any) -> DeviceArray:
         return DeviceArray(self.tensor[index])
+
+    def __mul__(self, factor: Any) -> DeviceArray:
+        return DeviceArray(self.tensor * factor)
 
     def reshape(self, *shape: Any) -> DeviceArray:
         return DeviceArray(self.tensor.reshape(*shape))
@@ -63,11 +65,6 @@ class DeviceArray:
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self.tensor.data_ptr(), self.tensor.data_ptr() + last + self.dtype.itemsize
 
-    def _addresses(self) -> np.ndarray:
-        """An array at the same addresses, for NumPy to reason about. To read it would crash."""
-        layout = {"shape": self.shape, "strides": self.strides, "typestr": f"|V{self.dtype.itemsize}", "version": 3}
-        return np.asarray(types.SimpleNamespace(__array_interface__=layout | {"data": (self.tensor.data_ptr(), True)}))
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         tensor = self.tensor.detach().to("cpu", copy=True).contiguous()
         if self.dtype == dtypes.bfloat16:  # which torch does not hand to NumPy
@@ -81,13 +78,19 @@ def _dtype(torch_dtype: Any) -> DType:
 
 
 def share_memory(array: Buffer, other: Any) -> bool:
-    """Whether they have a byte in common, which the columns of one matrix do not."""
+    """Return whether two arrays have a byte in common. Different columns of one matrix do not."""
     if type(array) is not DeviceArray:
         return isinstance(other, np.ndarray) and np.shares_memory(array, other)
     if type(other) is not DeviceArray:
         return False
     (start, end), (other_start, other_end) = array.extent, other.extent
-    return start < other_end and other_start < end and np.shares_memory(array._addresses(), other._addresses())
+    return start < other_end and other_start < end and np.shares_memory(_addresses(array), _addresses(other))
+
+
+def _addresses(array: DeviceArray) -> np.ndarray:
+    """Make a NumPy array at the same addresses, only to test for overlap. Reading it would crash."""
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.dtype.itemsize}", "version": 3}
+    return np.asarray(types.SimpleNamespace(__array_interface__=layout | {"data": (array.tensor.data_ptr(), True)}))
 
 
 def contiguous(array: Buffer) -> Buffer:
@@ -95,17 +98,17 @@ def contiguous(array: Buffer) -> Buffer:
 
 
 def placed(array: np.ndarray, backend: Backend) -> Buffer:
-    """The array itself on the host, and otherwise a copy on the device."""
+    """Return the array in the back end's memory: itself on the host, or a copy on a device."""
     return array if backend.on_host else cast(Device, backend).place(array)
 
 
 def stand_in(array: DeviceArray) -> np.ndarray:
-    """An array of the same dtype and shape that takes no memory, for checks that look at nothing else."""
+    """Return a NumPy array of the same dtype and shape that takes no memory, for checks of those alone."""
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
 class Doubt(NamedTuple):
-    """A check whose answer is still on the device."""
+    """An input check whose result has not been copied from the device yet."""
 
     is_bad: DeviceArray
     explain: Callable[[], object]
@@ -121,39 +124,28 @@ class Device(Backend, Protocol):
     torch_device: Any
 
     def adopt(self, x: Any) -> Any:
-        """A tensor of this device as a `DeviceArray` of the same memory, and anything else as it is."""
+        """Wrap a tensor of this device in a `DeviceArray`, without copying. Return anything else as it is."""
 
     def place(self, array: Buffer) -> DeviceArray:
-        """A buffer as it is, or a copy on the device of a NumPy array."""
+        """Copy a NumPy array to the device. Return a buffer that is there already as it is."""
 
     def fetch(self, array: DeviceArray) -> Callable[[], np.ndarray]:
         """Start a copy to the host. The function returned waits for that copy, but not for any later work."""
 
     def settle(self, doubts: Sequence[Doubt], *numbers: DeviceArray) -> list[int]:
-        """In one wait, raise for the first doubt that is founded, or else read some integer or bool scalars."""
+        """Wait once, raise the error of the first check that failed, and return `numbers` as Python integers."""
 
     def outside(self, ids: DeviceArray, bound: int) -> DeviceArray:
-        """Whether any is not in [0, bound)."""
+        """Compute whether any id lies outside [0, bound)."""
 
     def unsorted(self, ids: DeviceArray) -> DeviceArray:
-        """Whether any is below the one before it."""
-
-    def without_verdicts(self) -> AbstractContextManager[None]:
-        """In this block, plans do not wait for their check: they raise nothing, and count no dropped ids.
-
-        It is for batches that are checked elsewhere. A bad one still changes no table, but leaves a result unwritten.
-        """
+        """Compute whether any id is below the one before it."""
 
     def finite_only(self, plan: Plan) -> Plan:
-        """This plan for updates, but raising `NotFinite` rather than use a NaN or an infinity."""
-
-    def gradient_norm(
-        self, plan: Plan, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float
-    ) -> DeviceArray:
-        """The float64 norm of all that `plan.update` would hand to rules. The batch must be known to be good."""
+        """Return a copy of an update plan that raises `NotFinite` if it meets a NaN or an infinity."""
 
     def bags_of(self, indices: DeviceArray, segment_ids: DeviceArray, count: int, *, sort: bool) -> Bags:
-        """A bag of `indices` for each of `count` segments. Bad `segment_ids` give wrong bags, but safe ones."""
+        """Group `indices` into a bag for each of `count` segments. Bad `segment_ids` give wrong bags, but safe ones."""
 
     def unique(self, ids: DeviceArray) -> tuple[DeviceArray, DeviceArray, DeviceArray]:
-        """The values of `np.unique`, padded to the length of `ids`, its inverse, and the number of values."""
+        """Return the values of `np.unique`, padded to the length of `ids`, its inverse, and the number of values."""

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from embedrock.backends.protocol import Bags, Buffer, Host, RejectedBags, Route, Table
+from embedrock.backends.occurrences import gradient_norm
+from embedrock.backends.protocol import Bags, Buffer, Host, RejectedBags, Route, TableBuffers
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, float32, int32, int64, uint32
 from embedrock.errors import InvalidArgumentError
@@ -36,7 +37,7 @@ class KeyPolicy:
 
     @property
     def waiting_lines(self) -> int:
-        """Room for a quarter more keys than the table holds, and for a few batches however small it is."""
+        """The size of the counter of waiting keys: a quarter more than the capacity, and at least a few batches."""
         return max(self.capacity * 5 // 4 // LINE, 1024) if self.min_count > 1 and self.capacity else 0
 
     @property
@@ -45,11 +46,11 @@ class KeyPolicy:
 
     @property
     def count_mask(self) -> int:
-        """A waiting key is one word: its sightings in these bits, and in the others those of its hash."""
+        """The bits of a waiting key's word that count its sightings. The other bits come from its hash."""
         return (1 << self.min_count.bit_length()) - 1
 
     def overflow(self, held: int, new: int) -> InvalidArgumentError:
-        """The error for a batch whose `new` keys do not fit beside `held` keys that must stay."""
+        """Build the error for a batch whose `new` keys do not fit beside `held` keys that must stay."""
         if self.evict is None:
             return InvalidArgumentError(
                 f"Table {self.table!r} is full: it holds {held:,} keys of its capacity of {self.capacity:,}, and the "
@@ -63,7 +64,7 @@ class KeyPolicy:
 
 
 class KeyMap(abc.ABC):
-    """Which key each of a table's first `len(self)` rows belongs to. These arrays are the whole state."""
+    """Maps keys to a table's first `len(self)` rows. The three arrays are its whole state."""
 
     def __init__(self, policy: KeyPolicy, zeros: Callable[[int, int, DType], np.ndarray]) -> None:
         self.policy = policy
@@ -78,11 +79,11 @@ class KeyMap(abc.ABC):
 
     @abc.abstractmethod
     def reindex(self) -> None:
-        """Call this after writing the arrays. The keys must be distinct."""
+        """Rebuild the search index after the arrays were written. The keys must be distinct."""
 
 
 class Keyed(NamedTuple):
-    """What a table with raw keys adds to a `Table`, whose last row then stands for every unknown key."""
+    """The key map of a table with raw keys. The table's last row stands for every unknown key."""
 
     map: KeyMap
     start: Rule | None
@@ -90,34 +91,35 @@ class Keyed(NamedTuple):
 
 
 class Translator(Protocol):
-    """Each method takes a call's parts, and returns for each the int32 rows of its keys, until the next call."""
+    """Turns keys into rows: an int32 vector for each part of a batch, which is valid until the next call."""
 
     def find(self, parts: Sequence[Bags]) -> list[np.ndarray]: ...
 
     def survey(self, parts: Sequence[Bags]) -> list[np.ndarray]:
-        """Change nothing, but raise if offsets are out of order or the new keys do not fit."""
+        """Find the rows for an update without changing anything. Raises if offsets are bad or new keys do not fit."""
 
     def admit(self) -> None:
         """Count the surveyed keys, admit and evict, start the new rows, and complete the rows that `survey` gave."""
 
 
 class KeyedBackend(Host, Protocol):
-    """What a `Host` has for raw keys."""
+    """A host back end that supports raw keys."""
 
     def key_map(self, policy: KeyPolicy) -> KeyMap: ...
 
     def key_map_footprint(self, policy: KeyPolicy) -> int: ...
 
-    def translator(self, routes: Sequence[Route], keyed: Mapping[Table, Keyed]) -> Translator:
-        """For these routes, whose ids are int64 keys."""
+    def translator(self, routes: Sequence[Route], keyed: Mapping[TableBuffers, Keyed]) -> Translator:
+        """Build the translator for these routes, whose ids are int64 keys."""
 
 
 class KeyedPlan:
-    """A `Plan` for routes of which some read `keyed` tables: it adds to the parts a copy with rows for keys."""
+    """A `Plan` that first translates the keys of `keyed` tables into rows, and then runs the back end's own plan."""
 
     def __init__(
-        self, backend: KeyedBackend, routes: Sequence[Route], keyed: Mapping[Table, Keyed], *, update: bool
+        self, backend: KeyedBackend, routes: Sequence[Route], keyed: Mapping[TableBuffers, Keyed], *, update: bool
     ) -> None:
+        self._routes = routes
         self._parts = sorted({route.part for route in routes if route.table in keyed})
         places = {part: place for place, part in enumerate(self._parts)}
         self._translator = backend.translator(
@@ -148,8 +150,11 @@ class KeyedPlan:
         self._translator.admit()
         self._plan.update(parts, gradients, rates, counts)
 
+    def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float) -> float:
+        return gradient_norm(self._routes, parts, gradients, order)  # by key, since new keys have no row yet
+
     def _surveyed(self, parts: Sequence[Bags]) -> list[Bags]:
-        """Everything that can refuse a batch does so here, before any key is admitted."""
+        """Check the whole batch and translate its keys, so that nothing can fail once a key is admitted."""
         if self._plain:
             self._plain.check(parts)
         return self._by_rows(parts, self._translator.survey)
@@ -163,7 +168,7 @@ class KeyedPlan:
 
 
 def _cut(bags: Bags, sequences: Sequence[Route]) -> Bags:
-    """`bags` without the ids past the end of a sequence. Nothing reads them, so they must not admit or evict."""
+    """Drop the ids past the end of each sequence. Nothing reads them, so they must not admit or evict a key."""
     size, ids, offsets, _ = bags
     assert offsets is not None
     if (offsets[1:] < offsets[:-1]).any():

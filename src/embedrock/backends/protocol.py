@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from embedrock.backends.quantized import Quantized
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
-
-if TYPE_CHECKING:
-    from embedrock.backends.dense import Dense
+from embedrock.risc.graph import Graph
 
 Buffer: TypeAlias = Any
 """An array in a back end's memory. A matrix's rows may lie any distance apart, but each is contiguous."""
+
+Scalar: TypeAlias = Any
+"""A float, or a device's tensor of one number, which stays there because reading it would wait for the device."""
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
 
 
 class Format(NamedTuple):
-    """All that kernels are specialised on about some `Bags`."""
+    """The dtypes of some `Bags`, and whether they have weights. Kernels are compiled for one format."""
 
     ids: DType
     offsets: DType | None
     weighted: bool
+
+
+_format = functools.cache(Format)  # every call asks for one, and finding it is quicker than making it
 
 
 class Bags(NamedTuple):
@@ -43,22 +49,22 @@ class Bags(NamedTuple):
 
     @property
     def format(self) -> Format:
-        return Format(self.ids.dtype, None if self.offsets is None else self.offsets.dtype, self.weights is not None)
+        return _format(self.ids.dtype, None if self.offsets is None else self.offsets.dtype, self.weights is not None)
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
-    """The parameters and then the slots, each `[rows, width]`, and the functions applied to a row."""
+class TableBuffers:
+    """A table as a back end sees it: its parameters and then its slots, each `[rows, width]`, and its row functions."""
 
     arrays: tuple[Buffer, ...]
     rule: Rule | None = None
-    """Its update. Without one the table is frozen, and an update only checks its ids."""
+    """The optimizer's update of a row. Without one the table is frozen, and an update only checks its ids."""
     transform: Rule | None = None
     """An elementwise function that a lookup applies to each row before combining."""
     number: int = 0
-    """Where an update finds this table's learning rate and step count."""
+    """The table's index in the learning rates and step counts of an update."""
     key: int = 0
-    """The 63 bits that a rule's random numbers come from."""
+    """The 63-bit seed of the random numbers that its rules draw."""
     quantized: Quantized | None = None
     """If set, the one array holds rows of bytes in this format, which only a back end on the host looks up."""
 
@@ -75,7 +81,7 @@ class Table:
 class Route:
     """Ties a feature's bags to its table, and to the columns that hold its activations or their gradients."""
 
-    table: Table
+    table: TableBuffers
     format: Format
     combiner: Combiner
     sequence_length: int = 0
@@ -87,6 +93,10 @@ class Route:
     matrix: int = 0
     """Which of a call's matrices has a row for each bag, and the first of the feature's columns there."""
     column: int = 0
+
+    @property
+    def columns(self) -> slice:
+        return slice(self.column, self.column + max(self.sequence_length, 1) * self.table.dim)
 
 
 class RejectedBags(Exception):
@@ -108,49 +118,139 @@ class Plan(Protocol):
     def update(self, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray) -> None:
         """Sum each touched row's gradient and apply its table's rule once. `rates` is float32, `counts` int64."""
 
+    def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float) -> Scalar:
+        """Compute the norm of all the row gradients that `update` would apply. The ids must be checked already."""
+
+
+class Ownership(NamedTuple):
+    """Says which rank holds each row of a table: row `i` is on rank `first_rank + i // run`."""
+
+    first_rank: int
+    run: int
+    rows: int | None
+    """The size of the whole table. None means that its ids are raw keys, which all go to `first_rank`."""
+
+
+class Partition(NamedTuple):
+    """How tables are spread over ranks. `tables` are in the order in which they travel, which ascends by dim."""
+
+    ranks: int
+    tables: Mapping[TableBuffers, Ownership]
+    word: DType
+    """The integer dtype in which ids travel."""
+
+
+class Shares(NamedTuple):
+    """A batch cut up for sending. A *share* is the part of one bag whose rows one rank holds.
+
+    The vectors are ordered by rank and then by table, and the counts are `[ranks, tables]`.
+    """
+
+    share_counts: np.ndarray
+    id_counts: np.ndarray
+    ids: Buffer
+    """Counted from the first row that the receiving rank holds."""
+    lengths: Buffer
+    """The number of ids in each share. Empty if every share is one id."""
+    weights: Buffer
+    """Empty if all are 1."""
+    dropped: np.ndarray | None
+    """How many invalid ids each route left out, if any did."""
+    origins: Any
+    """The splitter's own record of which bag each share belongs to."""
+
+
+class Splitter(Protocol):
+    """Does the arithmetic of a sharded step on the rank that has the batch, for one set of lookup routes."""
+
+    def split(self, parts: Sequence[Bags]) -> Shares:
+        """Copy a batch into shares. Raises `RejectedBags` for a bad id or offset."""
+
+    def combine(self, shares: Shares, answers: Buffer) -> Buffer:
+        """Compute the activations from a vector that holds the weighted sum of each share's rows."""
+
+    def spread(self, shares: Shares, gradients: Sequence[Buffer | None], factor: Scalar) -> Buffer:
+        """Compute the gradient of `combine`'s answers, scaled by `factor`.
+
+        `gradients` has one matrix for all routes, or one for each. None stands for zeros.
+        """
+
+
+class Executable(Protocol):
+    """A compiled graph. Several threads may call it at once."""
+
+    def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        """Update the variables, and return the other outputs as new arrays. If it raises, no variable has changed.
+
+        The arguments have the graph's input types and any strides. A variable shares memory with no other argument.
+        """
+
+    def describe(self) -> list[str]:
+        """List the steps, as lines for a person to read."""
+
+
+class Dense(Protocol):
+    """The half of a back end that runs programs."""
+
+    def compile(self, graph: Graph, updates: Mapping[int, int]) -> Executable:
+        """Compile `graph`. `updates` maps the number of an output to that of the input which it overwrites."""
+
 
 class Backend(Protocol):
     on_host: bool
     """Whether buffers are NumPy arrays. If so the back end is a `Host`, and if not a `devices.Device`."""
 
     @property
-    def dense(self) -> Dense:
-        """The operations that programs run on."""
+    def dense(self) -> Dense: ...
 
     def available_memory(self) -> int: ...
 
     def footprint(self, rows: int, width: int, dtype: DType) -> int:
-        """The bytes that `allocate` takes."""
+        """Return the number of bytes that `allocate` would take."""
 
     def allocate(self, rows: int, width: int, dtype: DType) -> Buffer:
-        """A matrix of zeros, laid out for access to random rows."""
+        """Return a matrix of zeros, laid out for access to random rows."""
 
     def empty(self, rows: int, width: int, dtype: DType) -> Buffer:
-        """A new contiguous matrix, for a result."""
+        """Return an uninitialised contiguous matrix, for a result."""
 
     def zeros(self, rows: int, width: int, dtype: DType) -> Buffer:
-        """As `empty`, for a result that is mostly zeros."""
+        """Return a contiguous matrix of zeros, for a result that is mostly zeros."""
 
     def upload(self, values: np.ndarray, destination: Buffer) -> None: ...
 
     def download(self, source: Buffer) -> np.ndarray:
-        """A contiguous copy."""
+        """Return a contiguous copy on the host."""
 
-    def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
+    def rewrite(self, table: TableBuffers, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
         """Apply `rule` to each of `rows`, with a gradient of zero. That is how tables are initialised."""
 
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
-        """Get ready for lookups or for updates, whose matrices have `dtype`."""
+        """Compile these routes for lookups or for updates, whose matrices have `dtype`."""
+
+    def without_verdicts(self) -> AbstractContextManager[None]:
+        """Inside this block, a device's plans do not wait for their check of the ids, and so raise and count nothing.
+
+        It is for batches that are checked elsewhere. A bad one still changes no table, but leaves a result unwritten.
+        """
 
 
 class Host(Backend, Protocol):
     """A back end that is `on_host`, where it costs nothing to wait for an answer."""
 
     def offsets_of(self, segment_ids: Buffer, count: int) -> Buffer:
-        """The offsets of `count` bags, given each id's bag. It raises `RejectedBags` unless those ascend in range."""
+        """Compute the offsets of `count` bags from each id's bag. Raise `RejectedBags` unless they ascend in range."""
 
     def counts_up(self, offsets: Buffer) -> bool:
-        """Whether they are 0, 1, 2 and so on."""
+        """Return whether the offsets are 0, 1, 2 and so on."""
 
     def all_finite(self, matrices: Sequence[Buffer]) -> bool:
-        """Whether these float32 matrices are free of NaN and infinity."""
+        """Return whether these float32 matrices are free of NaN and infinity."""
+
+    def splitter(self, routes: Sequence[Route], partition: Partition) -> Splitter: ...
+
+
+def split(vector: Buffer, lengths: Sequence[int]) -> list[Buffer]:
+    """Cut a vector into consecutive views of these lengths, in a fifth of the time of `np.split`."""
+    end = 0
+    return [vector[end : (end := end + length)] for length in lengths]

@@ -9,7 +9,10 @@ from embedrock.dtypes import float32, float64
 
 @dataclass(frozen=True)
 class Quantized:
-    """A row is its codes, then its scale and its offset. Of two 4-bit codes in a byte, the first is the low one."""
+    """The layout of a quantized row: its codes, its scale, its offset.
+
+    Of two 4-bit codes in a byte, the first is the low one.
+    """
 
     bits: int
     dim: int
@@ -23,7 +26,7 @@ class Quantized:
         return self.code_bytes + 2 * float32.itemsize
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
-        """The codes spread evenly from each row's lowest value to its highest, and a value takes the nearest."""
+        """Round each value to the nearest of the levels that spread evenly from its row's minimum to its maximum."""
         top, offsets = 2**self.bits - 1, rows.min(axis=1, keepdims=True)
         scales = ((rows.max(axis=1, keepdims=True) - offsets.astype(float64)) / top).astype(float32)
         codes = np.rint((rows - offsets) / np.where(scales == 0, 1, scales)).clip(0, top).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""A traced function of one row, in the form that back ends splice into their loops."""
+"""The traced update of one row, which back ends inline into their kernels."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _ROW_OPS = (Elementwise, Select, Cast, Constant, Broadcast, Reshape, Reduce)
 
 
 class RuleInputs(NamedTuple, Generic[T]):
-    """What a rule may read. It costs nothing for those it ignores."""
+    """The values that a rule may read. Those that it ignores cost nothing."""
 
     learning_rate: T
     count: T  # type: ignore[assignment]
@@ -26,7 +26,7 @@ class RuleInputs(NamedTuple, Generic[T]):
     key: T
     row: T
     column: T
-    """0, 1, 2 and so on along the row."""
+    """The column numbers: 0, 1, 2 and so on along the row."""
     gradient: T
     arrays: tuple[T, ...]
     """The row's parameters, then its slots."""
@@ -37,7 +37,9 @@ class RuleInputs(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class Rule:
-    """Gives the new `arrays` of a row. Every value in it is either *wide*, one a column, or a single number.
+    """A graph that computes a row's new parameters and slots.
+
+    Each value in it is either *wide* (one number a column) or a single number.
 
     Rules that compute the same thing are equal, so that they share a kernel.
     """
@@ -63,7 +65,10 @@ class Rule:
         *,
         every_row: bool = False,
     ) -> Rule:
-        """`widths` are those of the parameters and of each slot."""
+        """Trace `function` into a rule, or raise if it cannot run on a row.
+
+        `widths` are those of the parameters and of each slot.
+        """
         dim = widths[0]
         number, index = TensorType(float32, ()), TensorType(int64, ())
         arrays = tuple(TensorType(dtype, (width,)) for width in widths)

@@ -21,15 +21,41 @@ class Team(NamedTuple):
 
 
 lent_team: contextvars.ContextVar[Team | None] = contextvars.ContextVar("lent_team", default=None)
-"""While this is set, parallel work runs on that team. Its threads spin when idle, on the cores that ours would need."""
+"""While this is set, parallel work runs on that team. Otherwise its idle threads would spin on our pool's cores."""
 
 
 def set_num_threads(n: int) -> None:
-    """Use `n` threads, the caller's included. The default is the cores that affinity and container limits allow."""
+    """Set how many threads the CPU back end uses, in the whole process.
+
+    The default is the number of cores that affinity and container limits allow.
+
+    Args:
+        n: The number of threads, the caller's included.
+    Raises:
+        InvalidArgumentError: `n` is not an integer from 1 to 1024.
+    Example:
+        >>> er.set_num_threads(2)
+        >>> er.get_num_threads()
+        2
+    """
     global _chosen
     _chosen = arguments.integer("The number of threads", n, at_least=1, at_most=MAX_THREADS)
 
 
 def get_num_threads() -> int:
-    """The number of threads in use, the caller's included."""
+    """Return how many threads the CPU back end uses.
+
+    Returns:
+        The number of threads, the caller's included.
+    Example:
+        >>> er.set_num_threads(1)
+        >>> er.get_num_threads()
+        1
+    """
     return _chosen or _default()
+
+
+def share_cores(processes: int) -> None:
+    """Use an even share of the cores among this many processes, unless the user has chosen a number."""
+    if _chosen is None:
+        set_num_threads(max(machine.usable_cores() // processes, 1))

@@ -1,4 +1,4 @@
-"""The folder of a checkpoint: which of its files are ours, and how changes to it reach the disk."""
+"""File-system operations on a checkpoint's folder: recognising our files, locking, and syncing to disk."""
 
 import contextlib
 import errno
@@ -15,14 +15,14 @@ from embedrock.errors import Error, InvalidArgumentError
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
-# Nothing is ever deleted unless its name has this form. The 64 random bits are those of the save that wrote it.
+# Only files named like this are ever deleted. The 16 hex digits are random, and identify the save that wrote the file.
 OWN_FILE = re.compile(r"embedrock-[0-9a-f]{16}-(\d{5,}\.safetensors|manifest\.tmp)")
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK}  # from network and user-space file systems
 
 
 class StorageError(Error, OSError):
-    """The file system failed or refused: a full disk, a missing permission. `errno` says which."""
+    """The file system failed or refused, as with a full disk or a missing permission. `errno` says which."""
 
 
 @contextlib.contextmanager
@@ -43,7 +43,7 @@ def as_folder(path: AnyPath) -> Path:
 
 
 def exists(path: AnyPath) -> bool:
-    """Whether a checkpoint was committed there. It may have been damaged since: only reading it tells."""
+    """Return whether a checkpoint was committed in this folder. It does not check for later damage."""
     folder = as_folder(path)
     try:
         return is_ours(parse((folder / MANIFEST).read_bytes()))
@@ -74,14 +74,14 @@ def create(folder: Path) -> None:
 
 
 def sync(folder: Path) -> None:
-    """Wait until the folder's list of names is on the disk."""
+    """Wait until the folder's directory entries are on the disk."""
     with _opened(folder) as descriptor, _where_supported():
         os.fsync(descriptor)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Saves to one folder take turns, or each would clear away the other's files. A kill releases the lock."""
+    """Lock the folder, so that two saves cannot delete each other's files. The lock is released if the process dies."""
     with _opened(folder) as descriptor:
         with _where_supported():
             fcntl.flock(descriptor, fcntl.LOCK_EX)

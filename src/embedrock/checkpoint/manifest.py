@@ -25,12 +25,12 @@ SAFETENSORS_DTYPES: dict[dtypes.DType, str] = {
 
 
 class Unreadable(Exception):
-    """What is wrong with a checkpoint. The reader and the writer add where it is, and raise a public error."""
+    """A fault in a checkpoint. The reader and the writer catch it, add the path, and raise a public error."""
 
 
 @dataclass(frozen=True)
 class StoredFile:
-    """A safetensors file. It has a checksum a block, so that a few rows can be verified without reading the rest."""
+    """Describes a safetensors file. Each block has a checksum, so a few rows can be verified without the rest."""
 
     size: int
     block_size: int
@@ -39,7 +39,7 @@ class StoredFile:
 
 @dataclass(frozen=True)
 class Piece:
-    """Rows [start, stop) of an array. They are the tensor of the array's name in `file`."""
+    """Says that rows [start, stop) of an array are stored in `file`, as the tensor with the array's name."""
 
     file: str
     start: int
@@ -54,7 +54,7 @@ class StoredArray:
 
     @property
     def rows(self) -> range:
-        """A scalar counts as one row."""
+        """The array's row numbers. A scalar counts as one row."""
         return range(self.shape[0] if self.shape else 1)
 
     @property
@@ -76,7 +76,7 @@ class Manifest:
     files: dict[str, StoredFile] = field(default_factory=dict)
 
     def check_pieces(self) -> None:
-        """Each row of each array must be in exactly one piece."""
+        """Raise `Unreadable` unless each row of each array is in exactly one piece."""
         for name, array in self.arrays.items():
             covered = 0
             for piece in sorted(array.pieces, key=lambda piece: (piece.start, piece.stop)):
@@ -99,7 +99,7 @@ def encode(manifest: Manifest) -> bytes:
 
 
 def decode(text: bytes) -> Manifest:
-    """The checksum is compared last, so that a fault with a more exact name is reported by that name."""
+    """Parse and validate a manifest. The checksum is compared last, so that a more specific fault is reported first."""
     document = parse(text)
     if not is_ours(document):
         raise Unreadable(f'{MANIFEST} does not say "format": "{FORMAT}", so it is damaged or another program\'s')
@@ -139,7 +139,7 @@ def is_ours(document: Any) -> bool:
 
 
 def as_plain_json(section: str, content: Any) -> Any:
-    """A copy of `content`, as a reader will see it."""
+    """Return a copy of `content` after a round trip through JSON, which is what a reader will see."""
     try:
         return json.loads(json.dumps(content, allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -147,7 +147,7 @@ def as_plain_json(section: str, content: Any) -> Any:
 
 
 def _checksum(document: dict[str, Any]) -> int:
-    """Of the content, not the text: git or an editor may change line endings and indentation."""
+    """Compute a checksum of the parsed content, since git or an editor may change line endings and indentation."""
     return zlib.crc32(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())
 
 

@@ -1,4 +1,4 @@
-"""Reading. Opening checks the manifest and the size of every file; each read checks the bytes it returns."""
+"""Reads checkpoints. Opening one checks its manifest and file sizes, and each read verifies the bytes it returns."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -15,14 +15,14 @@ from embedrock.errors import InvalidArgumentError
 
 
 class Reader:
-    """An open checkpoint. It stays whole and the same, even if another is saved over it meanwhile."""
+    """An open checkpoint. It keeps reading the same save, even if another is saved over it meanwhile."""
 
     def __init__(self, path: Path, contents: Manifest, files: Mapping[str, TensorFile]) -> None:
         self.path = path
         self.sections: Mapping[str, Any] = contents.sections
         self.arrays: Mapping[str, StoredArray] = contents.arrays
         self.identity = min(files, default="")
-        """The same for two readers only if they have opened the same save, whose random name its files carry."""
+        """Equal for two readers only if they opened the same save, since file names hold the save's random id."""
         self._files = files
         self._latest_file: TensorFile | None = None
 
@@ -37,7 +37,7 @@ class Reader:
         return self.arrays[name]
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """A new array of rows [start, stop), by default all, from whichever pieces hold them."""
+        """Read rows [start, stop) of an array, by default all, into a new array."""
         array = self.array(name)
         stop = array.rows.stop if stop is None else stop
         if not 0 <= start <= stop <= array.rows.stop or (not array.shape and start == stop):
@@ -49,7 +49,7 @@ class Reader:
                 if first < last:
                     offset = self._use(piece.file).locate(name, array, piece.stop - piece.start)
                     parts.append((piece.file, offset + (first - piece.start) * array.row_bytes, first, last))
-            # Only now are the rows known to be in the files, and so worth allocating.
+            # Allocate only after checking that the files really hold these rows.
             rows = np.empty(array.shape_of(stop - start), array.dtype)
             for file, offset, first, last in parts:
                 out = bytes_of(rows)[(first - start) * array.row_bytes : (last - start) * array.row_bytes]
@@ -57,7 +57,7 @@ class Reader:
         return rows
 
     def mapped(self, name: str) -> np.ndarray:
-        """The array where it lies in its file. One in several pieces lies nowhere whole, and is read instead."""
+        """Memory-map an array from its file. An array stored in several pieces is read into memory instead."""
         array = self.array(name)
         if len(array.pieces) != 1:
             machine.check_fits(array.shape, array.dtype.itemsize, f"Joining the pieces of {name!r}")
@@ -77,11 +77,11 @@ class Reader:
                     self._use(piece.file).locate(name, array, piece.stop - piece.start)
 
     def error(self, fault: str) -> InvalidArgumentError:
-        """The error to raise for a fault in what this checkpoint holds."""
+        """Make the error to raise for a fault in this checkpoint's contents."""
         return _refusal(self.path, fault)
 
     def _use(self, name: str) -> TensorFile:
-        """Only the file in use keeps a block in memory, however many there are."""
+        """Return the named file, and drop the previous file's cached block, so that only one block stays in memory."""
         file = self._files[name]
         if self._latest_file is not None and self._latest_file is not file:
             self._latest_file.forget_block()
@@ -103,7 +103,7 @@ def reading(path: folder.AnyPath) -> Iterator[Reader]:
 
 
 def _open(path: Path, stack: contextlib.ExitStack) -> Reader | None:
-    """None if a save replaced the checkpoint between our reading its manifest and opening its files."""
+    """Open the manifest and its files. Return None if another save replaced the checkpoint in between."""
     text = _manifest_text(path)
     contents = manifest.decode(text)
     files = {}

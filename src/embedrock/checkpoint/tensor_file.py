@@ -23,7 +23,7 @@ from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 
 BLOCK_SIZE = 4 << 20  # small beside a table, yet a terabyte needs only 3 MB of checksums
-DATA_ALIGNMENT = 64  # the data starts on a cache line, for whoever maps the file
+DATA_ALIGNMENT = 64  # the data starts on a cache line, which helps when the file is mapped
 LENGTH_BYTES = 8
 
 
@@ -53,13 +53,13 @@ class Stream:
 
 
 def chunks(rows: range, row_bytes: int) -> Iterator[tuple[int, int]]:
-    """Split consecutive rows into (start, stop) runs of about a block."""
+    """Split a range of rows into (start, stop) runs of about `BLOCK_SIZE` bytes."""
     step = max(BLOCK_SIZE // max(row_bytes, 1), 1)
     return ((start, min(start + step, rows.stop)) for start in rows[::step])
 
 
 def write(path: Path, streams: Mapping[str, Stream]) -> StoredFile:
-    """Create the file, and return once it is on the disk."""
+    """Write the streams to a new file, sync it to the disk, and return its size and checksums."""
     size = 0
     checksums: list[int] = []
     with path.open("xb") as file:
@@ -108,16 +108,19 @@ def _header_entry(array: StoredArray, num_rows: int, offset: int) -> dict[str, A
 
 
 def bytes_of(array: np.ndarray) -> memoryview:
-    """The memory of a contiguous array. Its own buffer would do, but for bfloat16 and empty arrays."""
+    """Return a contiguous array's memory as bytes. `array.data` would fail for bfloat16 and for empty arrays."""
     return array.reshape(-1).view(np.uint8).data
 
 
 class TensorFile:
-    """An open file of a checkpoint. No byte leaves it unverified, and a later save cannot take it away."""
+    """An open file of a checkpoint.
+
+    It verifies every byte it returns, and stays readable if a later save deletes it.
+    """
 
     def __init__(self, path: Path, stored: StoredFile) -> None:
         self._name, self._stored = path.name, stored
-        self._latest_block = (-1, memoryview(b""))  # consecutive reads mostly share one
+        self._latest_block = (-1, memoryview(b""))  # cached, since consecutive reads mostly hit the same block
         self._header: dict[str, Any] | None = None
         self._data_offset = 0
         if Path(os.path.realpath(path)).parent != path.parent.resolve():
@@ -134,7 +137,7 @@ class TensorFile:
         self._file.close()
 
     def locate(self, name: str, array: StoredArray, num_rows: int) -> int:
-        """The offset in the file of the tensor that holds `num_rows` rows of `array`."""
+        """Return the file offset of the tensor `name`, after checking that it holds `num_rows` rows of `array`."""
         match self._read_header().get(name):
             case {"data_offsets": [int(begin), int(end)]} as entry if entry == _header_entry(array, num_rows, begin):
                 if begin >= 0 and self._data_offset + end <= self._stored.size:
@@ -149,7 +152,7 @@ class TensorFile:
             out, offset = out[len(part) :], offset + len(part)
 
     def map(self, offset: int, size: int) -> np.ndarray:
-        """Read-only bytes that outlive this object. They are verified now, a block at a time."""
+        """Verify a range of bytes, block by block, and return a read-only mapping of it that outlives this object."""
         for index in range(offset // self._stored.block_size, -(-(offset + size) // self._stored.block_size)):
             self._block(index)
         return self._mapping[offset : offset + size]

@@ -1,4 +1,4 @@
-"""Saving. New files go beside the old ones, and renaming the manifest switches from one set to the other."""
+"""Saves checkpoints. New files are written beside the old ones, and renaming the manifest commits them."""
 
 import contextlib
 import itertools
@@ -33,13 +33,13 @@ class Writer:
         self._numbers = itertools.count()
 
     def add_section(self, name: str, content: Any) -> None:
-        """Put JSON data in the manifest. NaN and infinity are not JSON."""
+        """Store JSON data in the manifest. NaN and infinity are refused, since JSON lacks them."""
         if name in self._manifest.sections:
             raise InvalidArgumentError(f"The checkpoint already has a section {name!r}.")
         self._manifest.sections[name] = manifest.as_plain_json(name, content)
 
     def add_arrays(self, arrays: Mapping[str, np.ndarray | Stream]) -> None:
-        """Write these arrays now, as one file. Streams may bring an array's pieces in separate calls."""
+        """Write these arrays now, as one file. With streams, an array's pieces may come in separate calls."""
         streams = {name: self._as_stream(name, array) for name, array in arrays.items()}
         if not streams:
             return
@@ -48,19 +48,19 @@ class Writer:
         self.adopt_file(file, write_file(self.path, file, streams), pieces)
 
     def reserve_file(self) -> str:
-        """The name for a file of this save. Another process may `write_file` it, as long as the save is open."""
+        """Return a new file name for this save. Another process may `write_file` it while the save is open."""
         return f"{self._prefix}{next(self._numbers):05d}.safetensors"
 
     def adopt_file(self, file: str, stored: StoredFile, pieces: Mapping[str, tuple[StoredArray, range]]) -> None:
         """Make a written file part of the checkpoint. `pieces` say which rows of which arrays it holds."""
         with _saving(self.path):
-            os.close(os.open(self.path / file, os.O_RDONLY))  # its writer may have meant another machine's folder
+            os.close(os.open(self.path / file, os.O_RDONLY))  # fails if its writer used another machine's folder
         self._manifest.files[file] = stored
         for name, (array, rows) in pieces.items():
             self._manifest.arrays.setdefault(name, array).pieces.append(Piece(file, rows.start, rows.stop))
 
     def _as_stream(self, name: str, array: np.ndarray | Stream) -> Stream:
-        if not isinstance(name, str) or name == "__metadata__":  # safetensors keeps that one for itself
+        if not isinstance(name, str) or name == "__metadata__":  # safetensors reserves that name
             raise InvalidArgumentError(f"An array cannot be named {name!r}.")
         if not isinstance(array, Stream):
             array = Stream.of(np.asarray(array))
@@ -71,7 +71,8 @@ class Writer:
             raise InvalidArgumentError(f"The checkpoint already has an array {name!r}.")
         return array
 
-    def _commit(self) -> None:
+    def commit(self) -> None:
+        """Check the new manifest, and rename it over the old one. `writing` calls this when its block ends."""
         try:
             self._manifest.check_pieces()
         except Unreadable as fault:
@@ -87,7 +88,7 @@ class Writer:
                 file.write(manifest.encode(self._manifest))
                 file.flush()
                 os.fsync(file.fileno())
-            folder.sync(self.path)  # or a power cut could keep the rename and lose the files it names
+            folder.sync(self.path)  # otherwise a power cut could keep the rename but lose the new files
             os.replace(draft, self.path / MANIFEST)
             folder.sync(self.path)
 
@@ -97,8 +98,8 @@ class Writer:
         except (OSError, Unreadable):
             return set()
 
-    def _sweep(self) -> None:
-        """Delete our files that the manifest on disk does not name: superseded, or left by a failed save.
+    def sweep(self) -> None:
+        """Delete our files that the manifest on disk does not name, which are superseded or left by a failed save.
 
         It asks the disk, because an interrupt can arrive between the rename and any note we might make of it.
         """
@@ -110,7 +111,7 @@ class Writer:
             except FileNotFoundError:
                 pass
             except Unreadable:
-                unused -= older  # until that manifest is replaced, someone may want to salvage them
+                unused -= older  # keep them for salvage until the damaged manifest is replaced
             if unused & older:
                 folder.sync(self.path)  # a power cut must not bring back a manifest that names them
             for name in unused:
@@ -133,10 +134,10 @@ def writing(path: folder.AnyPath) -> Iterator[Writer]:
                     f"Cannot save a checkpoint in {writer.path}: it would replace a {MANIFEST} that is not "
                     "Embedrock's. Choose another folder."
                 )
-        writer._sweep()  # what a killed save left may be the room that this one needs
-        stack.callback(writer._sweep)
+        writer.sweep()  # files left by a killed save may take the space that this one needs
+        stack.callback(writer.sweep)
         yield writer
-        writer._commit()
+        writer.commit()
 
 
 def write_file(path: folder.AnyPath, file: str, streams: Mapping[str, Stream]) -> StoredFile:

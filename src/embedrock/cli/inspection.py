@@ -1,4 +1,4 @@
-"""What `embedrock inspect` shows. It reads a checkpoint's manifest, and never builds its tables."""
+"""Describes a checkpoint for `embedrock inspect`, from its manifest and without building its tables."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,23 +8,22 @@ from rich.filesize import decimal
 from embedrock import checkpoint
 from embedrock.cli.terminal import console, print_columns, print_results, say, table
 from embedrock.data.messages import plural
-from embedrock.embedding import persistence
-from embedrock.models.describing import show_settings
-from embedrock.models.folder import RUN_SECTION
+from embedrock.embedding.formats import checkpoints
+from embedrock.models.folder import find_checkpoint
 from embedrock.models.listener import Listener
-from embedrock.models.model import find_checkpoint
-from embedrock.models.stored import SECTION, read_section
+from embedrock.models.stored import RUN_SECTION, SECTION, read_section
+from embedrock.report.text import show_settings
 
 _HEADINGS = ("table", "rows", "dim", "combiner", "optimizer", "steps", "size", "features")
 
 
 def describe_checkpoint(folder: str, listener: Listener) -> dict[str, Any]:
-    with checkpoint.reading(find_checkpoint(folder, listener)) as reader:
+    with checkpoint.reading(find_checkpoint(folder, listener.warn)) as reader:
         reader.verify()
         description: dict[str, Any] = {
             "path": str(reader.path),
             "bytes": sum(array.nbytes for array in reader.arrays.values()),
-            "tables": _describe_tables(reader) if persistence.SECTION in reader.sections else [],
+            "tables": _describe_tables(reader) if checkpoints.SECTION in reader.sections else [],
             "model": None,
         }
         if SECTION in reader.sections:
@@ -34,7 +33,7 @@ def describe_checkpoint(folder: str, listener: Listener) -> dict[str, Any]:
 
 
 def _describe_tables(reader: checkpoint.Reader) -> list[dict[str, Any]]:
-    section = reader.section(persistence.SECTION)
+    section = reader.section(checkpoints.SECTION)
     tables = {}
     for entry in section["tables"]:
         config = entry["config"]

@@ -11,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from embedrock.data.messages import plural
-from embedrock.models.describing import (
+from embedrock.models.listener import Listener
+from embedrock.report.text import (
     COLUMN_HEADINGS,
     NUMERIC_HEADINGS,
     printable,
@@ -19,7 +20,6 @@ from embedrock.models.describing import (
     show_metrics,
     show_split,
 )
-from embedrock.models.listener import Listener
 
 _WIDTH_IN_A_FILE = 240
 

@@ -1,5 +1,5 @@
-"""From files to batches of ids.
+"""Turns the user's data into batches of ids. Each folder imports only those listed before it.
 
-`files` reads any format as chunks of text, `fitting` learns an `Encoder` from them, and `dataset` keeps the encoded
-examples on disk for the training loop.
+`sources` reads any format as chunks of Arrow columns. `columns` learns an `Encoder` from the chunks. `dataset` encodes
+them as `Examples`, and keeps those on disk for the training loop.
 """

@@ -1,15 +1,16 @@
-"""The wording that warnings and errors share."""
+"""Formats the names, values and counts in warnings and errors."""
 
 from collections.abc import Callable, Iterable
 
 Warn = Callable[[str], None]
+Advance = Callable[[float], None]  # is told the share of some work that is done, from 0 to 1
 
 _LONGEST_QUOTE = 60
 _MOST_QUOTED = 45  # Criteo's 40 columns are listed in full
 
 
 def quote(text: str) -> str:
-    """The user's text for a message: short, and with its control characters spelled out."""
+    """Quote the user's text for a message: shortened, and with its control characters spelled out."""
     return repr(text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "...")
 
 

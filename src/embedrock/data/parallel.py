@@ -1,4 +1,4 @@
-"""Work on several chunks at once. Arrow and NumPy release the interpreter's lock for most of it."""
+"""Processes several chunks at once on threads. Arrow and NumPy release the GIL for most of that work."""
 
 import collections
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ _MOST_THREADS = 4  # each holds a chunk in memory
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Like `map`, with results and errors in order. Unlike an executor's own, it reads only a few items ahead."""
+    """Map on threads, with results and errors in order. Unlike `Executor.map`, read only a few items ahead."""
     threads = min(get_num_threads(), _MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         pending: collections.deque[Future[R]] = collections.deque()

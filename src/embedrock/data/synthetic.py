@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from embedrock.data.hashing import hash_rows
-from embedrock.data.names import CRITEO_CATEGORIES, CRITEO_NUMBERS
+from embedrock.data.columns.hashing import hash_rows
+from embedrock.data.sources.names import CRITEO_CATEGORIES, CRITEO_NUMBERS
 
 # fmt: off
 CRITEO_SIZES = (
@@ -60,7 +60,7 @@ def _draw(rows: int, sizes: Sequence[int], random: np.random.Generator) -> tuple
 
 
 def _effects(ranks: np.ndarray, seed: int) -> np.ndarray:
-    """A fixed number for each value, uniform with mean 0 and variance 1."""
+    """Return a fixed random effect for each value, uniform with mean 0 and variance 1."""
     return np.asarray((hash_rows(ranks, seed) / 2.0**63 - 1) * np.sqrt(3))
 
 

@@ -1,1 +1,1 @@
-"""Tables, the features that read them, and the engine that owns both."""
+"""Embedding tables, the features that read them, and the engines that look them up and train them."""

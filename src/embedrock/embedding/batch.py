@@ -1,4 +1,4 @@
-"""The forms that ids arrive in, and the form that activations leave in."""
+"""The forms of a batch of ids, and the result of looking one up."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +11,20 @@ ArrayLike: TypeAlias = Any
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """One feature's bags: bag `b` is `values[offsets[b]:offsets[b + 1]]`.
+    """Holds one feature's bags of ids. Bag `b` is `values[offsets[b]:offsets[b + 1]]`.
 
-    `values` and `offsets` are int32 or int64. `weights`, one float32 for each value, default to 1.
+    The arrays are checked when the batch is used.
+
+    Args:
+        values: The ids of all bags, as int32 or int64.
+        offsets: Where each bag starts, and then `len(values)`, as int32 or int64.
+        weights: A float32 for each id. By default all are 1.
+    Example:
+        >>> ones = er.initializers.Constant(1)
+        >>> table = er.TableConfig("t", vocabulary_size=10, dim=1, combiner="sum", initializer=ones)
+        >>> bags = er.Ragged([4, 2, 7], [0, 2, 2, 3], [0.5, 1.0, 3.0])
+        >>> er.Embedding({"x": er.FeatureConfig(table)}).lookup({"x": bags})["x"].tolist()
+        [[1.5], [0.0], [3.0]]
     """
 
     values: ArrayLike
@@ -23,10 +34,21 @@ class Ragged:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The bags of several features in three flat arrays, feature after feature. This is the fastest form.
+    """Holds the bags of several features in flat arrays, feature after feature. This is the fastest form of a batch.
 
-    With B examples, bag `b` of `keys[f]` is `values[offsets[f*B + b]:offsets[f*B + b + 1]]`.
-    `offsets=None` says that every bag is one id.
+    With B examples, bag `b` of `keys[f]` is `values[offsets[f*B + b]:offsets[f*B + b + 1]]`. The arrays are checked
+    when the batch is used.
+
+    Args:
+        keys: The names of the features.
+        values: The ids of all bags, as int32 or int64.
+        offsets: Where each bag starts, and then `len(values)`. None says that every bag is one id.
+        weights: A float32 for each id. By default all are 1.
+    Example:
+        >>> feature = er.FeatureConfig(er.TableConfig("items", vocabulary_size=1000, dim=16))
+        >>> engine = er.Embedding({"clicked": feature, "shown": feature})
+        >>> engine.lookup(er.Batch(["clicked", "shown"], [5, 6, 7, 8, 9], [0, 3, 3, 4, 5]))
+        Activations({'clicked': [2, 16], 'shown': [2, 16]})
     """
 
     keys: Sequence[str]
@@ -40,14 +62,21 @@ AnyBatch: TypeAlias = Batch | Mapping[str, Ragged | ArrayLike]
 
 @dataclass(frozen=True)
 class Span:
-    """Where a feature's activations lie in a row of all of them."""
+    """A feature's columns in the matrix of all activations, and the shape of one example's activation."""
 
     columns: slice
     shape: tuple[int, ...]
 
 
 class Activations(Mapping[str, Buffer]):
-    """The result of a lookup: each feature's `[batch, dim]`, as views of one `[batch, sum of dims]` `array`."""
+    """The result of a lookup. It maps each feature to its `[batch, dim]` activations, which are views of `array`.
+
+    Example:
+        >>> feature = er.FeatureConfig(er.TableConfig("items", vocabulary_size=1000, dim=16))
+        >>> activations = er.Embedding({"a": feature, "b": feature}).lookup({"a": [1, 2, 3], "b": [4, 5, 6]})
+        >>> activations["b"].shape
+        (3, 16)
+    """
 
     __slots__ = ("_array", "_spans")
 
@@ -56,7 +85,12 @@ class Activations(Mapping[str, Buffer]):
 
     @property
     def array(self) -> Buffer:
-        """All features side by side, in the order given to `Embedding`."""
+        """All features side by side, as one `[batch, sum of dims]` matrix, in the order given to `Embedding`.
+
+        Example:
+            >>> activations.array.shape
+            (3, 32)
+        """
         return self._array
 
     def __getitem__(self, feature: str) -> Buffer:

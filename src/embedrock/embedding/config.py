@@ -1,4 +1,4 @@
-"""What a user says about tables and features."""
+"""The configuration of tables and features, and how a table is cut into shards."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -6,24 +6,37 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from embedrock import arguments, risc
+from embedrock import arguments
 from embedrock.backends.keys import MAX_CAPACITY
 from embedrock.backends.protocol import Combiner
 from embedrock.embedding.initializers import Initializer
 from embedrock.embedding.keys import DynamicKeys
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
-from embedrock.risc.graph import Tensor
+from embedrock.optimizers.rules import check_dim
 
 StoredDType: TypeAlias = Literal["float32", "bfloat16", "float16"]
 STORED_DTYPES = get_args(StoredDType)
+Strategy: TypeAlias = Literal["div", "mod"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizationConfig:
-    """Simulated quantization: a lookup rounds each value to one of `num_buckets` levels from `lower` to `upper`.
+    """Simulates quantization: a lookup rounds each value to the nearest of some evenly spaced levels.
 
     The stored rows and their gradients are not affected.
+
+    Args:
+        num_buckets: The number of levels, at least 2.
+        lower, upper: The lowest and the highest level. Values beyond them are clipped.
+    Raises:
+        InvalidArgumentError: There are fewer than 2 levels, or `upper` is not above `lower`.
+    Example:
+        >>> levels = er.QuantizationConfig(num_buckets=5, lower=-1, upper=1)
+        >>> start = er.initializers.Constant(0.4)
+        >>> table = er.TableConfig("t", vocabulary_size=10, dim=2, initializer=start, quantization_config=levels)
+        >>> er.Embedding({"x": er.FeatureConfig(table)}).lookup({"x": [3]})["x"].tolist()
+        [[0.5, 0.5]]
     """
 
     num_buckets: int
@@ -35,17 +48,29 @@ class QuantizationConfig:
         arguments.check_field(self, "lower", arguments.number)
         arguments.check_field(self, "upper", arguments.number, above=self.lower)
 
-    def _round(self, x: Tensor) -> Tensor:
-        quantum = (self.upper - self.lower) / (self.num_buckets - 1)
-        return self.lower + quantum * risc.floor((risc.clip(x, self.lower, self.upper) - self.lower) / quantum + 0.5)
-
 
 @dataclass(frozen=True)
 class TableConfig:
-    """A table of `vocabulary_size` rows of `dim` weights. Without an `optimizer` it is frozen.
+    """Describes an embedding table: its size, how its rows are combined, and how they are trained.
 
-    With `keys`, ids are any int64 or strings, and `vocabulary_size` is how many of them the table can hold. `dtype` is
-    how the weights are stored: 16-bit ones are rounded stochastically, while arithmetic and slots stay float32.
+    Args:
+        name: The table's name in checkpoints and messages. With the engine's seed, it decides the first values.
+        vocabulary_size: The number of rows. With `keys`, it is how many keys the table can hold.
+        dim: The number of weights in a row.
+        combiner: How a bag's rows become one vector: "sum" adds them, each times its weight, "mean" divides that sum
+            by the total weight, and "sqrtn" by the root of the sum of the squared weights. An empty bag gives zeros.
+        optimizer: One of `er.optimizers`, or your own. Without one, the table is frozen.
+        initializer: One of `er.initializers`. The default is `TruncatedNormal()`, unless the optimizer has its own.
+        quantization_config: An `er.QuantizationConfig`, to round the rows at each lookup.
+        keys: An `er.DynamicKeys`, to accept any int64 or string as an id.
+        dtype: How the weights are stored: "float32", "bfloat16" or "float16". Updates to 16-bit weights are rounded
+            stochastically. Arithmetic and the optimizer's slots stay float32.
+    Raises:
+        InvalidArgumentError: An argument has the wrong type or is out of range.
+    Example:
+        >>> items = er.TableConfig("items", vocabulary_size=1000, dim=16, optimizer=er.optimizers.Adagrad())
+        >>> items.combiner
+        'mean'
     """
 
     name: str
@@ -80,16 +105,25 @@ class TableConfig:
         if self.keys is not None:
             arguments.integer("With DynamicKeys, vocabulary_size", self.vocabulary_size, at_most=MAX_CAPACITY)
         object.__setattr__(self, "dtype", dtype_name(self.dtype, STORED_DTYPES))
-        if self.optimizer is not None:
-            self.optimizer._check_dim(self.dim)
+        check_dim(self.optimizer, self.dim)
 
 
 @dataclass(frozen=True)
 class FeatureConfig:
-    """An input that reads `table`.
+    """Describes one input of a model, which gives each example a bag of ids in a table.
 
-    With `max_sequence_length=L` its bags are not combined: it gives `[batch, L, dim]`, a bag's first L rows and then
-    zeros. With `invalid_ids="drop"`, ids outside the table are left out of their bag instead of raising.
+    Args:
+        table: The table that it reads. Several features may share one.
+        max_sequence_length: If positive, a bag is not combined. The activations are then `[batch, length, dim]`: the
+            bag's first rows in order, followed by zeros.
+        invalid_ids: What an id outside the table does: "raise" an error, or "drop" out of its bag.
+    Raises:
+        InvalidArgumentError: An argument has the wrong type or is out of range, or "drop" meets `DynamicKeys`.
+    Example:
+        >>> items = er.TableConfig("items", vocabulary_size=1000, dim=16)
+        >>> engine = er.Embedding({"history": er.FeatureConfig(items, max_sequence_length=5, invalid_ids="drop")})
+        >>> engine.lookup({"history": er.Ragged([7, -1, 9], [0, 3])})["history"].shape
+        (1, 5, 16)
     """
 
     table: TableConfig
@@ -107,14 +141,25 @@ class FeatureConfig:
                 'invalid_ids="drop" would drop none. Leave padding out of the bags instead.'
             )
 
-    @property
-    def _shape(self) -> tuple[int, ...]:
-        """Of one example's activation."""
-        return (self.max_sequence_length, self.table.dim) if self.max_sequence_length else (self.table.dim,)
+
+def activation_shape(feature: FeatureConfig) -> tuple[int, ...]:
+    """Return the shape of one example's activation."""
+    return (feature.max_sequence_length, feature.table.dim) if feature.max_sequence_length else (feature.table.dim,)
+
+
+def shard_rows(rows: int, num_shards: int, shard_id: int, strategy: Strategy) -> range:
+    """Return a shard's rows: consecutive ones for "div", every `num_shards`-th for "mod". Early shards get extras."""
+    num_shards = arguments.integer("num_shards", num_shards, at_least=1, below=2**31)
+    shard_id = arguments.integer("shard_id", shard_id, at_least=0, below=num_shards)
+    if arguments.choice("sharding_strategy", strategy, ("div", "mod")) == "mod":
+        return range(shard_id, rows, num_shards)
+    size, odd = divmod(rows, num_shards)
+    start = shard_id * size + min(shard_id, odd)
+    return range(start, start + size + (shard_id < odd))
 
 
 def tables_of(features: Mapping[str, FeatureConfig]) -> dict[str, TableConfig]:
-    """The tables that these features read, by name, in the order of their first use."""
+    """Check `features`, and return the tables that they read, by name, in the order of first use."""
     if not isinstance(features, Mapping) or not features:
         raise InvalidArgumentError("features must be a dict with at least one name and its er.FeatureConfig.")
     tables: dict[str, TableConfig] = {}
@@ -131,7 +176,7 @@ def tables_of(features: Mapping[str, FeatureConfig]) -> dict[str, TableConfig]:
 
 
 def dtype_name(dtype: Any, options: Collection[str]) -> str:
-    """NumPy's dtypes and scalar types stand for their names."""
+    """Return the name of `dtype`, which is one of `options`, given as a string or as NumPy's dtype or scalar type."""
     is_numpy = isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic))
     return arguments.choice("dtype", np.dtype(dtype).name if is_numpy else dtype, options)
 

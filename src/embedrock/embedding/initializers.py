@@ -19,16 +19,28 @@ _Q = (10.541395, 54.680573, 52.117794, 13.804722, 1.0)
 
 
 class Initializer(abc.ABC):
-    """The base of the distributions in this module."""
+    """The base class of the distributions in this module."""
 
     @abc.abstractmethod
     def _sample(self, uniform: Tensor, dim: int) -> Tensor:
-        """A row of weights, from a row of multiples of 2⁻²⁴ in [0, 1)."""
+        """See `sample`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TruncatedNormal(Initializer):
-    """A normal distribution without the values beyond two deviations. `stddev` defaults to `1 / sqrt(dim)`."""
+    """Draws weights from a normal distribution that is cut off at two standard deviations.
+
+    Args:
+        mean: The mean.
+        stddev: The standard deviation before the cut. The default is `1 / sqrt(dim)`.
+    Raises:
+        InvalidArgumentError: A value is not finite, or `stddev` is negative.
+    Example:
+        >>> start = er.initializers.TruncatedNormal(stddev=0.01)
+        >>> table = er.TableConfig("t", vocabulary_size=100, dim=8, initializer=start)
+        >>> bool(abs(er.Embedding({"x": er.FeatureConfig(table)}).retrieve("t")["parameters"]).max() <= 0.02)
+        True
+    """
 
     mean: float = 0.0
     stddev: float | None = None
@@ -46,7 +58,17 @@ class TruncatedNormal(Initializer):
 
 @dataclass(frozen=True, kw_only=True)
 class Uniform(Initializer):
-    """Evenly between `minval` and `maxval`."""
+    """Draws weights from a uniform distribution.
+
+    Args:
+        minval, maxval: The ends of the range.
+    Raises:
+        InvalidArgumentError: A value is not finite, or `maxval` is below `minval`.
+    Example:
+        >>> table = er.TableConfig("t", vocabulary_size=100, dim=8, initializer=er.initializers.Uniform(minval=0))
+        >>> bool(er.Embedding({"x": er.FeatureConfig(table)}).retrieve("t")["parameters"].min() >= 0)
+        True
+    """
 
     minval: float = -0.05
     maxval: float = 0.05
@@ -61,7 +83,17 @@ class Uniform(Initializer):
 
 @dataclass(frozen=True)
 class Constant(Initializer):
-    """The same value everywhere."""
+    """Starts every weight at the same value.
+
+    Args:
+        value: That value.
+    Raises:
+        InvalidArgumentError: It is not a finite number.
+    Example:
+        >>> table = er.TableConfig("t", vocabulary_size=1, dim=2, initializer=er.initializers.Constant(0.5))
+        >>> er.Embedding({"x": er.FeatureConfig(table)}).retrieve("t")["parameters"].tolist()
+        [[0.5, 0.5]]
+    """
 
     value: float = 0.0
 
@@ -70,6 +102,11 @@ class Constant(Initializer):
 
     def _sample(self, uniform: Tensor, dim: int) -> Tensor:
         return self.value
+
+
+def sample(initializer: Initializer, uniform: Tensor, dim: int) -> Tensor:
+    """Turn a row of uniform numbers, multiples of 2⁻²⁴ in [0, 1), into a row of first weights."""
+    return initializer._sample(uniform, dim)  # noqa: SLF001
 
 
 def _polynomial(coefficients: tuple[float, ...], x: Tensor) -> Tensor:

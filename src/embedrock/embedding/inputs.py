@@ -1,4 +1,4 @@
-"""Checks a caller's arrays at the door, and brings them to the forms that back ends take.
+"""Checks the dtypes and shapes of a caller's arrays, and converts them to the forms that back ends take.
 
 Each check takes constant time, and a usual array passes in one test, since a batch may hold hundreds. The ids and
 offsets themselves are checked by the kernels. A device's tensors are not read at all, since that would wait for it.
@@ -26,6 +26,8 @@ Signature = tuple[tuple[tuple[str, ...], Format], ...]
 
 
 class Inputs(NamedTuple):
+    """A batch as a back end takes it: one or more `Bags`, each of which holds one or more features."""
+
     parts: list[Bags]
     signature: Signature
     """The features in each part, and its format. Batches with one signature share their plans."""
@@ -33,21 +35,23 @@ class Inputs(NamedTuple):
     """Whether it came as an `er.Batch`."""
     device: Any = None
     """The `Device` whose tensors the caller may pass, if the engine is on one."""
+    from_host: bool = False
+    """Whether its ids were all copied to that device from the host."""
 
     @property
     def size(self) -> int:
         return self.parts[0].size
 
     def adopt(self, x: Any) -> Any:
-        """Gradients or an `out` that go with this batch, with the device's tensors as its buffers."""
+        """Wrap any tensors of the device, in gradients or an `out` for this batch, as its buffers."""
         return x if self.device is None else _adopt(x, self.device)
 
-    def hand_over(self, result: Buffer, out: Any = None) -> Any:
-        """A lookup's result, in the kind of memory that the ids came in."""
-        if type(result) is not DeviceArray:
-            return result
-        on_device = out is not None or any(type(bags.ids) is DeviceArray for bags in self.parts)
-        return result.tensor if on_device else np.asarray(result)
+    def placed(self) -> "Inputs":
+        """Copy to the device whichever arrays are on the host."""
+        parts = [
+            Bags(size, *(x if x is None else self.device.place(x) for x in arrays)) for size, *arrays in self.parts
+        ]
+        return self._replace(parts=parts, from_host=not any(type(bags.ids) is DeviceArray for bags in self.parts))
 
 
 def _adopt(x: Any, device: Any) -> Any:
@@ -60,7 +64,7 @@ def _adopt(x: Any, device: Any) -> Any:
 
 
 def read_batch(batch: AnyBatch, backend: Backend | None = None) -> Inputs:
-    """The tensors of `backend`'s device stay where they are. All else becomes NumPy arrays."""
+    """Check the form of a batch. Tensors on `backend`'s device stay there, and all else becomes NumPy arrays."""
     if backend is not None and not backend.on_host:
         return read_batch(_adopt(batch, backend))._replace(device=backend)
     if isinstance(batch, Batch):
@@ -86,7 +90,7 @@ def read_batch(batch: AnyBatch, backend: Backend | None = None) -> Inputs:
 
 
 def _joined(batch: Mapping[str, Any]) -> Inputs | None:
-    """One part for many short vectors of ids, if that is all there is. Copying them costs less than listing them."""
+    """Join a batch of many short id vectors into one part, which costs less than handling each. Else return None."""
     arrays = list(batch.values())
     if len(arrays) < JOINED_FEATURES or set(map(type, arrays)) != {np.ndarray}:
         return None
@@ -98,7 +102,7 @@ def _joined(batch: Mapping[str, Any]) -> Inputs | None:
 
 
 def simplified(inputs: Inputs, backend: Host) -> Inputs:
-    """Without its offsets, if it is a large `Batch` of one id a bag. That form's kernels take fewer instructions."""
+    """Drop the offsets of a large `Batch` in which every bag is one id. The kernels without offsets are faster."""
     size, ids, offsets, weights = inputs.parts[0]
     may_be = inputs.packed and offsets is not None and len(offsets) - 1 == len(ids) >= SIMPLIFIED_IDS
     if not (may_be and backend.counts_up(offsets)):
@@ -108,6 +112,7 @@ def simplified(inputs: Inputs, backend: Host) -> Inputs:
 
 
 def owner(feature: str | None) -> str:
+    """Name the source of an array in an error message."""
     return "The Batch" if feature is None else f"Feature {feature!r}"
 
 
@@ -149,7 +154,7 @@ def _vector(what: str, x: Any, allowed: frozenset[DType]) -> Buffer:
 
 
 def as_array(what: str, x: Any, allowed: frozenset[DType] = _FLOAT32) -> np.ndarray:
-    """`x`, which must have an allowed dtype already. Only Python lists, which have none, are converted."""
+    """Return `x` as an array of an allowed dtype. Only Python lists are converted; another dtype is an error."""
     if type(x) is np.ndarray and x.dtype in allowed:
         return x
     if isinstance(x, np.ma.MaskedArray):
@@ -174,7 +179,7 @@ def read_floats(what: str, x: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def read_gradient(feature: str | None, x: Any, shape: tuple[int, ...]) -> Buffer:
-    """A matrix with a contiguous row for each example. A slice of a wider matrix is not copied."""
+    """Check a gradient, and return it as a matrix with contiguous rows. A slice of a wider matrix is not copied."""
     if type(x) is np.ndarray and x.dtype is float32 and x.shape == shape and x.strides[1:] == (4,):
         return x
     array = read_floats("The gradient" if feature is None else f"The gradient of {feature!r}", x, shape)
@@ -184,7 +189,7 @@ def read_gradient(feature: str | None, x: Any, shape: tuple[int, ...]) -> Buffer
 
 
 def read_out(out: Any, shape: tuple[int, int], batch: AnyBatch, inputs: Inputs) -> Buffer:
-    """For a `batch` that was read as `inputs`. Either may hold arrays that the other does not."""
+    """Check a lookup's `out`. It must overlap neither the caller's `batch` nor the `inputs` that were read from it."""
     out = inputs.adopt(out)
     arguments.instance("out", out, np.ndarray | DeviceArray, "a NumPy array" + " or a tensor" * bool(inputs.device))
     array = read_floats("out", out, shape)

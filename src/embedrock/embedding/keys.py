@@ -1,4 +1,4 @@
-"""Raw keys as a user meets them: the configuration, strings, and the arrays that hold a table's keys."""
+"""Raw keys as ids: their configuration, the hashing of strings, and the arrays in which a table's keys are stored."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -16,15 +16,27 @@ from embedrock.errors import InvalidArgumentError
 
 KEYS = "keys"
 HISTORY = USAGE, WAITING, COUNTS = "keys.usage", "keys.waiting", "keys.counters"
-"""What it takes to go on admitting and evicting exactly as before."""
+"""The arrays that let a restored table admit and evict exactly as the saved one would have."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DynamicKeys:
-    """Makes a table take any int64 or string as an id. Its `vocabulary_size` is then how many keys it can hold.
+    """Makes a table accept any int64 or string as an id. Its `vocabulary_size` is then how many keys it can hold.
 
-    A key gets a row in the update that brings its `min_count`-th sighting, and looks up as zeros until then. A full
-    table takes the row of the key that was used least recently ("lru") or least often ("lfu"), or with None raises.
+    Args:
+        min_count: How often updates must see a key before it gets a row. Until then it looks up as zeros.
+        evict: Which key loses its row when the table is full: the least recently used ("lru") or the least often
+            used ("lfu"). With None, an update that needs another row raises instead.
+    Raises:
+        InvalidArgumentError: `min_count` is not from 1 to 65,535, or `evict` is none of these.
+    Example:
+        >>> keys, sgd = er.DynamicKeys(min_count=2), er.optimizers.SGD()
+        >>> users = er.TableConfig("users", vocabulary_size=100, dim=4, optimizer=sgd, keys=keys)
+        >>> engine = er.Embedding({"user": er.FeatureConfig(users)})
+        >>> engine.apply_gradients({"user": ["anna", "ben", "anna"]}, np.ones((3, 4), np.float32))
+        True
+        >>> engine.key_counts
+        {'users': {'held': 1, 'admitted': 1, 'evicted': 0}}
     """
 
     min_count: int = 1
@@ -37,7 +49,18 @@ class DynamicKeys:
 
     @staticmethod
     def hash(strings: ArrayLike) -> np.ndarray:
-        """The int64 key of each string: XXH64, with seed 0, of its UTF-8. Bytes are hashed as they are."""
+        """Compute the keys that a table uses for strings: XXH64, with seed 0, of their UTF-8.
+
+        Args:
+            strings: A list or vector of strings. Bytes are hashed as they are.
+        Returns:
+            An int64 key for each.
+        Raises:
+            InvalidArgumentError: It is a single string, or an item is not a string.
+        Example:
+            >>> er.DynamicKeys.hash(["anna"]) == engine.retrieve("users")["keys"]
+            array([ True])
+        """
         from xxhash import xxh64_intdigest
 
         items: Any = strings
@@ -63,7 +86,7 @@ def _is_64_bits(key: Any) -> bool:
 
 
 def as_keys(x: Any) -> Any:
-    """Strings and unsigned integers as int64. All else is left for the ordinary checks."""
+    """Convert strings and unsigned integers to int64 keys. Return anything else as it is, for the usual checks."""
     if isinstance(x, list | tuple):
         if x and isinstance(x[0], str | bytes):
             return DynamicKeys.hash(x)
@@ -84,7 +107,7 @@ def as_keys(x: Any) -> Any:
 
 
 def with_integer_keys(batch: AnyBatch, keyed: Collection[str]) -> AnyBatch:
-    """`batch`, with `as_keys` applied to the ids of the `keyed` features."""
+    """Apply `as_keys` to the ids of the `keyed` features of a batch."""
     if isinstance(batch, Batch):
         if _is_ready(batch.values) or not isinstance(batch.keys, list | tuple):
             return batch
@@ -109,13 +132,13 @@ def _converted(feature: str | None, x: Any) -> Any:
 
 
 def read_keys(keys: KeyMap, *, history: bool) -> dict[str, np.ndarray]:
-    """Views of the map's memory."""
+    """Return the arrays that store a key map, as views of its memory."""
     held = keys.entries[: len(keys)]
     return {KEYS: held[:, 0]} | ({USAGE: held[:, 1], WAITING: keys.waiting, COUNTS: keys.counters} if history else {})
 
 
 def checked_keys(keys: KeyMap, state: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The KEYS of `state`, with its HISTORY if it has one, once they are known to suit the map."""
+    """Check that the keys in `state`, and their history if it has one, suit the map, and return those arrays."""
     table, capacity = f"table {keys.policy.table!r}", keys.policy.capacity
     ids = as_array(f"{KEYS!r} of {table}", as_keys(state[KEYS]), dtypes.INDICES)
     if ids.ndim != 1 or len(ids) > capacity:

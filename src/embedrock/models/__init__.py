@@ -1,1 +1,1 @@
-"""The models, the training loop, metrics and the report. `training.train` is the way in."""
+"""Defines the built-in models: what they consist of, how they predict, and how they are stored."""

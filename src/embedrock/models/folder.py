@@ -1,4 +1,4 @@
-"""The folders that hold models: that of a run, and that of an export.
+"""Manages the folders that hold models: a run's, and an export's.
 
 A finished model is a checkpoint at its top, replaced in one step when a run succeeds. Until then the run keeps to
 `unfinished/`, so a run that fails leaves an earlier model whole.
@@ -15,13 +15,10 @@ from typing import Any
 
 from embedrock import checkpoint
 from embedrock.checkpoint.folder import OWN_FILE, AnyPath, as_folder, create, own_files, storage_errors
-from embedrock.embedding import persistence
+from embedrock.data.messages import Warn
 from embedrock.errors import InvalidArgumentError
-from embedrock.models import stored
-from embedrock.models.learner import Learner
+from embedrock.models.stored import EXPORTED, RUN_SECTION, SECTION
 
-RUN_SECTION = "training"
-EXPORTED = "exported_as"  # all that an export has in that section
 REPORT = "report.html"
 _UNFINISHED = "unfinished"
 _MODEL, _EXPORT = "a model that training can continue from", "an export, which cannot be trained"
@@ -70,7 +67,7 @@ class RunFolder:
             )
 
     def newest(self) -> Path | None:
-        """The checkpoint that training can continue from, if there is one."""
+        """Return the checkpoint that training can continue from, if there is one."""
         saved = [path for path in (self.best, self.latest) if checkpoint.exists(path)]
         if saved:
             return max(saved, key=lambda path: read_run(path)["progress"]["steps"])
@@ -87,15 +84,13 @@ class RunFolder:
             (self.path / REPORT).write_text(page, encoding="utf-8")
 
 
-def save(path: Path, learner: Learner, run: dict[str, Any]) -> None:
-    with checkpoint.writing(path) as writer:
-        stored.write(learner, writer)
-        writer.add_section(RUN_SECTION, run)
-
-
-def load(path: Path, device: str) -> Learner:
-    with checkpoint.reading(path) as reader:
-        return stored.read(reader, device)
+def find_checkpoint(path: AnyPath, warn: Warn) -> Path:
+    """Return the finished model in a folder or, if there is none, the best checkpoint of an unfinished run."""
+    run = RunFolder(path)
+    found = next(filter(checkpoint.exists, (run.path, run.best, run.latest)), run.path)
+    if found != run.path:
+        warn(f"The run in {run.path} has not finished, so this is its best so far. --resume continues it.")
+    return found
 
 
 def read_run(path: Path) -> Any:
@@ -103,24 +98,22 @@ def read_run(path: Path) -> Any:
         return reader.section(RUN_SECTION)
 
 
-def export(path: AnyPath, learner: Learner, dtype: str) -> None:
-    """Write into a new or empty folder, or replace an earlier export."""
-    forms = persistence.exported_forms(learner.engine, dtype)
-    with checkpoint.writing(path) as writer:
-        if foreign := [item for item in _contents(writer.path) if item != _EXPORT]:
-            raise InvalidArgumentError(
-                f"{writer.path} is not an export's folder: it holds {foreign[0]}. Choose a new or empty one."
-            )
-        stored.write(learner, writer, forms)
-        writer.add_section(RUN_SECTION, {EXPORTED: dtype})
+def check_takes_export(path: AnyPath) -> None:
+    """Refuse a folder that holds anything but an earlier export."""
+    with storage_errors(f"Cannot export to {(path := as_folder(path))}"):
+        foreign = [item for item in _contents(path) if item != _EXPORT] if path.is_dir() else []
+    if foreign:
+        raise InvalidArgumentError(
+            f"{path} is not an export's folder: it holds {foreign[0]}. Choose a new or empty one."
+        )
 
 
 def _contents(path: Path) -> list[str]:
-    """In words, the checkpoint that a folder holds. Without one, the names of the files that no save left there."""
+    """Describe the checkpoint in a folder or, if it has none, list the files that no save left there."""
     if not checkpoint.exists(path):
         return sorted(set(os.listdir(path)) - own_files(path))
     with checkpoint.reading(path) as reader:
-        if stored.SECTION not in reader.sections:
+        if SECTION not in reader.sections:
             return ["a checkpoint of tables"]
         return [_EXPORT if EXPORTED in reader.sections.get(RUN_SECTION, {}) else _MODEL]
 

@@ -1,4 +1,4 @@
-"""What the dense parts of the models are built from."""
+"""Provides the layers that architectures are built from."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from embedrock import machine, risc
-from embedrock.models.settings import Settings
 
 Tensor = Any  # a traced value, or a plain array while variables are created
 
@@ -18,8 +17,8 @@ _NORM_EPSILON = 1e-5
 
 
 @dataclass(frozen=True)
-class Activations:
-    """What the tables gave for a batch."""
+class ModelInputs:
+    """Holds a batch's activations, as an architecture reads them."""
 
     flat: Tensor  # [batch, features * dim]: the vectors, side by side
     weights: Tensor  # [batch, features]: the linear terms
@@ -27,20 +26,20 @@ class Activations:
 
     @property
     def vectors(self) -> Tensor:
-        """[batch, features, dim]"""
+        """The vectors, with the shape [batch, features, dim]."""
         return risc.reshape(self.flat, (self.flat.shape[0], self.features, -1))
 
 
 class Network:
-    """One pass through a model. A variable is made the first time that a layer asks for it, so a model is one function.
+    """Runs one pass through a model. A layer creates its variables on first use, so an architecture is one function.
 
     `key` numbers the training step, for dropout. Without one, the pass is for prediction.
     """
 
     def __init__(
-        self, settings: Settings, parameters: Mapping[str, Tensor], statistics: Mapping[str, Tensor], key: Tensor = None
+        self, settings: Any, parameters: Mapping[str, Tensor], statistics: Mapping[str, Tensor], key: Tensor = None
     ) -> None:
-        self.settings = settings
+        self.settings = settings  # a `Settings`, whose module imports the architectures
         self.parameters = dict(parameters)
         self.statistics = dict(statistics)  # batch norm's running moments; training replaces them
         self._key = key
@@ -57,7 +56,7 @@ class Network:
         return x @ kernel + self.parameter(f"{name}/bias", lambda _: np.zeros(width))
 
     def head(self, x: Tensor) -> Tensor:
-        """One number for each example."""
+        """Project to one number for each example."""
         return risc.reshape(self.linear("head", x, 1), (-1,))
 
     def mlp(self, x: Tensor) -> Tensor:

@@ -1,36 +1,35 @@
-"""How good predictions are. A metric that is undefined, as AUC is on one class, is None."""
+"""Measures how good predictions are. A metric that is undefined, as AUC is on one class, is None."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-
-from embedrock.data.labels import Task
 
 Metrics = dict[str, float | None]
 
 
-@dataclass(frozen=True)
-class Scored:
-    """Labels beside predictions: probabilities, or numbers for a numeric label."""
+class Scored(NamedTuple):
+    """Holds labels beside their predictions, which are probabilities, or numbers for a numeric label."""
 
-    task: Task
     labels: np.ndarray
     predictions: np.ndarray
 
-    def metrics(self) -> Metrics:
-        if self.task == "regression":
-            return {"rmse": rmse(self.labels, self.predictions)}
-        return {"auc": auc(self.labels, self.predictions), "logloss": logloss(self.labels, self.predictions)}
+
+class Metric(NamedTuple):
+    name: str  # in results
+    title: str  # in the terminal and the report
+    higher_is_better: bool
+    compute: Callable[[np.ndarray, np.ndarray], float | None]  # from the fields of a `Scored`
 
 
 def merit(metrics: Metrics) -> float:
-    """The number that early stopping raises: AUC where it is defined, else minus the loss."""
+    """Return the number that early stopping maximises: the first metric that is defined, negated if it is a loss."""
     name, value = next((name, value) for name, value in metrics.items() if value is not None)
-    return value if name == "auc" else -value
+    return value if METRICS[name].higher_is_better else -value
 
 
 def roc(labels: np.ndarray, predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The false and the true positives at each threshold, from the highest down. Ties move together."""
+    """Count the false and the true positives at each threshold, from the highest down. Ties move together."""
     order = np.argsort(predictions)[::-1]
     lasts = np.append(np.flatnonzero(np.diff(predictions[order])), len(order) - 1)
     true = np.cumsum(labels[order], dtype=np.float64)[lasts]
@@ -43,7 +42,7 @@ def auc(labels: np.ndarray, predictions: np.ndarray) -> float | None:
 
 
 def logloss(labels: np.ndarray, predictions: np.ndarray) -> float:
-    """As in scikit-learn, a probability of 0 or 1 is moved inside by the spacing of float64."""
+    """Compute the mean log loss. As in scikit-learn, a probability of 0 counts as float64's epsilon."""
     chances = np.where(labels == 1, predictions, 1 - predictions.astype(np.float64))
     return float(-np.log(np.maximum(chances, np.finfo(np.float64).eps)).mean())
 
@@ -53,6 +52,12 @@ def rmse(labels: np.ndarray, predictions: np.ndarray) -> float:
 
 
 def calibration(labels: np.ndarray, predictions: np.ndarray, bins: int = 10) -> tuple[np.ndarray, np.ndarray]:
-    """The mean prediction and the mean label in groups of equal size, from the lowest predictions up."""
+    """Average the predictions and the labels in groups of equal size, from the lowest predictions up."""
     groups = np.array_split(np.argsort(predictions), min(bins, len(labels)))
     return np.array([predictions[rows].mean() for rows in groups]), np.array([labels[rows].mean() for rows in groups])
+
+
+AUC = Metric("auc", "AUC", True, auc)
+LOGLOSS = Metric("logloss", "logloss", False, logloss)
+RMSE = Metric("rmse", "RMSE", False, rmse)
+METRICS = {metric.name: metric for metric in (AUC, LOGLOSS, RMSE)}

@@ -1,61 +1,76 @@
-"""A model in a checkpoint: beside its tables, a section that describes it, and arrays for columns and dense layers."""
+"""Stores a model in a checkpoint: its tables, a section that describes it, and arrays for columns and dense layers."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from embedrock import checkpoint
 from embedrock.backends import get_backend
-from embedrock.backends.protocol import Buffer
-from embedrock.data.encoder import Encoder
-from embedrock.embedding import persistence
-from embedrock.embedding.engine import Embedding
-from embedrock.embedding.stored import Form
-from embedrock.models.dense import Dense
-from embedrock.models.learner import Learner
-from embedrock.models.output import Output
+from embedrock.checkpoint.folder import AnyPath
+from embedrock.data.columns.encoder import Encoder
+from embedrock.embedding.formats import checkpoints
+from embedrock.embedding.site import Site
+from embedrock.models.dense import DenseVariables
+from embedrock.models.parts import ModelParts
 from embedrock.models.settings import Settings
+from embedrock.models.tasks import TASKS, Task
 
-SECTION = "model"
+SECTION, RUN_SECTION = "model", "training"
+EXPORTED = "exported_as"  # the dtype, which is all that an export has in `RUN_SECTION`
 _VERSION = 1
 
 
-def write(learner: Learner, writer: checkpoint.Writer, forms: Mapping[str, Form] | None = None) -> None:
-    """With `forms`, it is an export."""
-    persistence.write(learner.engine, writer, forms)
-    write_beside_tables(learner, writer, exported=forms is not None)
+def save(path: AnyPath, parts: ModelParts, run: Mapping[str, Any]) -> None:
+    """Save a model with the section about its run, or export it if that section says so. All ranks call this."""
+    with checkpoints.writing(parts.engine, path, export=EXPORTED in run, dtype=run.get(EXPORTED)) as writer:
+        if writer:
+            section, arrays = describe(parts, slots=EXPORTED not in run)
+            writer.add_arrays(arrays)
+            writer.add_section(SECTION, section)
+            writer.add_section(RUN_SECTION, run)
 
 
-def write_beside_tables(learner: Learner, writer: checkpoint.Writer, *, exported: bool = False) -> None:
-    description, lookups = learner.encoder.to_stored()
-    writer.add_arrays(
-        {f"columns/{name}": array for name, array in lookups.items()}
-        | {f"dense/{name}": np.asarray(buffer) for name, buffer in _kept(learner.dense, exported).items()}
-    )
-    parts = {"settings": dataclasses.asdict(learner.settings), "output": dataclasses.asdict(learner.output)}
-    writer.add_section(SECTION, {"version": _VERSION, **description, **parts})
+def load(path: AnyPath, site: Site) -> tuple[ModelParts, dict[str, Any]]:
+    """Invert `save`. On the host, an export's tables stay in its files. All ranks call this."""
+    with checkpoints.reading(path, site.exchange) as reader:
+        rest, run = read(reader, site.device), reader.sections.get(RUN_SECTION, {})
+        state = checkpoints.read(reader, site, read_only=EXPORTED in run and get_backend(site.device).on_host)
+    return ModelParts(*rest, site.engine(state)), run
 
 
-def read(reader: checkpoint.Reader, device: str, *, exported: bool = False, engine: Embedding | None = None) -> Learner:
-    """An `engine` is the checkpoint's tables, read already. On the host, those of an export stay in its files."""
-    section = read_section(reader)
+def read(reader: checkpoint.Reader, device: str) -> tuple[Encoder, Settings, Task, DenseVariables]:
+    """Read all of a model but its tables."""
+    section, slots = read_section(reader), EXPORTED not in reader.sections.get(RUN_SECTION, {})
     try:
-        used = (column["name"] for column in section["columns"] if column["kind"] != "ignored")
-        encoder = Encoder.from_stored(section, {name: reader.read(f"columns/{name}") for name in used})
-        settings, output = Settings(**section["settings"]), Output(**section["output"])
+        return rebuild(section, reader.read, device, slots=slots)
     except (KeyError, TypeError) as error:
         raise reader.error(f"its section {SECTION!r} is malformed ({type(error).__name__}: {error})") from None
-    if engine is None:
-        mapped = exported and get_backend(device).on_host
-        engine = persistence.read_mapped(reader, device) if mapped else persistence.read(reader, device=device)
-    learner = Learner(encoder, settings, output, device, engine)
-    for name, buffer in _kept(learner.dense, exported).items():
-        if (values := reader.read(f"dense/{name}")).shape != buffer.shape:
-            raise reader.error(f"array 'dense/{name}' has shape {list(values.shape)}, not {list(buffer.shape)}")
-        learner.dense.load(name, values)
-    return learner
+
+
+def describe(parts: ModelParts, *, slots: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Return all of a model but its tables, as a section and arrays by name. `slots` are the dense optimizer's."""
+    description, lookups = parts.encoder.to_stored()
+    output = {"task": parts.task.name, **dataclasses.asdict(parts.task)}
+    section = {"version": _VERSION, **description, "settings": dataclasses.asdict(parts.settings), "output": output}
+    dense = {f"dense/{name}": np.asarray(buffer) for name, buffer in parts.dense.arrays(slots).items()}
+    return section, {f"columns/{name}": array for name, array in lookups.items()} | dense
+
+
+def rebuild(
+    section: Mapping[str, Any], read: Callable[[str], np.ndarray], device: str, *, slots: bool
+) -> tuple[Encoder, Settings, Task, DenseVariables]:
+    """Invert `describe`. `read` returns an array by name."""
+    encoder = Encoder.from_stored(section, lambda name: read(f"columns/{name}"))
+    settings, output = Settings(**section["settings"]), {**section["output"]}
+    task = TASKS[output.pop("task")](**output)
+    dense = DenseVariables(settings, task, len(encoder.features), device)
+    for name, buffer in dense.arrays(slots).items():
+        if (values := read(f"dense/{name}")).shape != buffer.shape:
+            raise TypeError(f"array 'dense/{name}' has shape {list(values.shape)}, not {list(buffer.shape)}")
+        dense.backend.upload(values, buffer)
+    return encoder, settings, task, dense
 
 
 def read_section(reader: checkpoint.Reader) -> Any:
@@ -65,8 +80,3 @@ def read_section(reader: checkpoint.Reader) -> Any:
     if section.get("version") != _VERSION:
         raise reader.error(f"its model has version {section.get('version')}, not {_VERSION}. Upgrade Embedrock")
     return section
-
-
-def _kept(dense: Dense, exported: bool) -> dict[str, Buffer]:
-    """An export has no optimizer's slots."""
-    return {name: buffer for name, buffer in dense.arrays.items() if not (exported and name in dense.slots)}

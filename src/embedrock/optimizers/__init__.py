@@ -1,4 +1,4 @@
-"""Sparse optimizers. Each is a value with a rule for one row, which is traced and fused into the update kernel."""
+"""Sparse optimizers. Each is a frozen dataclass with an update rule for one row, which is compiled into the kernel."""
 
 from typing import TYPE_CHECKING
 

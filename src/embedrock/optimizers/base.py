@@ -1,4 +1,4 @@
-"""What every optimizer is made of."""
+"""The base class of optimizers, and the values that their rules work on."""
 
 from __future__ import annotations
 
@@ -18,7 +18,22 @@ from embedrock.risc.graph import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class DynamicLearningRate:
-    """A rate that arrives with each update, as `learning_rates[tag]`. An engine's tags run from 0 without gaps."""
+    """A learning rate whose value is passed with each update, as `learning_rates[tag]`.
+
+    Args:
+        tag: The rate's position in `learning_rates`. Tables may share a tag. An engine's tags run from 0 without gaps.
+    Raises:
+        InvalidArgumentError: `tag` is not an integer.
+    Example:
+        >>> sgd = er.optimizers.SGD(learning_rate=er.DynamicLearningRate(tag=0))
+        >>> zeros = er.initializers.Constant(0.0)
+        >>> table = er.TableConfig("items", vocabulary_size=1, dim=2, initializer=zeros, optimizer=sgd)
+        >>> engine = er.Embedding({"item": er.FeatureConfig(table)})
+        >>> engine.apply_gradients({"item": [0]}, np.float32([[1, -2]]), learning_rates=[0.5])
+        True
+        >>> engine.retrieve("items")["parameters"]
+        array([[-0.5,  1. ]], dtype=float32)
+    """
 
     tag: int
 
@@ -31,7 +46,17 @@ LearningRate: TypeAlias = float | DynamicLearningRate
 
 @dataclass(frozen=True, kw_only=True)
 class Slot:
-    """State that an optimizer keeps beside each row: one float32 a column, or one a row with `width=1`."""
+    """Declares float32 state that an optimizer keeps beside each row.
+
+    Args:
+        fill: The slot's first value.
+        width: None for one number a column, or 1 for one number a row.
+    Raises:
+        InvalidArgumentError: `fill` is not finite, or `width` is neither None nor 1.
+    Example:
+        >>> er.optimizers.RowWiseAdagrad().slots()
+        {'accumulators': Slot(fill=0.0, width=1)}
+    """
 
     fill: float = 0.0
     width: int | None = None
@@ -44,7 +69,15 @@ class Slot:
 
 
 class Row:
-    """One row of a table: `row.parameters`, of shape `[dim]`, and each slot under its name."""
+    """One row of a table, as an optimizer's `update` sees it. It cannot be changed in place.
+
+    Args:
+        **values: The row's attributes: `parameters`, of shape `[dim]`, and each slot under its name.
+    Example:
+        >>> row = er.optimizers.Row(parameters=np.ones(2), momenta=np.zeros(2))
+        >>> row.momenta
+        array([0., 0.])
+    """
 
     def __init__(self, **values: Tensor) -> None:
         vars(self).update(values)
@@ -56,7 +89,18 @@ class Row:
         raise AttributeError(f"A row cannot be changed in place: return row.replace({name}=...).")
 
     def replace(self, **changes: Tensor) -> Row:
-        """A row with these values changed and the others kept."""
+        """Make a row with some values changed and the others kept.
+
+        Args:
+            **changes: The new `parameters` or slots, by name.
+        Returns:
+            The new row.
+        Raises:
+            AttributeError: The row has no slot of that name.
+        Example:
+            >>> row.replace(parameters=row.parameters - 0.25).parameters
+            array([0.75, 0.75])
+        """
         for name in changes:
             getattr(self, name)
         return Row(**vars(self) | changes)
@@ -64,20 +108,52 @@ class Row:
 
 @dataclass(frozen=True)
 class Step:
-    """What is known only when an update runs. Both are float32 scalars."""
+    """Holds the learning rate and the step count, two float32 scalars that `update` receives at run time.
+
+    Args:
+        learning_rate: The table's rate for this update, whether constant or dynamic.
+        count: The steps that this table has taken, counting from 1.
+    Example:
+        >>> step = er.optimizers.Step(learning_rate=0.5, count=1.0)
+        >>> er.optimizers.SGD().update(er.optimizers.Row(parameters=np.ones(2)), np.array([1, -2]), step).parameters
+        array([0.5, 2. ])
+    """
 
     learning_rate: Tensor
     count: Tensor
-    """The steps this table has taken, counting from 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    """Subclass this as a frozen dataclass, and write `slots` and `update`.
+    """The base class of optimizers. To write one, subclass it as a frozen dataclass, and define `slots` and `update`.
 
-    Around `update`, a row's summed gradient is clamped to `clipvalue` (a number c for [-c, c], or a pair) and
-    gains `l2_factor` times the row, the row decays by `weight_decay_factor`, and the result is clamped to
-    [`clip_weight_min`, `clip_weight_max`].
+    Each row in a batch is updated once. Its summed gradient is clamped, the L2 term is added, the row decays, `update`
+    runs, and the result is clamped, in that order.
+
+    Args:
+        learning_rate: A constant, or an `er.DynamicLearningRate`.
+        clip_weight_min, clip_weight_max: Bounds on the updated parameters. None leaves that side open.
+        clipvalue: Bounds on the gradient: a number c for [-c, c], or a pair in which None is an open side.
+        l2_factor: Adds this multiple of the row to its gradient.
+        weight_decay_factor: Subtracts this fraction of the row from it.
+        multiply_weight_decay_factor_by_learning_rate: Whether that fraction is scaled by the learning rate.
+        use_gradient_accumulation: Accepted for TensorFlow's sake. A row's gradients are summed either way.
+    Raises:
+        InvalidArgumentError: A value is out of range or of the wrong type, or `use_gradient_accumulation=False` is
+            combined with `clipvalue` or `lazy_adam=False`.
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True, kw_only=True)
+        ... class SignSGD(er.optimizers.Optimizer):
+        ...     def update(self, row, gradient, step):
+        ...         return row.replace(parameters=row.parameters - step.learning_rate * er.risc.sign(gradient))
+        >>> ones = er.initializers.Constant(1.0)
+        >>> table = er.TableConfig("items", vocabulary_size=1, dim=2, initializer=ones, optimizer=SignSGD())
+        >>> engine = er.Embedding({"item": er.FeatureConfig(table)})
+        >>> engine.apply_gradients({"item": [0]}, np.float32([[1, -2]]))
+        True
+        >>> engine.retrieve("items")["parameters"]
+        array([[0.99, 1.01]], dtype=float32)
     """
 
     learning_rate: LearningRate = 0.01
@@ -90,11 +166,35 @@ class Optimizer:
     use_gradient_accumulation: bool = True
 
     def slots(self) -> dict[str, Slot]:
-        """The state kept for each row, under the names that `retrieve` returns."""
+        """Declare the state that is kept for each row. By default there is none.
+
+        Returns:
+            A `Slot` under each name that `update` reads from the row and that `Embedding.retrieve` returns.
+        Example:
+            >>> er.optimizers.Momentum().slots()
+            {'momenta': Slot(fill=0.0, width=None)}
+        """
         return {}
 
     def update(self, row: Row, gradient: Value, step: Step) -> Row:
-        """The new row. This is traced once, so use `er.risc` on values; a Python `if` on a field costs nothing."""
+        """Compute a row's new parameters and slots.
+
+        It is traced into the update kernel, so use operators and `er.risc` on values. A Python `if` on a field costs
+        nothing.
+
+        Args:
+            row: The row's parameters and slots.
+            gradient: The row's gradient, summed over the batch: float32, `[dim]`.
+            step: The learning rate and the step count.
+        Returns:
+            The new row, from `row.replace`.
+        Raises:
+            InvalidArgumentError: The subclass does not define it.
+        Example:
+            >>> row, step = er.optimizers.Row(parameters=np.ones(2)), er.optimizers.Step(learning_rate=0.5, count=1.0)
+            >>> SignSGD().update(row, np.array([1.0, -2.0]), step).parameters
+            array([0.5, 1.5])
+        """
         raise InvalidArgumentError("It has no rule: define update(self, row, gradient, step).")
 
     # What follows is internal: the hooks that a few built-in optimizers need.
@@ -114,22 +214,22 @@ class Optimizer:
 
     @property
     def _initial_value(self) -> float | None:
-        """What the parameters start as, unless the table has an initializer. None is the usual distribution."""
+        """The parameters' first value if the table has no initializer, or None for the default distribution."""
         return None
 
     def _steps_shown(self, slots: Mapping[str, np.ndarray]) -> int:
-        """How many steps a table must have taken to have these slots, or some of them."""
+        """Return the latest step that these slots record. Some of the slots may be absent."""
         return 0
 
     def _check_dim(self, dim: int) -> None:
         """Raise if the rule makes no sense for rows of this width."""
 
     def _start(self, row: Row) -> Row:
-        """A new table's row, given one whose slots hold their fill."""
+        """Return the first state of a new row, given its parameters and slots that hold their fill."""
         return row
 
     def _resume(self, row: Row, step: Step) -> Row:
-        """As `_start`, for loaded parameters that the next update must continue from. `step` is the latest one."""
+        """Set the slots so that the next update continues from loaded parameters. `step` is the latest step."""
         return self._start(row)
 
     def __post_init__(self) -> None:
@@ -154,7 +254,7 @@ class Optimizer:
         return field.type in ("float", float) or (value is not None and field.type in ("float | None", float | None))
 
     def _apply(self, row: Row, gradient: Value, step: Step) -> Row:
-        """`update`, with the options that every optimizer has."""
+        """Run `update` with the clipping and weight decay that every optimizer has."""
         if isinstance(self.clipvalue, tuple):
             gradient = risc.clip(gradient, *self.clipvalue)
         elif self.clipvalue is not None:

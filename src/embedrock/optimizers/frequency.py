@@ -16,10 +16,32 @@ from embedrock.risc.graph import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class FrequencyEstimator(Optimizer):
-    """Makes each row of a table of dim 1 the mean number of steps between its hits. Gradients are ignored.
+    """Estimates the mean number of steps between a row's hits, in a table of dim 1. Gradients are ignored.
 
-    The step is the number of `apply_gradients` calls so far or, as on a TPU, a dynamic `learning_rate`.
-    TensorFlow does not publish where `weight_exponent` applies: it is kept, and unused.
+    Rows start at `max_delta`, unless the table has an initializer. A row `w` in the batch changes like this:
+
+        delta = step - last_hit_step
+        c = min(delta, max_delta)
+        w = c if delta >= outlier_threshold * w else (1 - tau) * w + tau * c
+        last_hit_step = step
+
+    Args:
+        learning_rate: An `er.DynamicLearningRate` that delivers `step`, as on a TPU. With None, `step` is the number of
+            `apply_gradients` calls so far.
+        tau: The weight of the newest gap in the moving average, above 0 and below 1.
+        max_delta: The largest gap that is counted, above 0.
+        outlier_threshold: A gap of this many times the estimate replaces the estimate.
+        weight_exponent: Unused, because TensorFlow does not publish where it applies.
+    Raises:
+        InvalidArgumentError: `learning_rate` is a constant, or a value is out of range.
+    Example:
+        >>> optimizer = er.optimizers.FrequencyEstimator(tau=0.5, max_delta=9)
+        >>> table = er.TableConfig("items", vocabulary_size=2, dim=1, optimizer=optimizer)
+        >>> engine = er.Embedding({"item": er.FeatureConfig(table)})
+        >>> engine.apply_gradients({"item": [0]}, np.float32([[0]]))
+        True
+        >>> engine.retrieve("items")["parameters"].ravel()
+        array([5., 9.], dtype=float32)
     """
 
     learning_rate: DynamicLearningRate | None = None  # type: ignore[assignment]

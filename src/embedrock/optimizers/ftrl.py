@@ -13,7 +13,33 @@ from embedrock.risc.graph import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class FTRL(Optimizer):
-    """FTRL-Proximal. A weight is a function of its slots, and its L1 term makes many weights exactly zero."""
+    """FTRL-Proximal. A weight is a function of its slots, and the L1 term makes many weights exactly zero.
+
+        old = accumulators ** -learning_rate_power
+        accumulators += g**2
+        new = accumulators ** -learning_rate_power
+        linears += g - (new - old) * w / learning_rate
+        w = -sign(linears) * max(abs(linears) - l1, 0) / ((new + beta) / learning_rate + 2 * l2)
+
+    Args:
+        learning_rate_power: How the rate falls as the accumulators grow, at most 0. With 0 it is fixed.
+        l1_regularization_strength, l2_regularization_strength: `l1` and `l2`, at least 0.
+        beta: Damps the first steps.
+        initial_accumulator_value: The accumulators' first value, above 0.
+        multiply_linear_by_learning_rate: Whether `linears` is stored times the rate, which allows a rate of 0.
+        allow_zero_accumulator: Deprecated in TensorFlow, and without effect.
+    Raises:
+        InvalidArgumentError: A value is out of range or of the wrong type.
+    Example:
+        >>> optimizer = er.optimizers.FTRL(learning_rate=0.1, l1_regularization_strength=10)
+        >>> ones = er.initializers.Constant(1.0)
+        >>> table = er.TableConfig("items", vocabulary_size=1, dim=2, initializer=ones, optimizer=optimizer)
+        >>> engine = er.Embedding({"item": er.FeatureConfig(table)})
+        >>> engine.apply_gradients({"item": [0]}, np.float32([[1, -2]]))
+        True
+        >>> engine.retrieve("items")["parameters"].round(3)
+        array([[-0.   ,  0.449]], dtype=float32)
+    """
 
     learning_rate: LearningRate = 0.001
     learning_rate_power: float = -0.5
@@ -23,7 +49,6 @@ class FTRL(Optimizer):
     initial_accumulator_value: float = 0.1
     multiply_linear_by_learning_rate: bool = False
     allow_zero_accumulator: bool = False
-    """Deprecated in TensorFlow, and without effect."""
 
     _bounds: ClassVar = STRENGTHS | {"learning_rate_power": {"at_most": 0}, "initial_accumulator_value": POSITIVE}
 
@@ -46,12 +71,12 @@ class FTRL(Optimizer):
         return row.replace(parameters=parameters, accumulators=accumulators, linears=linears)
 
     def _resume(self, row: Row, step: Step) -> Row:
-        # A dynamic rate is not known yet. No sum is ever -0.0, so that tells `update` to work the linears out.
+        # A dynamic rate is not known yet, so store -0.0, which no sum gives. `update` then solves for the linears.
         is_dynamic = isinstance(self.learning_rate, DynamicLearningRate)
         return row.replace(linears=-0.0 if is_dynamic else self._linears_behind(row, step))
 
     def _linears_behind(self, row: Row, step: Step) -> Tensor:
-        """The linears that give exactly the row's parameters."""
+        """Solve for the linears that give exactly the row's parameters."""
         threshold = self._units(step)[0] * self.l1_regularization_strength
         quadratic = self._quadratic(row.accumulators**-self.learning_rate_power, step)
         return 0.0 - row.parameters * quadratic - risc.sign(row.parameters) * threshold
@@ -61,5 +86,5 @@ class FTRL(Optimizer):
         return per_weight * (scale + self.beta) + per_gradient * (2 * self.l2_regularization_strength)
 
     def _units(self, step: Step) -> tuple[Tensor, Tensor]:
-        """What a gradient and a weight are multiplied by in `linears`. Their ratio is the learning rate."""
+        """Return the factors of a gradient and of a weight in `linears`. Their ratio is the learning rate."""
         return (step.learning_rate, 1) if self.multiply_linear_by_learning_rate else (1, 1 / step.learning_rate)

@@ -13,10 +13,39 @@ from embedrock.risc.graph import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class MDLAdagradLight(Optimizer):
-    """Adagrad on hidden `weights`, each mixed with zero by how much it has lowered the loss.
+    """Adagrad on hidden `weights`, each scaled towards zero unless it has lowered the loss enough.
 
-    TensorFlow publishes only the names. This rule is our reconstruction, and will not match a TPU.
-    `benefit_revisit_scale` and `mdl_hard_limit` have no known meaning: they are kept, and unused.
+    TensorFlow publishes only the names. This rule is our reconstruction, and will not match a TPU. `cap(x, k)` clamps x
+    to [-k, k] if k is positive.
+
+        benefits = cap(benefits + cap(-g * weights, max_event_benefit), max_total_benefit)
+        accumulators += g**2
+        weights -= learning_rate * accumulators**lr_power * (g + l2 * weights)
+        surplus = benefits - min_servable_mdl_benefit + mdl_mix_in_margin
+        w = weights * max(sigmoid(mdl_benefit_rampup_coeff * surplus), mdl_min_weight)
+
+    Args:
+        initial_accumulator_value: The accumulators' first value, above 0.
+        l2: The L2 penalty on `weights`, at least 0.
+        lr_power: How the rate falls as the accumulators grow, at most 0.
+        min_servable_mdl_benefit, mdl_mix_in_margin: The sigmoid is 1/2 where `benefits` is the first less the second.
+        mdl_benefit_rampup_coeff: The sigmoid's steepness.
+        mdl_min_weight: The least fraction of `weights` that `w` keeps.
+        max_event_benefit, max_total_benefit: Caps on one step's benefit and on their sum. 0 is no cap.
+        hard_limit_min_benefit: Whether `w` is 0 where `benefits` is below `min_servable_mdl_benefit`.
+        mdl_regularize: If False, `w` is `weights` unscaled.
+        benefit_revisit_scale, mdl_hard_limit: Unused, because their meaning is not known.
+    Raises:
+        InvalidArgumentError: `weight_decay_factor` is set, or a value is out of range.
+    Example:
+        >>> optimizer = er.optimizers.MDLAdagradLight(learning_rate=0.1)
+        >>> ones = er.initializers.Constant(1.0)
+        >>> table = er.TableConfig("items", vocabulary_size=1, dim=2, initializer=ones, optimizer=optimizer)
+        >>> engine = er.Embedding({"item": er.FeatureConfig(table)})
+        >>> engine.apply_gradients({"item": [0]}, np.float32([[1, -2]]))
+        True
+        >>> engine.retrieve("items")["parameters"].round(3)
+        array([[0.243, 0.968]], dtype=float32)
     """
 
     learning_rate: LearningRate = 0.001

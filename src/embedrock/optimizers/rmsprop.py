@@ -12,7 +12,28 @@ from embedrock.risc import Value
 
 @dataclass(frozen=True, kw_only=True)
 class RMSProp(Optimizer):
-    """RMSProp with momentum."""
+    """RMSProp with momentum.
+
+        ms = rho * ms + (1 - rho) * g**2
+        mom = momentum * mom + learning_rate * g / sqrt(ms + epsilon)
+        w -= mom
+
+    Args:
+        rho: The decay of the moving average, from 0 to 1.
+        momentum: The fraction of the last step that is kept.
+        epsilon: Keeps the divisor above 0.
+    Raises:
+        InvalidArgumentError: A value is out of range or of the wrong type.
+    Example:
+        >>> optimizer = er.optimizers.RMSProp(learning_rate=0.1)
+        >>> ones = er.initializers.Constant(1.0)
+        >>> table = er.TableConfig("items", vocabulary_size=1, dim=2, initializer=ones, optimizer=optimizer)
+        >>> engine = er.Embedding({"item": er.FeatureConfig(table)})
+        >>> engine.apply_gradients({"item": [0]}, np.float32([[1, -2]]))
+        True
+        >>> engine.retrieve("items")["parameters"].round(3)
+        array([[0.684, 1.316]], dtype=float32)
+    """
 
     learning_rate: LearningRate = 0.001
     rho: float = 0.9
@@ -33,7 +54,29 @@ class RMSProp(Optimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class CenteredRMSProp(RMSProp):
-    """RMSProp that scales by the gradient's variance (Graves, 2013)."""
+    """RMSProp that scales by the gradient's variance (Graves, 2013). `ms` starts at 1.
+
+        ms = rho * ms + (1 - rho) * g**2
+        mg = rho * mg + (1 - rho) * g
+        mom = momentum * mom + learning_rate * g / sqrt(ms - mg**2 + epsilon)
+        w -= mom
+
+    Args:
+        rho: The decay of both moving averages, from 0 to 1.
+        momentum: The fraction of the last step that is kept.
+        epsilon: Keeps the divisor above 0. It replaces a variance that rounds to 0 or less.
+    Raises:
+        InvalidArgumentError: A value is out of range or of the wrong type.
+    Example:
+        >>> optimizer = er.optimizers.CenteredRMSProp(learning_rate=0.1)
+        >>> ones = er.initializers.Constant(1.0)
+        >>> table = er.TableConfig("items", vocabulary_size=1, dim=2, initializer=ones, optimizer=optimizer)
+        >>> engine = er.Embedding({"item": er.FeatureConfig(table)})
+        >>> engine.apply_gradients({"item": [0]}, np.float32([[1, -2]]))
+        True
+        >>> engine.retrieve("items")["parameters"].round(3)
+        array([[0.899, 1.178]], dtype=float32)
+    """
 
     def slots(self) -> dict[str, Slot]:
         return {"ms": Slot(fill=1.0), "mom": Slot(fill=0.0), "mg": Slot(fill=0.0)}

@@ -1,6 +1,6 @@
 """Stochastic rounding to 16-bit floats, in ordinary ops, so that every back end has it.
 
-Rounding to the nearest would lose every update smaller than half a step. This goes to either neighbour, with the
+Rounding to the nearest would lose every update smaller than half a step. A value goes to either neighbour, with the
 probability that makes the mean exact.
 """
 
@@ -14,12 +14,12 @@ from embedrock.risc.arithmetic import right_shift
 from embedrock.risc.graph import Tensor
 from embedrock.risc.random import random_bits
 
-# Times a number's relative precision, this is 0.625 to 1.25 of the gap to its neighbour on either side.
+# A number times its dtype's epsilon times this is 0.625 to 1.25 of the gap to either neighbouring float.
 _TO_NEIGHBOUR = 0.625
 
 
 def round_stochastically(x: Tensor, dtype: DType, inputs: RuleInputs[Value], first_row: int) -> Tensor:
-    """`x`, a row of float32, as float32 values that `dtype` holds exactly."""
+    """Round a float32 row at random to values that `dtype` holds exactly. The result is still float32."""
     limits, nearest = ml_dtypes.finfo(dtype), _nearest(x, dtype)  # type: ignore[no-untyped-call]
     gap = risc.maximum(risc.abs(nearest) * (_TO_NEIGHBOUR * float(limits.eps)), float(limits.smallest_subnormal))
     other = _nearest(nearest + risc.where(x < nearest, -gap, gap), dtype)
@@ -31,7 +31,10 @@ def _nearest(x: Tensor, dtype: DType) -> Tensor:
 
 
 def _uniform(inputs: RuleInputs[Value], first_row: int) -> Tensor:
-    """One good hash for each step and row. `a * column + b` then makes the columns pairwise independent."""
+    """Draw a number in [0, 1) for each column, from one good hash of the step and the row.
+
+    `a * column + b` makes the columns pairwise independent.
+    """
     step = random_bits(-1 - inputs.key, risc.astype(inputs.count, int64))
     bits = random_bits(step, inputs.row + first_row)
     a, b, column = (risc.astype(x, uint32) for x in (bits, right_shift(bits, 32), inputs.column))

@@ -3,6 +3,8 @@
 import keyword
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from embedrock import risc
 from embedrock.backends.rule import Rule, RuleInputs
 from embedrock.dtypes import DType, float32
@@ -16,16 +18,23 @@ _FROZEN = Optimizer()
 
 
 class Rules:
-    """The functions of a row that one table needs. Without an optimizer, the table has no slots and no update."""
+    """All that an engine needs of one table's optimizer. Without one, the table has no slots and no update."""
 
     def __init__(self, optimizer: Optimizer | None, dim: int) -> None:
         self._optimizer = optimizer or _FROZEN
         self._slots = _slots_of(self._optimizer)
         self.widths = {"parameters": dim} | {name: slot.width or dim for name, slot in self._slots.items()}
-        """The table's arrays, in order."""
+        """The width of each of the table's arrays, in order."""
+        self.counts_every_call = self._optimizer._counts_every_call
+        self.divides_by_learning_rate = self._optimizer._divides_by_learning_rate
+        self.initial_value = self._optimizer._initial_value
+
+    def steps_shown(self, arrays: Mapping[str, np.ndarray]) -> int:
+        """Return the latest step that these slots record, or 0 if they record none."""
+        return self._optimizer._steps_shown(arrays)
 
     def update(self, dtype: DType = float32, first_row: int = 0) -> Rule | None:
-        """For parameters that are stored as `dtype`, in a part of the table that begins at `first_row`."""
+        """Trace the update, for parameters stored as `dtype` in a shard that begins at `first_row`."""
 
         def new_row(inputs: RuleInputs[Value]) -> Row:
             row = Row(**dict(zip(self.widths, inputs.arrays, strict=True)))
@@ -38,11 +47,11 @@ class Rules:
         return None if self._optimizer is _FROZEN else self._trace(new_row, self._optimizer._updates_every_row)
 
     def start(self, parameters: Callable[[RuleInputs[Value]], Tensor]) -> Rule:
-        """Makes a new row."""
+        """Trace the rule that initialises a row, given the function that draws its parameters."""
         return self._trace(lambda inputs: self._optimizer._start(self._filled(parameters(inputs))))
 
     def resume(self) -> Rule:
-        """Keeps a row's parameters, and resets its slots so that the next update continues from them."""
+        """Trace the rule that resets a row's slots, so that the next update continues from its parameters."""
 
         def new_row(inputs: RuleInputs[Value]) -> Row:
             return self._optimizer._resume(self._filled(inputs.arrays[0]), Step(inputs.learning_rate, inputs.count))
@@ -67,6 +76,10 @@ class Rules:
             raise InvalidArgumentError(message) from error
 
 
+def check_dim(optimizer: Optimizer | None, dim: int) -> None:
+    (optimizer or _FROZEN)._check_dim(dim)
+
+
 def _slots_of(optimizer: Optimizer) -> dict[str, Slot]:
     owner = type(optimizer).__name__
     try:
@@ -84,7 +97,7 @@ def _slots_of(optimizer: Optimizer) -> dict[str, Slot]:
 
 
 def _checked(name: str, new: Tensor, width: int) -> Tensor:
-    """A constant may stand for a whole row. A computed number may not: it is more likely a sum left in by mistake."""
+    """Check the shape of a rule's result. A constant may fill a row, but a computed scalar is likely a mistake."""
     new = as_value(risc.astype(new, float32))
     is_constant = new.op is not None and not new.operands
     if new.shape != (width,) and not (new.size == 1 and (width == 1 or is_constant)):

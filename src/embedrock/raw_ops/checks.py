@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def raw_op(function: Callable[..., T]) -> Callable[..., T]:
-    """Makes `function` an op: it takes `name=` and ignores it, and its errors say which op they come from."""
+    """Make `function` a raw op: it takes `name=` and ignores it, and its errors start with the op's name."""
     signature, op = inspect.signature(function), function.__name__
 
     @functools.wraps(function)
@@ -45,19 +45,19 @@ def one_dtype(**inputs: Any) -> None:
 
 
 def floats(**inputs: Any) -> list[Tensor]:
-    """Inputs that share one floating-point dtype."""
+    """Check that the inputs share one floating-point dtype, and return them as tensors."""
     tensors = {name: tensor(name, x, dtypes.FLOATS) for name, x in inputs.items()}
     one_dtype(**tensors)
     return list(tensors.values())
 
 
 def choice(name: str, value: Any, options: Mapping[str, T]) -> T:
-    """What a string attribute selects."""
+    """Check a string attribute, and return the option that it names."""
     return options[arguments.choice(name, value, options)]
 
 
 def text(value: Any) -> Any:
-    """TensorFlow's strings arrive as bytes, or as tensors of rank 0. Anything else is left for the next check."""
+    """Decode a TensorFlow string, which arrives as bytes or as a tensor of rank 0. Return anything else unchanged."""
     value = value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 

@@ -15,7 +15,21 @@ __all__ = ["TPUExecute", "TPUExecuteAndUpdateVariables"]
 
 @raw_op
 def TPUExecute(args: Sequence[Any], key: keys.Key, Tresults: Sequence[Any]) -> list[np.ndarray]:
-    """`er.execute`. `Tresults` lists the dtypes of the results."""
+    """Run a program, as `er.execute` does. `Tresults` lists the dtypes of the results.
+
+    Args:
+        args: A flat list of arrays, of exactly the dtypes and shapes that were compiled.
+        key: The `key` of a program from `er.compile`.
+        Tresults: The dtype of each output.
+    Returns:
+        A list of the outputs, as new arrays.
+    Raises:
+        InvalidArgumentError: The key is unknown, or `args` or `Tresults` does not match the program.
+    Example:
+        >>> program = er.compile(lambda x: x + 1, np.zeros(2))
+        >>> er.raw_ops.TPUExecute([np.array([1.0, 2.0])], program.key, ["float64"])
+        [array([2., 3.])]
+    """
     refuse_tracing()
     _check_results(Tresults, keys.result_dtypes(key))
     return keys.execute(key, args)
@@ -29,7 +43,27 @@ def TPUExecuteAndUpdateVariables(
     device_var_reads_indices: Sequence[int],
     device_var_updates_indices: Sequence[int],
 ) -> list[np.ndarray]:
-    """`er.execute_and_update_variables`. `Tresults` lists the dtypes of the results that go to no variable."""
+    """Run a program and overwrite its variables, as `er.execute_and_update_variables` does.
+
+    `Tresults` lists the dtypes of the results that go to no variable.
+
+    Args:
+        args, key: As for `TPUExecute`.
+        Tresults: The dtype of each output that is returned.
+        device_var_reads_indices: The position in `args` of each variable.
+        device_var_updates_indices: For each variable, the output that overwrites it, or a negative number for none.
+    Returns:
+        A list of the outputs that overwrite nothing.
+    Raises:
+        InvalidArgumentError: As for `er.execute_and_update_variables`, or `Tresults` does not match the program.
+    Example:
+        >>> count = np.zeros(2)
+        >>> program = er.compile(lambda x: x + 1, count)
+        >>> er.raw_ops.TPUExecuteAndUpdateVariables([count], program.key, [], [0], [0])
+        []
+        >>> count
+        array([1., 1.])
+    """
     refuse_tracing()
     _check_results(Tresults, keys.result_dtypes(key, device_var_reads_indices, device_var_updates_indices))
     return keys.execute_and_update_variables(key, args, device_var_reads_indices, device_var_updates_indices)

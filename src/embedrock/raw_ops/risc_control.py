@@ -22,12 +22,27 @@ def RiscCondition(
     func_false: Callable[[Tensor], Tensor],
     DstT: Any = None,
 ) -> Tensor:
-    """`func_true(input_true)` or `func_false(input_false)`, as the bool scalar `pred` says. The other does not run."""
+    """Run `func_true(input_true)` or `func_false(input_false)`, as the bool scalar `pred` says. The other does not run.
+
+    Args:
+        pred: A bool scalar.
+        input_true, input_false: Floats of one dtype.
+        func_true, func_false: Functions from one array to one array of floats. In a program, their results must have
+            the same dtype and shape.
+        DstT: The dtype that the result must have, or None for any float.
+    Returns:
+        What the chosen function returns.
+    Raises:
+        InvalidArgumentError: An input or a result has another type than these.
+    Example:
+        >>> er.raw_ops.RiscCondition(False, [1.0], [2.0], lambda x: x + 1, lambda x: x * 10)
+        array([20.])
+    """
     check_callable(func_true=func_true, func_false=func_false)
     allowed = dtypes.FLOATS if DstT is None else frozenset({dtype_attribute("DstT", DstT, dtypes.FLOATS)})
 
     def result_of(name: str, result: Any) -> Tensor:
-        if isinstance(result, list | tuple):  # which NumPy would stack
+        if isinstance(result, list | tuple):  # NumPy would stack it into one array
             raise InvalidArgumentError(f"{name} must return one array, but returned a {type(result).__name__}.")
         return tensor(f"The result of {name}", result, allowed)
 
@@ -47,7 +62,22 @@ def RiscWhile(
     output_shapes: Sequence[Sequence[int]] = (),
     parallel_iterations: int = 10,
 ) -> list[Tensor]:
-    """Replaces the list `input` by `body(*input)` for as long as `cond(*input)` holds. Dtypes and shapes must stay."""
+    """Replace the list `input` by `body(*input)` for as long as `cond(*input)` holds. Dtypes and shapes must stay.
+
+    Args:
+        input: A list of arrays: the first state.
+        cond: A function from the state's arrays to a bool scalar.
+        body: A function from the state's arrays to the next state's.
+        output_shapes: The shapes of `input`, or empty. They are only checked.
+        parallel_iterations: At least 1, and without effect.
+    Returns:
+        The last state, as a list.
+    Raises:
+        InvalidArgumentError: `cond` does not return a bool scalar, or `body` changes a dtype or a shape.
+    Example:
+        >>> er.raw_ops.RiscWhile([0, 1.0], lambda i, x: i < 3, lambda i, x: (i + 1, x * 2))
+        [array(3), array(8.)]
+    """
     check_callable(cond=cond, body=body)
     state = [tensor(f"input[{i}]", x) for i, x in enumerate(sequence("input", input))]
     shapes = [integers("output_shapes", shape) for shape in sequence("output_shapes", output_shapes)]

@@ -1,8 +1,8 @@
-"""Which engine the TPU embedding ops work on: that of `as_default`, or else the one that was configured last."""
+"""Finds the engine that the TPU embedding ops work on: that of `as_default`, or else the one configured last."""
 
 from embedrock import tpu_config
 from embedrock.embedding.config import TableConfig
-from embedrock.embedding.engine import Embedding, default_engine
+from embedrock.embedding.engine import Embedding, default_engine, engine_of
 from embedrock.errors import InvalidArgumentError
 from embedrock.raw_ops.checks import raw_op, refuse_tracing
 
@@ -13,9 +13,23 @@ _configured: Embedding | None = None
 
 @raw_op
 def ConfigureTPUEmbedding(config: tpu_config.Source) -> Embedding:
-    """Build a new engine for the other ops to use, in every thread, and return it.
+    """Build the engine that the other TPU embedding ops use, in every thread.
 
     Inside `engine.as_default()` they use that engine anyway, so there this only checks that `config` is its own.
+
+    Args:
+        config: A `TPUEmbeddingConfiguration`, binary or text, as a path or as bytes.
+    Returns:
+        The `er.Embedding`.
+    Raises:
+        InvalidArgumentError: The message is malformed, or differs from that of the default engine.
+    Example:
+        >>> er.raw_ops.ConfigureTPUEmbedding(b'''
+        ...     table_descriptor { name: "words" vocabulary_size: 50 dimension: 8
+        ...         optimization_parameters { stochastic_gradient_descent {} learning_rate { constant: 0.1 } } }
+        ...     feature_descriptor { name: "word" table_id: 0 input_shape: 32 }
+        ...     mode: TRAINING num_hosts: 1 num_tensor_cores: 1''')
+        <Embedding of 1 features and 1 tables on cpu>
     """
     global _configured
     refuse_tracing()
@@ -28,14 +42,24 @@ def ConfigureTPUEmbedding(config: tpu_config.Source) -> Embedding:
 
 @raw_op
 def IsTPUEmbeddingInitialized(config: tpu_config.Source = "") -> bool:
-    """Whether there is an engine in force and, if `config` is given, whether it was built from that."""
+    """Tell whether the TPU embedding ops have an engine to work on.
+
+    Args:
+        config: Unless empty, a configuration that the engine must have been built from.
+    Returns:
+        Whether there is such an engine.
+    Example:
+        >>> er.raw_ops.IsTPUEmbeddingInitialized()
+        False
+    """
     refuse_tracing()
     engine, given = default_engine.get() or _configured, _read_unless_empty(config)
-    return engine is not None and (given is None or (engine._tpu_config and engine._tpu_config.text) == given.text)
+    own = engine and config_of(engine)
+    return engine is not None and (given is None or (own and own.text) == given.text)
 
 
 def engine_in_force(config: tpu_config.Source = "") -> Embedding:
-    """`config`, unless it is empty, must be the engine's."""
+    """Return the engine that the ops work on. `config`, unless it is empty, must be the one that it was built from."""
     refuse_tracing()
     engine, given = default_engine.get() or _configured, _read_unless_empty(config)
     if engine is None:
@@ -48,10 +72,14 @@ def engine_in_force(config: tpu_config.Source = "") -> Embedding:
     return engine
 
 
+def config_of(engine: Embedding) -> tpu_config.Configuration | None:
+    return engine_of(engine).state.spec.tpu_config
+
+
 def tables_by_id(engine: Embedding) -> list[TableConfig]:
-    """A configuration numbers its own tables. Without one, ids follow first use among the features."""
-    names = [table.name for table in engine._tpu_config.tables] if engine._tpu_config else list(engine._tables)
-    return [engine._tables[name].config for name in names]
+    """List the tables in the configuration's order or, without one, in the order in which the features use them."""
+    tables, config = engine_of(engine).state.tables, config_of(engine)
+    return [tables[name].config for name in ([table.name for table in config.tables] if config else tables)]
 
 
 def _read_unless_empty(config: tpu_config.Source) -> tpu_config.Configuration | None:
@@ -59,11 +87,11 @@ def _read_unless_empty(config: tpu_config.Source) -> tpu_config.Configuration | 
 
 
 def _check_config(engine: Embedding, given: tpu_config.Configuration) -> None:
-    if engine._tpu_config is None:
+    if (own := config_of(engine)) is None:
         raise InvalidArgumentError(
             "config differs from the one in force, whose engine was built from TableConfigs. Leave config empty."
         )
-    if given.text != engine._tpu_config.text:
-        changed = [table.name for table in given.tables if table not in engine._tpu_config.tables]
+    if given.text != own.text:
+        changed = [table.name for table in given.tables if table not in own.tables]
         where = f", first in table {changed[0]!r}" if changed else ""
         raise InvalidArgumentError(f"config differs from the one in force{where}. An empty config means that one.")

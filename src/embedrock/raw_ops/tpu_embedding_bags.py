@@ -1,4 +1,4 @@
-"""The three forms in which TensorFlow enqueues a feature: one id a sample, row splits, and coordinates."""
+"""Reads the three forms in which TensorFlow enqueues a feature: one id a sample, row splits, and coordinates."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from embedrock.errors import InvalidArgumentError
 
 
 def read_bags(shape: tuple[int, ...] | None, positions: Any, ids: Any, weights: Any) -> Ragged:
-    """One feature's entries, copied, as a bag for each sample in row-major order."""
+    """Copy one feature's entries into a bag for each sample, in row-major order."""
     positions = np.array(as_array("sample_indices_or_row_splits", positions, dtypes.INDICES))
     ids = np.array(as_array("embedding_indices", ids, dtypes.INDICES))
     is_float64 = isinstance(weights, np.ndarray) and weights.dtype == dtypes.float64  # TensorFlow narrows these too
@@ -38,7 +38,7 @@ def read_bags(shape: tuple[int, ...] | None, positions: Any, ids: Any, weights: 
 def _sort_by_sample(
     coordinates: np.ndarray, shape: tuple[int, ...] | None, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The order that brings each sample's ids together, and the offsets of those bags.
+    """Return the order that brings each sample's ids together, and the offsets of those bags.
 
     A SparseTensor's indices have one more column, the place within the bag, which no combiner needs.
     """

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from embedrock import arguments, optimizers, tpu_config
-from embedrock.embedding.config import TableConfig
+from embedrock.embedding.config import TableConfig, shard_rows, tables_of
 from embedrock.embedding.engine import Embedding
-from embedrock.embedding.shards import shard_rows
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
 from embedrock.raw_ops.checks import raw_op, text
-from embedrock.raw_ops.tpu_embedding import engine_in_force, tables_by_id
+from embedrock.raw_ops.tpu_embedding import config_of, engine_in_force, tables_by_id
 
 # What the names of the ops call each optimizer.
 _SPELLINGS: dict[type[Optimizer], str] = {
@@ -31,11 +30,32 @@ _SPELLINGS: dict[type[Optimizer], str] = {
     optimizers.SGD: "StochasticGradientDescent",
 }
 
-_DOCUMENTATION = """{summary}
+_LOAD = """Overwrite one shard of a table that {optimizer} trains, with its slots.
 
-Each array is float32, `[rows of the shard, dim]`. Give either `table_id` or `table_name`. Shards are cut by the
-configuration's sharding strategy, or by "div" without one. `config`, unless empty, must be the one in force.
+Args:
+    {arrays}: Float32 arrays of shape `[rows of the shard, dim]`.
+{attributes}
+{shared}
+    ...     er.raw_ops.Load{suffix}(*[np.ones((2, 1), np.float32)] * {count}, 2, 0, table_id=0)
 """
+_RETRIEVE = """Copy out one shard of a table that {optimizer} trains, with its slots.
+
+Args:
+{attributes}
+Returns:
+    Float32 arrays of shape `[rows of the shard, dim]`, as a named tuple if there are several: {arrays}.
+{shared}
+    ...     shard = er.raw_ops.Retrieve{suffix}(2, 0, table_id=0)
+"""
+_ATTRIBUTES = """\
+    num_shards, shard_id: Which shard. Rows are cut by the configuration's sharding strategy, or by "div" without one.
+    table_id, table_name: The table. Give exactly one of them.
+    config: Unless empty, the configuration that the engine must have been built from."""
+_SHARED = """Raises:
+    InvalidArgumentError: There is no such table or shard, the table has another optimizer, or an array does not fit.
+Example:
+    >>> table = er.TableConfig("items", vocabulary_size=4, dim=1, optimizer=er.optimizers.{optimizer}())
+    >>> with er.Embedding({{"item": er.FeatureConfig(table)}}).as_default():"""
 
 
 def _find_shard(
@@ -47,7 +67,7 @@ def _find_shard(
     table_name: str = "",
     config: tpu_config.Source = "",
 ) -> tuple[Embedding, str, dict[str, Any]]:
-    """The engine, the table's name, and the keywords of `load` and `retrieve`. Every op takes these attributes."""
+    """Turn an op's attributes into the engine, the table's name, and the keywords of `load` and `retrieve`."""
     engine = engine_in_force(config)
     table = _find_table(engine, arguments.integer("table_id", table_id), table_name)
     if table.keys is not None:
@@ -56,7 +76,7 @@ def _find_shard(
         found = "has no optimizer" if table.optimizer is None else f"uses the optimizer {actual.__name__}"
         instead = f"the {_SPELLINGS[actual]} ops" if actual in _SPELLINGS else "engine.load and engine.retrieve"
         raise InvalidArgumentError(f"Table {table.name!r} {found}, not {optimizer.__name__}. Use {instead}.")
-    strategy = engine._tpu_config.sharding_strategy if engine._tpu_config else "div"
+    strategy = own.sharding_strategy if (own := config_of(engine)) else "div"
     if not shard_rows(table.vocabulary_size, num_shards, shard_id, strategy):
         raise InvalidArgumentError(
             f"Shard {shard_id} of {num_shards} has no rows, because table {table.name!r} has only "
@@ -72,7 +92,8 @@ def _find_table(engine: Embedding, table_id: int, table_name: str | bytes) -> Ta
             f"Give exactly one of table_id and table_name, but table_id is {table_id} and table_name is {name!r}."
         )
     if name:
-        return engine._tables[arguments.choice("table_name", name, engine._tables)].config
+        by_name = tables_of(engine.features)
+        return by_name[arguments.choice("table_name", name, by_name)]
     tables = tables_by_id(engine)
     return tables[arguments.integer("table_id", table_id, below=len(tables))]
 
@@ -92,15 +113,16 @@ def _derive(optimizer: type[Optimizer]) -> list[Callable[..., Any]]:
         state = engine.retrieve(table, **shard)
         return result_type(**state) if len(arrays) > 1 else state["parameters"]
 
-    what = f"{', '.join(arrays)} of one shard of a table trained by {optimizer.__name__}"
+    fields = {"optimizer": optimizer.__name__, "arrays": ", ".join(arrays), "count": len(arrays), "suffix": suffix}
+    fields |= {"shared": _SHARED.format(**fields), "attributes": _ATTRIBUTES}
     return [
-        _as_op(load, f"Load{suffix}", arrays, f"Copy in the {what}."),
-        _as_op(retrieve, f"Retrieve{suffix}", [], f"Copy out the {what}{', as a named tuple' * (len(arrays) > 1)}."),
+        _as_op(load, f"Load{suffix}", arrays, _LOAD.format(**fields)),
+        _as_op(retrieve, f"Retrieve{suffix}", [], _RETRIEVE.format(**fields)),
     ]
 
 
-def _as_op(body: Callable[..., Any], name: str, inputs: Sequence[str], summary: str) -> Callable[..., Any]:
-    """`body`, which takes keywords, as an op that `help` shows with its own name and signature."""
+def _as_op(body: Callable[..., Any], name: str, inputs: Sequence[str], docstring: str) -> Callable[..., Any]:
+    """Wrap `body`, which takes keywords, in an op that has its own name, signature and docstring."""
     tensors = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in inputs]
     _, *attributes = inspect.signature(_find_shard).parameters.values()
     signature = inspect.Signature([*tensors, *(each.replace(annotation=each.empty) for each in attributes)])
@@ -109,7 +131,7 @@ def _as_op(body: Callable[..., Any], name: str, inputs: Sequence[str], summary: 
         return body(**signature.bind(*args, **kwargs).arguments)
 
     op.__name__ = op.__qualname__ = name
-    op.__doc__ = _DOCUMENTATION.format(summary=summary)
+    op.__doc__ = docstring
     vars(op)["__signature__"] = signature
     return raw_op(op)
 

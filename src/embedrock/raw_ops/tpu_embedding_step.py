@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from embedrock import arguments, tpu_config
-from embedrock.backends.protocol import Combiner, RejectedBags
-from embedrock.embedding.batch import Ragged
-from embedrock.embedding.diagnosis import explain
-from embedrock.embedding.engine import Embedding
-from embedrock.embedding.inputs import read_batch, read_floats
-from embedrock.embedding.routing import Router
+from embedrock.backends.protocol import Combiner
+from embedrock.embedding.batch import Activations, Ragged
+from embedrock.embedding.config import activation_shape
+from embedrock.embedding.engine import Embedding, engine_of
+from embedrock.embedding.inputs import read_floats
+from embedrock.embedding.step.interface import Prepared
+from embedrock.embedding.step.local import LocalEngine
 from embedrock.errors import InvalidArgumentError
 from embedrock.raw_ops.checks import choice, raw_op, sequence, text
-from embedrock.raw_ops.tpu_embedding import engine_in_force, tables_by_id
+from embedrock.raw_ops.tpu_embedding import config_of, engine_in_force, tables_by_id
 from embedrock.raw_ops.tpu_embedding_bags import read_bags
 
 __all__ = ["EnqueueTPUEmbeddingArbitraryTensorBatch", "RecvTPUEmbeddingActivations", "SendTPUEmbeddingGradients"]
@@ -28,14 +29,14 @@ _COMBINERS: dict[str, Combiner] = {combiner: combiner for combiner in get_args(C
 
 
 class _Enqueued(NamedTuple):
-    """A checked copy of one batch, and the view of the engine that combines its bags as was asked."""
+    """A checked copy of one batch, and an engine on the same tables that has the combiners asked for."""
 
-    view: Embedding
+    view: LocalEngine
     mode: str
-    groups: list[dict[str, Ragged]]
-    """The features by their number of bags, because one lookup takes one size."""
+    groups: list[Prepared]
+    """The features, grouped by their number of bags, because one lookup takes one batch size."""
     shapes: dict[str, tuple[int, ...]]
-    """Of each feature's activations."""
+    """The shape of each feature's activations."""
 
 
 @dataclasses.dataclass
@@ -46,7 +47,7 @@ class _Pipeline:
     received: _Enqueued | None = None
     unanswered: int = 0
     """The training batches received in a row, without a Send."""
-    views: dict[tuple[Combiner, ...], Embedding] = dataclasses.field(default_factory=dict)
+    views: dict[tuple[Combiner, ...], LocalEngine] = dataclasses.field(default_factory=dict)
 
 
 _pipelines: weakref.WeakKeyDictionary[Embedding, _Pipeline] = weakref.WeakKeyDictionary()
@@ -61,15 +62,28 @@ def EnqueueTPUEmbeddingArbitraryTensorBatch(
     device_ordinal: int = -1,
     combiners: Sequence[str] = (),
 ) -> None:
-    """Queue a copy of one batch. The three lists have an entry for each feature.
+    """Check a batch, and add a copy of it to the queue.
 
-    An entry of the first holds each id's coordinates (rank 2) or row splits (rank 1), or is empty for one id a
-    sample. Empty weights are all 1. `combiners` has one for each table, and overrides the tables' own: empty is "sum".
+    Args:
+        sample_indices_or_row_splits: For each feature, its ids' coordinates (rank 2), its row splits (rank 1), or an
+            empty array if each sample has one id.
+        embedding_indices: For each feature, its ids.
+        aggregation_weights: For each feature, a weight for each id, or an empty array if all are 1.
+        mode_override: "training", "inference", "backward_pass_only", or "unspecified" for the configuration's mode.
+        device_ordinal: -1 or 0, since an engine is one core.
+        combiners: A combiner for each table, in place of the table's own. If empty, all are "sum".
+    Raises:
+        InvalidArgumentError: The batch is malformed, or an id is out of range. Nothing is queued.
+    Example:
+        >>> table = er.TableConfig("items", vocabulary_size=4, dim=2, optimizer=er.optimizers.SGD())
+        >>> with er.Embedding({"item": er.FeatureConfig(table)}).as_default():
+        ...     er.raw_ops.EnqueueTPUEmbeddingArbitraryTensorBatch([[0, 2, 3]], [[1, 2, 0]], [[]], "training")
     """
     engine = engine_in_force()
+    state, config = engine_of(engine).state, config_of(engine)
     mode = choice("mode_override", text(mode_override), _MODES)
-    if mode == "unspecified" and engine._tpu_config:
-        mode = engine._tpu_config.mode
+    if mode == "unspecified" and config:
+        mode = config.mode
     if arguments.integer("device_ordinal", device_ordinal) not in (-1, 0):
         raise InvalidArgumentError(
             f"device_ordinal is {device_ordinal}, but an engine is one core: -1 or 0. Join the cores' batches into one."
@@ -81,7 +95,7 @@ def EnqueueTPUEmbeddingArbitraryTensorBatch(
         _for_each_feature("aggregation_weights", aggregation_weights, engine),
         strict=True,
     )
-    fixed = {each.name: each.input_shape for each in engine._tpu_config.features} if engine._tpu_config else {}
+    fixed = {each.name: each.input_shape for each in config.features} if config else {}
     groups: dict[int, dict[str, Ragged]] = {}
     shapes = {}
     for name, *arrays in columns:
@@ -91,45 +105,78 @@ def EnqueueTPUEmbeddingArbitraryTensorBatch(
             raise InvalidArgumentError(f"Feature {name!r}: {error}") from None
         size = len(bags.values) if bags.offsets is None else len(bags.offsets) - 1
         groups.setdefault(size, {})[name] = bags
-        shapes[name] = (*(fixed.get(name) or (size,)), *engine.features[name]._shape)
+        shapes[name] = (*(fixed.get(name) or (size,)), *activation_shape(engine.features[name]))
 
-    with engine._tables.lock:
+    with state.lock:
         pipeline = _pipelines.setdefault(engine, _Pipeline())
-        by_table = _read_combiners(combiners, len(engine._tables))
+        by_table = _read_combiners(combiners, len(state.tables))
         if by_table not in pipeline.views:
             pipeline.views[by_table] = _with_combiners(engine, by_table)
-        for group in groups.values():
-            _check_ids(pipeline.views[by_table], group)
-        pipeline.queue.append(_Enqueued(pipeline.views[by_table], mode, list(groups.values()), shapes))
+        view = pipeline.views[by_table]
+        prepared = list(map(view.prepare, groups.values()))
+        for group in prepared:  # now, because a bad batch at the head of the queue would block every later one
+            view.check(group)
+        pipeline.queue.append(_Enqueued(view, mode, prepared, shapes))
 
 
 @raw_op
 def RecvTPUEmbeddingActivations(num_outputs: int, config: tpu_config.Source) -> list[np.ndarray]:
-    """Look up the oldest batch in the queue: an array of `input_shape + [dim]` for each feature."""
+    """Look up the oldest batch in the queue.
+
+    Args:
+        num_outputs: The number of features.
+        config: Unless empty, the configuration that the engine must have been built from.
+    Returns:
+        For each feature, a float32 array of shape `input_shape + [dim]`.
+    Raises:
+        InvalidArgumentError: The queue is empty, or its next batch is "backward_pass_only".
+    Example:
+        >>> table = er.TableConfig("items", vocabulary_size=4, dim=2, optimizer=er.optimizers.SGD())
+        >>> with er.Embedding({"item": er.FeatureConfig(table)}).as_default():
+        ...     er.raw_ops.EnqueueTPUEmbeddingArbitraryTensorBatch([[0, 2, 3]], [[1, 2, 0]], [[]], "training")
+        ...     (items,) = er.raw_ops.RecvTPUEmbeddingActivations(1, "")
+        >>> items.shape
+        (2, 2)
+    """
     engine = engine_in_force(config)
     if arguments.integer("num_outputs", num_outputs) != len(engine.features):
         raise InvalidArgumentError(f"num_outputs is {num_outputs}, but there are {len(engine.features)} features.")
-    with engine._tables.lock:
+    with engine_of(engine).state.lock:
         pipeline = _pipelines.setdefault(engine, _Pipeline())
         if not pipeline.queue:
             raise InvalidArgumentError("No batch is waiting. Enqueue one first.")
         batch = pipeline.queue[0]
         if batch.mode == "backward_pass_only":
             raise InvalidArgumentError("The next batch is backward_pass_only, so it takes gradients and gives nothing.")
-        activations = {name: array for group in batch.groups for name, array in batch.view.lookup(group).items()}
+        found = [Activations(batch.view.lookup(group), group.arrangement.spans) for group in batch.groups]
         pipeline.queue.popleft()
         pipeline.received = None if batch.mode == "inference" else batch
         pipeline.unanswered = 0 if batch.mode == "inference" else pipeline.unanswered + 1
+    activations = {name: group[name] for group in found for name in group}
     return [np.ascontiguousarray(activations[name]).reshape(shape) for name, shape in batch.shapes.items()]
 
 
 @raw_op
 def SendTPUEmbeddingGradients(inputs: Sequence[Any], learning_rates: Sequence[Any], config: tpu_config.Source) -> None:
-    """Update the tables from the gradients of the activations that were received last, at one rate for each tag."""
+    """Update the tables from the gradients of the activations that were received last.
+
+    Args:
+        inputs: For each feature, the gradient of its activations.
+        learning_rates: A rate for each dynamic learning rate tag.
+        config: Unless empty, the configuration that the engine must have been built from.
+    Raises:
+        InvalidArgumentError: No batch, or more than one, is waiting for gradients, or a shape does not match.
+    Example:
+        >>> table = er.TableConfig("items", vocabulary_size=4, dim=2, optimizer=er.optimizers.SGD())
+        >>> with er.Embedding({"item": er.FeatureConfig(table)}).as_default():
+        ...     er.raw_ops.EnqueueTPUEmbeddingArbitraryTensorBatch([[0, 2, 3]], [[1, 2, 0]], [[]], "training")
+        ...     (items,) = er.raw_ops.RecvTPUEmbeddingActivations(1, "")
+        ...     er.raw_ops.SendTPUEmbeddingGradients([np.ones_like(items)], [], "")
+    """
     engine = engine_in_force(config)
     given = dict(zip(engine.features, _for_each_feature("inputs", inputs, engine), strict=True))
-    rates = engine._tables.rates.resolve(learning_rates)
-    with engine._tables.lock:
+    rates = engine_of(engine).state.rates.resolve(learning_rates)
+    with engine_of(engine).state.lock:
         pipeline = _pipelines.setdefault(engine, _Pipeline())
         if (count := pipeline.unanswered) > 1:
             pipeline.received, pipeline.unanswered = None, 0
@@ -147,9 +194,9 @@ def SendTPUEmbeddingGradients(inputs: Sequence[Any], learning_rates: Sequence[An
         gradients = {}
         for name, shape in batch.shapes.items():
             gradient = read_floats(f"The gradient of {name!r}", given[name], shape)
-            gradients[name] = gradient.reshape(-1, *engine.features[name]._shape)
-        pairs = [(read_batch(group), {name: gradients[name] for name in group}) for group in batch.groups]
-        batch.view._update(pairs, rates)
+            gradients[name] = gradient.reshape(-1, *activation_shape(engine.features[name]))
+        terms = [(group, {name: gradients[name] for name in group.arrangement.spans}, 1.0) for group in batch.groups]
+        batch.view.update(terms, rates)
         if pipeline.received is None:
             pipeline.queue.popleft()
         pipeline.received, pipeline.unanswered = None, 0
@@ -169,8 +216,8 @@ def _read_combiners(combiners: Any, num_tables: int) -> tuple[Combiner, ...]:
     return tuple(choice(f"combiners[{table_id}]", text(name), _COMBINERS) for table_id, name in enumerate(names))
 
 
-def _with_combiners(engine: Embedding, combiners: Sequence[Combiner]) -> Embedding:
-    """A view that shares the engine's rows, counts and lock, and combines by these, in the order of table ids."""
+def _with_combiners(engine: Embedding, combiners: Sequence[Combiner]) -> LocalEngine:
+    """Build a second engine on the same state, with these combiners in the order of table ids."""
     tables = {
         table.name: dataclasses.replace(table, combiner=combiner)
         for table, combiner in zip(tables_by_id(engine), combiners, strict=True)
@@ -178,15 +225,4 @@ def _with_combiners(engine: Embedding, combiners: Sequence[Combiner]) -> Embeddi
     features = {
         name: dataclasses.replace(each, table=tables[each.table.name]) for name, each in engine.features.items()
     }
-    view = object.__new__(Embedding)
-    vars(view).update(vars(engine), _features=features, _router=Router(features, engine._tables))
-    return view
-
-
-def _check_ids(view: Embedding, group: dict[str, Ragged]) -> None:
-    """Now, because a bad batch at the head of the queue would block every later one."""
-    inputs = read_batch(group)
-    try:
-        view._router.lookup_plan(view._router.arrange(inputs)).check(inputs.parts)
-    except RejectedBags:
-        raise explain([inputs], view.features, view._tables.backend) from None
+    return LocalEngine(engine_of(engine).state, features)

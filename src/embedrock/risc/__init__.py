@@ -1,89 +1,23 @@
 """The small set of operations that optimizers and programs are written in. Each works on plain arrays too."""
 
+# ruff: noqa: F403, F405
 from typing import TYPE_CHECKING
 
 from embedrock import lazy
-from embedrock.risc.arithmetic import (
-    abs,
-    add,
-    astype,
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    ceil,
-    clip,
-    cos,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    fmod,
-    greater,
-    greater_equal,
-    invert,
-    isfinite,
-    less,
-    less_equal,
-    log,
-    log1p,
-    logical_and,
-    logical_not,
-    logical_or,
-    max,
-    maximum,
-    mean,
-    min,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    power,
-    relu,
-    remainder,
-    rsqrt,
-    sigmoid,
-    sign,
-    sin,
-    softplus,
-    sqrt,
-    square,
-    subtract,
-    sum,
-    tanh,
-    where,
-)
 from embedrock.risc.graph import Value
-from embedrock.risc.random import random_uniform
-from embedrock.risc.shapes import (
-    bitcast,
-    broadcast_to,
-    concatenate,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    ones_like,
-    pad,
-    reshape,
-    split,
-    squeeze,
-    stack,
-    stop_gradient,
-    swapaxes,
-    tile,
-    transpose,
-    zeros_like,
-)
 
 if TYPE_CHECKING:
-    from embedrock.risc.control import cond, while_loop
-    from embedrock.risc.indexing import argmax, argmin, argsort, scatter, sort, take
-    from embedrock.risc.linalg import cholesky, fft, imag, matmul, real, solve_triangular
-    from embedrock.risc.windows import avg_pool, conv2d, max_pool
-else:  # tables and optimizers need none of these, and each op class takes a millisecond to define
-    __getattr__, __dir__ = lazy.exports(__name__, "control", "indexing", "linalg", "windows")
+    from embedrock.risc.arithmetic import *
+    from embedrock.risc.control import *
+    from embedrock.risc.indexing import *
+    from embedrock.risc.linalg import *
+    from embedrock.risc.random import *
+    from embedrock.risc.shapes import *
+    from embedrock.risc.windows import *
+else:  # tables and optimizers need only the first three, and each op class takes a millisecond to define
+    __getattr__, __dir__ = lazy.exports(
+        __name__, "arithmetic", "shapes", "random", "control", "indexing", "linalg", "windows"
+    )
 
 __all__ = [
     "Value",

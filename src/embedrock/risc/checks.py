@@ -12,7 +12,7 @@ from embedrock.risc.static import check_constant
 
 
 def tensor(name: str, x: Any, allowed: frozenset[DType] = dtypes.ANY, rank: int | None = None) -> Tensor:
-    """The input called `name`, as an array or a traced value."""
+    """Return the argument called `name` as an array or a traced value, after checking its dtype and rank."""
     try:
         x = as_tensor(x)
     except InvalidArgumentError as error:
@@ -25,18 +25,18 @@ def tensor(name: str, x: Any, allowed: frozenset[DType] = dtypes.ANY, rank: int 
 
 
 def index_tensor(name: str, x: Any, rank: int | None = None) -> Tensor:
-    """An int32 or int64 input. Python's integers and lists are int64, empty lists too."""
+    """Check an int32 or int64 argument. Python's integers and lists become int64, empty lists too."""
     if isinstance(x, list | tuple | range) and (array := tensor(name, x)).size == 0:
         x = array.astype(np.int64)
     return tensor(name, x, dtypes.INDICES, rank)
 
 
 def constant(name: str, x: Any, rank: int | None = None) -> Any:
-    """An int32 or int64 input that decides a shape, as a Python integer or nested lists of them."""
+    """Check an int32 or int64 argument that decides a shape, and return it as a Python int or nested lists."""
     check_constant(name, x)
     return index_tensor(name, x, rank).tolist()
 
 
 def scalar(name: str, x: Any) -> int:
-    """An int32 or int64 scalar that decides a shape."""
+    """Check an int32 or int64 scalar that decides a shape, and return it as a Python int."""
     return int(constant(name, x, rank=0))

@@ -15,9 +15,21 @@ from embedrock.risc.trees import Tree, flatten
 
 
 def cond(pred: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
-    """`if_true(*operands) if pred else if_false(*operands)`. Only that branch runs, though a program traces both.
+    """Compute `if_true(*operands) if pred else if_false(*operands)`.
 
-    The two must return the same nesting, dtypes and shapes.
+    Only that branch runs, though a program traces both. The two must return the same nesting, dtypes and shapes.
+
+    Args:
+        pred: A bool scalar, which may be traced.
+        if_true, if_false: The branches. They may also use traced values from the enclosing function.
+        *operands: Arrays, or nested lists, tuples and dicts of them.
+    Returns:
+        What the chosen branch returns.
+    Raises:
+        InvalidArgumentError: `pred` is not a bool scalar, or the traced branches return different types.
+    Example:
+        >>> er.risc.cond(np.array(3) > 0, lambda x: x + 1, lambda x: x - 1, np.array([10, 20]))
+        array([11, 21])
     """
     check_callable(if_true=if_true, if_false=if_false)
     pred = _truth("cond: pred", pred)
@@ -41,9 +53,21 @@ def cond(pred: Tensor, if_true: Callable[..., Any], if_false: Callable[..., Any]
 
 
 def while_loop(test: Callable[[Any], Tensor], body: Callable[[Any], Any], state: Any) -> Any:
-    """`while test(state): state = body(state)`, then the state. It has no gradient.
+    """Run `while test(state): state = body(state)`, and return the state. The loop has no gradient.
 
     The state is an array or a nesting of them, and `body` must keep its nesting, dtypes and shapes.
+
+    Args:
+        test: A function from the state to a bool scalar.
+        body: A function from the state to the next state.
+        state: The first state.
+    Returns:
+        The first state that fails the test.
+    Raises:
+        InvalidArgumentError: `test` does not return a bool scalar, or `body` changes the state's type.
+    Example:
+        >>> er.risc.while_loop(lambda x: x < 100, lambda x: x * 2, np.array(3))
+        array(192)
     """
     check_callable(test=test, body=body)
     leaves, tree = flatten(state)
@@ -70,7 +94,10 @@ def while_loop(test: Callable[[Any], Tensor], body: Callable[[Any], Any], state:
 def _trace_closures(
     functions: Sequence[Callable[..., Sequence[Tensor]]], types: Sequence[TensorType]
 ) -> tuple[list[Graph], list[Value]]:
-    """Each function's graph, and the values from outside that any of them uses. Every graph takes those too, last."""
+    """Trace each function, and find the outer values that any of them uses.
+
+    Return the graphs and those captured values, which every graph takes as its last inputs.
+    """
     start = Value(TensorType(dtypes.bool_, ())).serial
     graphs = [trace(function, *types) for function in functions]
     seen, pending = set(), [value for graph in graphs for value in graph.outputs]

@@ -16,11 +16,12 @@ import numpy as np
 from embedrock import dtypes, machine
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
+from embedrock.risc.templates import named
 
 Tensor: TypeAlias = Any
 """A `Value` while a function is traced, and an array otherwise."""
 
-MAX_RANK = 64  # NumPy's
+MAX_RANK = 64  # NumPy's limit
 _OPERATORS = {np.add, np.subtract, np.multiply, np.divide, np.power, np.floor_divide, np.remainder, np.matmul}
 _OPERATORS |= {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 _OPERATORS |= {np.bitwise_and, np.bitwise_or, np.bitwise_xor}
@@ -71,14 +72,17 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def infer(self, *operands: Any, **_: Any) -> TensorType:
-        """The type of the result, given the types of the operands. It raises if they do not fit."""
+        """Return the result's type, given the operands' types. Raise if the op does not accept them."""
 
     @abc.abstractmethod
     def evaluate(self, *operands: Any, **_: Any) -> Any:
-        """The result, given arrays whose types `infer` accepts. It may be a view of one of them."""
+        """Compute the result with NumPy, from arrays that `infer` accepts. It may be a view of one of them."""
 
     def vjp(self, *arguments: Any, **_: Any) -> Sequence[Value | None]:
-        """`vjp(cotangent, result, *operands)` gives each operand's cotangent, or None where that is zero."""
+        """Return each operand's cotangent, or None where it is zero.
+
+        The arguments are `cotangent, result, *operands`.
+        """
         raise InvalidArgumentError(f"{self.name} has no gradient. Wrap its inputs in er.risc.stop_gradient.")
 
     def __call__(self, *operands: Tensor) -> Tensor:
@@ -93,7 +97,7 @@ class Op(abc.ABC):
 
 
 def unshared(result: Any, others: Sequence[np.ndarray]) -> np.ndarray:
-    """`result` as a writable array that has no memory in common with `others`."""
+    """Return `result` as a writable array that shares no memory with `others`, copying it if need be."""
     array = np.asarray(result)
     if array.flags.writeable and not any(array is other or np.may_share_memory(array, other) for other in others):
         return array
@@ -112,12 +116,22 @@ class Constant(Op):
 
 
 def _function(name: str, *, reflected: bool = False) -> Callable[..., Value]:
-    """A method that calls `risc.<name>`, looked up late because those functions are written in terms of `Value`."""
+    """Make a method that calls `risc.<name>`. The lookup is deferred, because `risc` imports this module."""
 
     def method(self: Value, *others: Any, **options: Any) -> Value:
+        """Call `er.risc.{name}` on this value.
+
+        Args:
+            *others, **options: The arguments of `er.risc.{name}` after the first.
+        Returns:
+            A traced value.
+        Example:
+            >>> show(lambda x: {example})
+            Value({gives})
+        """
         from embedrock import risc
 
-        if "out" in options:  # as `np.sum(value)` passes
+        if "out" in options:  # `np.sum(value)` passes it
             self.__array__()
         result: Value = getattr(risc, name)(*((*others, self) if reflected else (self, *others)), **options)
         return result
@@ -126,31 +140,65 @@ def _function(name: str, *, reflected: bool = False) -> Callable[..., Value]:
 
 
 class Value:
-    """An array whose type is known and whose elements are not: an input if `op` is None, or else the op's result."""
+    """A placeholder for an array while a function is traced: its dtype and shape are known, but not its elements.
+
+    `er.compile`, `er.grad` and an optimizer's `update` pass values to your function. They have NumPy's operators and
+    subscripts, and work with `er.risc`, but not with NumPy's functions or Python's `if`.
+
+    Example:
+        >>> def show(expression):
+        ...     er.compile(lambda x: print(expression(x)), np.zeros((2, 3), np.float32))
+        >>> show(lambda x: 2 * x[0] + 1)
+        Value(float32[3])
+    """
 
     __slots__ = ("op", "operands", "serial", "type")
     _serials = itertools.count()
 
     def __init__(self, type: TensorType, op: Op | None = None, operands: tuple[Value, ...] = ()) -> None:
         self.type = type
-        self.op = op
+        self.op = op  # None for an input of the traced function
         self.operands = operands
         self.serial = next(self._serials)  # operands are older than their result, so this is a topological order
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of the elements.
+
+        Example:
+            >>> show(lambda x: x.dtype)
+            float32
+        """
         return self.type.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis, as Python integers.
+
+        Example:
+            >>> show(lambda x: x.shape)
+            (2, 3)
+        """
         return self.type.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes.
+
+        Example:
+            >>> show(lambda x: x.ndim)
+            2
+        """
         return self.type.rank
 
     @property
     def size(self) -> int:
+        """The number of elements.
+
+        Example:
+            >>> show(lambda x: x.size)
+            6
+        """
         return self.type.size
 
     def __repr__(self) -> str:
@@ -169,7 +217,7 @@ class Value:
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Value:
-        """NumPy turns `array + value` into a call of `np.add`, which lands here."""
+        """Handle `array + value` and the like, which NumPy turns into calls of `np.add` and other ufuncs."""
         if ufunc not in _OPERATORS or method != "__call__" or options:
             self.__array__()
         return _function(ufunc.__name__)(*operands)
@@ -192,10 +240,32 @@ class Value:
     __gt__, __ge__ = _function("greater"), _function("greater_equal")
     __eq__, __ne__ = _function("equal"), _function("not_equal")  # type: ignore[assignment]
     __neg__, __abs__, __invert__ = _function("negative"), _function("abs"), _function("invert")
-    astype, sum, mean = _function("astype"), _function("sum"), _function("mean")
-    max, min = _function("max"), _function("min")
-    squeeze = _function("squeeze")
-    T, mT = property(_function("transpose")), property(_function("matrix_transpose"))
+    astype = named(_function("astype"), "astype", example='x.astype("int32")', gives="int32[2, 3]")
+    sum = named(_function("sum"), "sum", example="x.sum(axis=0)", gives="float32[3]")
+    mean = named(_function("mean"), "mean", example="x.mean()", gives="float32[]")
+    max = named(_function("max"), "max", example="x.max(axis=1)", gives="float32[2]")
+    min = named(_function("min"), "min", example="x.min(axis=1, keepdims=True)", gives="float32[2, 1]")
+    squeeze = named(_function("squeeze"), "squeeze", example="x[:1].squeeze()", gives="float32[3]")
+
+    @property
+    def T(self) -> Value:
+        """This value with its axes reversed.
+
+        Example:
+            >>> show(lambda x: x[None].T)
+            Value(float32[3, 2, 1])
+        """
+        return self.transpose()
+
+    @property
+    def mT(self) -> Value:
+        """This value with its last two axes exchanged.
+
+        Example:
+            >>> show(lambda x: x[None].mT)
+            Value(float32[1, 3, 2])
+        """
+        return _function("matrix_transpose")(self)
 
     def __pos__(self) -> Value:
         return self
@@ -206,9 +276,29 @@ class Value:
         return subscript(self, index)
 
     def reshape(self, *shape: Any) -> Value:
+        """Call `er.risc.reshape` on this value.
+
+        Args:
+            *shape: The new sizes, one by one or as a tuple. One may be -1.
+        Returns:
+            A traced value of that shape.
+        Example:
+            >>> show(lambda x: x.reshape(-1, 2))
+            Value(float32[3, 2])
+        """
         return _function("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Value:
+        """Call `er.risc.transpose` on this value.
+
+        Args:
+            *axes: The new order of the axes, one by one or as a tuple. By default, they are reversed.
+        Returns:
+            A traced value with its axes in that order.
+        Example:
+            >>> show(lambda x: x[None].transpose(1, 0, 2))
+            Value(float32[2, 1, 3])
+        """
         return _function("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
 
     def __len__(self) -> int:
@@ -221,7 +311,7 @@ class Value:
 
 
 def as_tensor(x: Any) -> Tensor:
-    """`x` itself if it is traced, or else an array of a supported dtype."""
+    """Return `x` itself if it is traced, and otherwise convert it to an array of a supported dtype."""
     if isinstance(x, Value):
         return x
     try:
@@ -236,7 +326,7 @@ def as_tensor(x: Any) -> Tensor:
 
 
 def as_value(x: Any) -> Value:
-    """`x` itself if it is traced, or else a constant that holds a copy of it."""
+    """Return `x` itself if it is traced, and otherwise a constant that holds a copy of it."""
     if isinstance(x, Value):
         return x
     TensorType.of(x := as_tensor(x)).check_fits("Copying a constant")
@@ -247,14 +337,14 @@ def as_value(x: Any) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A function from `inputs` to `outputs`."""
+    """A traced function: the ops that compute `outputs` from `inputs`."""
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 
     @functools.cached_property
     def nodes(self) -> tuple[tuple[Value, Op], ...]:
-        """The values that the outputs need, other than inputs, each after its operands and with its op."""
+        """Each value that the outputs need, other than the inputs, with its op, in topological order."""
         seen, pending, nodes = set(self.inputs), list(self.outputs), []
         while pending:
             value = pending.pop()
@@ -279,14 +369,14 @@ class Graph:
         return tuple(value.type for value in self.inputs), tuple(nodes), tuple(map(numbers.get, self.outputs))
 
     def inline(self, *arguments: Value) -> list[Value]:
-        """Copy every op onto `arguments`, even those whose operands are all constant."""
+        """Replay the graph on `arguments` and return its outputs. Even ops on constants alone are copied."""
         copies = dict(zip(self.inputs, arguments, strict=True))
         for value, op in self.nodes:
             copies[value] = Value(value.type, op, tuple(copies[operand] for operand in value.operands))
         return [copies[value] for value in self.outputs]
 
     def evaluate(self, *arguments: np.ndarray) -> list[np.ndarray]:
-        """The outputs by each op's NumPy definition, as new arrays. The arguments have the types of `inputs`."""
+        """Run the graph with NumPy on arrays of the input types, and return the outputs as new arrays."""
         last_use = {operand: value for value, _ in self.nodes for operand in value.operands}
         kept = set(self.outputs)
         arrays: dict[Value, Any] = dict(zip(self.inputs, arguments, strict=True))
@@ -307,7 +397,7 @@ class Graph:
 
 
 def _owner(array: np.ndarray) -> np.ndarray:
-    """The array that `array` is a view of in the end, which may be itself."""
+    """Follow `base` to the array that `array` is a view of, which may be itself."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array

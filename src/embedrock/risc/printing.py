@@ -1,4 +1,4 @@
-"""Graphs as text."""
+"""Prints graphs as text."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +10,7 @@ from embedrock.risc.ops.elementwise import Elementwise
 
 
 class Names:
-    """Calls a graph's inputs x0, x1 and so on, and its results v0, v1 and so on. Constants are spelt out."""
+    """Names a graph's inputs x0, x1 and so on, and its results v0, v1 and so on. Constants are spelt out."""
 
     def __init__(self, graph: Graph) -> None:
         self._outputs = graph.outputs
@@ -24,7 +24,7 @@ class Names:
         return self._names[value]
 
     def definitions(self, values: Iterable[Value]) -> list[str]:
-        """A line such as `v3: float32[8] = add(v2, x0)` for each value that an op computes."""
+        """Return a line such as `v3: float32[8] = add(v2, x0)` for each value that an op computes."""
         return [
             f"{self[value]}: {value.type} = {_call(value.op, [self[operand] for operand in value.operands])}"
             for value in values

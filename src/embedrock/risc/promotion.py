@@ -15,7 +15,7 @@ from embedrock.risc.scalars import is_number, is_python_scalar
 
 
 def promote(*operands: Any, to_float: bool = False) -> list[Tensor]:
-    """The operands in their common dtype. A Python scalar takes the dtype of the arrays beside it where it can."""
+    """Convert the operands to their common dtype. A Python scalar takes the arrays' dtype where it can."""
     operands = tuple(x if is_python_scalar(x) else as_tensor(x) for x in operands)
     dtype = _common_dtype({x.dtype for x in operands if not is_number(x)}, [*filter(is_number, operands)])
     if to_float and dtype in dtypes.EXACT:
@@ -26,7 +26,7 @@ def promote(*operands: Any, to_float: bool = False) -> list[Tensor]:
 def _converted(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
-    if is_number(x) and dtype in dtypes.INTEGERS and not np.can_cast(x.dtype, dtype):  # a constant would not wrap
+    if is_number(x) and dtype in dtypes.INTEGERS and not np.can_cast(x.dtype, dtype):  # raise instead of wrapping
         (x,) = CheckFits(dtype, x.type).record(x)
     return Cast(dtype)(x)
 
@@ -50,7 +50,7 @@ def _scalar(x: float, dtype: DType) -> np.ndarray:
 
 
 def in_full_precision(function: Callable[..., Tensor], *operands: Any, to_float: bool = True) -> Tensor:
-    """`function` of the promoted operands. 16-bit floats go through it as float32, and are rounded once."""
+    """Call `function` on the promoted operands. 16-bit floats are computed in float32, and rounded once."""
     promoted = promote(*operands, to_float=to_float)
     dtype = promoted[0].dtype
     if dtype not in dtypes.HALVES:

@@ -16,7 +16,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 class TracedNumber(Value):
-    """Like the number it stands for, it takes the dtype of the arrays beside it: a rate does not widen float32."""
+    """A traced Python number. It takes the dtype of the other operand, so a learning rate does not widen float32."""
 
     __slots__ = ()
 
@@ -34,5 +34,5 @@ def is_python_scalar(x: Any) -> bool:
 
 
 def is_number(x: Any) -> bool:
-    """Whether `x` is a Python number, or stands for one."""
+    """Return whether `x` is a Python number, traced or not."""
     return is_python_scalar(x) or isinstance(x, TracedNumber)

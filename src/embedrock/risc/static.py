@@ -19,13 +19,13 @@ def check_constant(what: str, x: Any) -> None:
 
 
 def integer(what: str, x: Any) -> int:
-    """`x` as a Python int. `what` names the argument."""
+    """Check that `x` is a constant integer, and return it as a Python int. `what` names the argument."""
     check_constant(what, x)
     return arguments.integer(what, x[()] if isinstance(x, np.ndarray) else x)
 
 
 def integers(what: str, x: Any) -> tuple[int, ...]:
-    """One integer or a sequence of them, as a tuple."""
+    """Check one constant integer or a sequence of them, and return a tuple."""
     is_sequence = isinstance(x, list | tuple | range) or (isinstance(x, np.ndarray) and x.ndim == 1)
     return tuple(integer(what, entry) for entry in (x if is_sequence else [x]))
 
@@ -38,7 +38,7 @@ def dimensions(what: str, shape: Any) -> tuple[int, ...]:
 
 
 def normalize_axis(name: str, axis: Any, rank: int) -> int:
-    """The axis meant, counted from the front."""
+    """Check an axis, and return it counted from the front."""
     number = integer(f"{name}: axis", axis)
     if not -rank <= number < rank:
         raise InvalidArgumentError(f"{name}: axis = {number} is not in [{-rank}, {rank}).")
@@ -46,7 +46,7 @@ def normalize_axis(name: str, axis: Any, rank: int) -> int:
 
 
 def normalize_axes(name: str, axis: Axes, rank: int) -> tuple[int, ...]:
-    """The axes meant, ascending and counted from the front. None means all."""
+    """Check some axes, and return them in ascending order, counted from the front. None means all."""
     given = range(rank) if axis is None else integers(f"{name}: axis", axis)
     axes = {normalize_axis(name, entry, rank) for entry in given}
     if len(axes) != len(given):

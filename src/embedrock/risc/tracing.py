@@ -23,7 +23,7 @@ def tracing() -> Iterator[None]:
 
 
 def trace(function: Callable[..., Sequence[Tensor]], *types: TensorType) -> Graph:
-    """The graph of `function`, which takes one value of each type and returns a flat sequence."""
+    """Record the graph of `function`, which takes one value of each type and returns a flat sequence."""
     inputs = tuple(map(Value, types))
     with tracing():
         return Graph(inputs, tuple(map(as_value, function(*inputs))))

@@ -1,28 +1,26 @@
 """Nested lists, tuples and dicts of arrays, taken apart and put together again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Tree:
-    """The nesting without its leaves. `kind` is the container's class, or None at a leaf."""
+    """The structure of nested containers, without their leaves. `kind` is the container's class, or None at a leaf."""
 
     kind: Any = None
     keys: tuple[Any, ...] = ()
     children: tuple["Tree", ...] = ()
 
     def fill(self, leaves: Iterable[Any]) -> Any:
-        """The nesting with `leaves` in the places that `flatten` took them from."""
-        return self._fill(iter(leaves))
-
-    def _fill(self, leaves: Iterator[Any]) -> Any:
+        """Rebuild the containers, with `leaves` in the places that `flatten` took them from."""
+        leaves = iter(leaves)  # the children share this iterator
         if self.kind is None:
             return next(leaves)
         if self.kind is type(None):
             return None
-        items = [child._fill(leaves) for child in self.children]
+        items = [child.fill(leaves) for child in self.children]
         if self.kind is dict:
             return dict(zip(self.keys, items, strict=True))
         return self.kind(*items) if hasattr(self.kind, "_fields") else self.kind(items)
@@ -32,7 +30,7 @@ _LEAF = Tree()
 
 
 def flatten(nested: Any) -> tuple[list[Any], Tree]:
-    """The leaves, depth first and in a dict's own order, and the nesting. None holds no leaf."""
+    """Return the leaves, depth first and in a dict's own order, and the structure. None holds no leaf."""
     leaves: list[Any] = []
 
     def visit(node: Any) -> Tree:

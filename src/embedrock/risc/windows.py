@@ -18,7 +18,22 @@ from embedrock.risc.static import Ints, integers
 
 
 def conv2d(x: Tensor, filters: Tensor, *, strides: Ints = 1, dilations: Ints = 1, padding: str = "VALID") -> Tensor:
-    """The cross-correlation with `filters`, which are `[height, width, channels in, channels out]`."""
+    """Cross-correlate images with `filters`, which are `[height, width, channels in, channels out]`.
+
+    Args:
+        x: Images, `[batch, height, width, channels in]`.
+        filters: The weights. They and `x` are promoted to one float dtype.
+        strides: The step between windows: one number, or one each for height and width.
+        dilations: The step between a window's taps, in the same form.
+        padding: "VALID" keeps each window inside the image. "SAME" pads with zeros to `ceil(size / stride)` places.
+    Returns:
+        Images, `[batch, new height, new width, channels out]`.
+    Raises:
+        InvalidArgumentError: The ranks or channels do not match, or a "VALID" window is larger than the image.
+    Example:
+        >>> er.risc.conv2d(np.arange(4.0).reshape(1, 1, 4, 1), np.ones((1, 2, 1, 1))).ravel()
+        array([1., 3., 5.])
+    """
 
     def convolve(x: Tensor, filters: Tensor) -> Tensor:
         if filters.ndim != 4 or x.shape[3:] != filters.shape[2:3] or 0 in filters.shape[:3]:
@@ -33,13 +48,41 @@ def conv2d(x: Tensor, filters: Tensor, *, strides: Ints = 1, dilations: Ints = 1
 
 
 def max_pool(x: Tensor, size: Ints, *, strides: Ints | None = None, padding: str = "VALID") -> Tensor:
-    """The maximum of each window, or NaN if it holds one. `strides` defaults to `size`."""
+    """Take the maximum of each window, or NaN if it holds one. `strides` defaults to `size`.
+
+    Args:
+        x: Images, `[batch, height, width, channels]`.
+        size: The window's size: one number, or one each for height and width.
+        strides: The step between windows, in the same form.
+        padding: "VALID" keeps each window inside the image. "SAME" gives `ceil(size / stride)` places.
+    Returns:
+        Floats, `[batch, new height, new width, channels]`.
+    Raises:
+        InvalidArgumentError: `x` does not have rank 4, or a "VALID" window is larger than the image.
+    Example:
+        >>> er.risc.max_pool(np.arange(8.0).reshape(1, 2, 4, 1), 2).ravel()
+        array([5., 7.])
+    """
     pool = Pool("max", _pooling_window(size, strides))
     return in_full_precision(lambda x: _slide(pool, x, padding, -np.inf), x)
 
 
 def avg_pool(x: Tensor, size: Ints, *, strides: Ints | None = None, padding: str = "VALID") -> Tensor:
-    """The mean of each window, which counts no cell of padding. `strides` defaults to `size`."""
+    """Take the mean of each window, counting no cell of padding. `strides` defaults to `size`.
+
+    Args:
+        x: Images, `[batch, height, width, channels]`.
+        size: The window's size: one number, or one each for height and width.
+        strides: The step between windows, in the same form.
+        padding: "VALID" keeps each window inside the image. "SAME" gives `ceil(size / stride)` places.
+    Returns:
+        Floats, `[batch, new height, new width, channels]`.
+    Raises:
+        InvalidArgumentError: `x` does not have rank 4, or a "VALID" window is larger than the image.
+    Example:
+        >>> er.risc.avg_pool(np.arange(8.0).reshape(1, 2, 4, 1), 2).ravel()
+        array([2.5, 4.5])
+    """
     pool = Pool("sum", _pooling_window(size, strides))
 
     def average(x: Tensor) -> Tensor:
@@ -63,11 +106,11 @@ def _pair(what: str, x: Ints) -> tuple[int, ...]:
 
 
 def _slide(op: Conv | Pool, x: Tensor, padding: str, fill: float, *others: Tensor) -> Tensor:
-    """`op` of the padded image."""
+    """Pad the image with `fill` as `padding` asks, and apply a convolution or pooling op to it."""
     if x.ndim != 4:
         raise InvalidArgumentError(f"{op.name}: expected [batch, height, width, channels], not {TensorType.of(x)}.")
     arguments.choice(f"{op.name}: padding", padding, ("VALID", "SAME"))
-    if padding == "SAME" and isinstance(op, Pool):  # at twice the image's size, a window covers it from every place
+    if padding == "SAME" and isinstance(op, Pool):  # a window of twice the image's size already covers all of it
         sizes = tuple(min(size, 2 * length or 1) for size, length in zip(op.window.size, x.shape[1:3], strict=True))
         op = replace(op, window=replace(op.window, size=sizes))
     axes = list(zip(x.shape[1:3], op.window.extent, op.window.strides, strict=True))
@@ -78,7 +121,7 @@ def _slide(op: Conv | Pool, x: Tensor, padding: str, fill: float, *others: Tenso
             )
         return op(x, *others)
     places = [-(-size // stride) for size, _, stride in axes]
-    # An axis without cells is padded for one place, which is dropped again.
+    # An empty axis is padded to give one position, which is sliced off below.
     totals = [
         max((max(n, 1) - 1) * stride + extent - size, 0) for n, (size, extent, stride) in zip(places, axes, strict=True)
     ]

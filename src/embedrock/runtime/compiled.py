@@ -1,12 +1,11 @@
-"""A graph for exact shapes on one back end, and the checks of what it is given."""
+"""A graph compiled for exact shapes on one back end, and the checks of its arguments."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
-from embedrock.backends.dense import Dense, Executable
 from embedrock.backends.devices import Device, DeviceArray
-from embedrock.backends.protocol import Backend, Buffer
+from embedrock.backends.protocol import Backend, Buffer, Dense, Executable
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.graph import Graph, TensorType, Value, as_tensor
 from embedrock.risc.tracing import is_tracing
@@ -23,7 +22,7 @@ class Compiled:
         """`bind(reads, updates)` gives the executable for these variables, and the input that each output updates."""
 
     def check(self, args: Sequence[Any]) -> list[Buffer]:
-        """`args` as arrays, which must have exactly the types that were compiled."""
+        """Convert `args` to arrays, and check that they have exactly the types that were compiled."""
         if is_tracing():
             raise InvalidArgumentError("A program cannot be executed by key while a function is traced. Call it.")
         if not isinstance(args, list | tuple):

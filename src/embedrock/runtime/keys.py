@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from embedrock.backends.dense import Executable
 from embedrock.backends.devices import DeviceArray, share_memory
-from embedrock.backends.protocol import Buffer
+from embedrock.backends.protocol import Buffer, Executable
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.locks import Lock
@@ -19,11 +18,11 @@ Key: TypeAlias = Sequence[str]
 """TensorFlow's vector of two or three strings. Only the first matters: the others are for transfers to a host."""
 
 _programs: dict[str, Compiled] = {}
-_variables_lock = Lock()  # one for all variables: arrays have no identity to lock, since views share memory
+_variables_lock = Lock()  # one lock for all variables, because different arrays may be views of the same memory
 
 
 def register(compiled: Compiled) -> tuple[str, str, str]:
-    name = uuid.uuid4().hex  # never a count, which another process would give to another program
+    name = uuid.uuid4().hex  # not a counter: another process would give the same key to another program
     _programs[name] = compiled
     return name, "", ""
 
@@ -36,14 +35,39 @@ def find(key: Key) -> Compiled:
 
 
 def release(key: Key) -> None:
-    """Forget the program that `key` stands for."""
+    """Forget a program's key, so that its memory can be freed. The `Program` itself can still be called.
+
+    Args:
+        key: The `key` of a program.
+    Raises:
+        InvalidArgumentError: The key is unknown, or was already released.
+    Example:
+        >>> program = er.compile(lambda x: x + 1, np.zeros(2))
+        >>> er.release(program.key)
+        >>> er.execute(program.key, [np.zeros(2)])
+        Traceback (most recent call last):
+        embedrock.errors.InvalidArgumentError: No program has the key ...
+    """
     name = _name(key)
     if _programs.pop(name, None) is None:
         raise _unknown(name)
 
 
 def execute(key: Key, args: Sequence[Any]) -> list[np.ndarray]:
-    """Run a program on a flat list of arrays of the compiled dtypes and shapes. The results are new arrays."""
+    """Run a program by its key.
+
+    Args:
+        key: The `key` of a program that was compiled in this process.
+        args: A flat list of arrays, of exactly the dtypes and shapes that were compiled.
+    Returns:
+        A flat list of the outputs, as new arrays.
+    Raises:
+        InvalidArgumentError: The key is unknown, an argument does not match, or a function is being traced.
+    Example:
+        >>> program = er.compile(lambda x, y: (x + y, x * y), np.zeros(2), np.zeros(2))
+        >>> er.execute(program.key, [np.array([1.0, 2.0]), np.array([3.0, 4.0])])
+        [array([4., 6.]), array([3., 8.])]
+    """
     compiled = find(key)
     return compiled.executable(compiled.check(args))
 
@@ -51,10 +75,27 @@ def execute(key: Key, args: Sequence[Any]) -> list[np.ndarray]:
 def execute_and_update_variables(
     key: Key, args: Sequence[Any], reads_indices: Sequence[int], updates_indices: Sequence[int]
 ) -> list[np.ndarray]:
-    """Like `execute`, but output `updates_indices[i]` overwrites the array `args[reads_indices[i]]`.
+    """Run a program by its key, and write some of its outputs over its arguments, in place.
 
-    A negative entry of `updates_indices` leaves that variable as it is. The outputs that overwrite nothing are
-    returned, in order. The program sees only old values, and an error leaves every variable unchanged.
+    Output `updates_indices[i]` overwrites the array `args[reads_indices[i]]`. The program sees only old values, and an
+    error leaves every variable unchanged.
+
+    Args:
+        key, args: As for `execute`.
+        reads_indices: The position in `args` of each variable.
+        updates_indices: For each variable, the output that overwrites it. A negative entry leaves it as it is.
+    Returns:
+        The outputs that overwrite nothing, in order.
+    Raises:
+        InvalidArgumentError: As for `execute`, or an index is out of range or repeated, an output's type is not its
+            variable's, or the updated arrays overlap or are not writable.
+    Example:
+        >>> total = np.zeros(2)
+        >>> program = er.compile(lambda total, x: (total + x, x.sum()), total, np.zeros(2))
+        >>> er.execute_and_update_variables(program.key, [total, np.array([1.0, 2.0])], [0], [0])
+        [array(3.)]
+        >>> total
+        array([1., 2.])
     """
     compiled = find(key)
     arrays = compiled.check(args)
@@ -70,7 +111,7 @@ def execute_and_update_variables(
 
 
 def result_dtypes(key: Key, reads_indices: Sequence[int] = (), updates_indices: Sequence[int] = ()) -> list[DType]:
-    """The dtypes of the outputs that overwrite no variable."""
+    """Return the dtypes of the outputs that overwrite no variable."""
     compiled = find(key)
     _, variables = _bind(compiled, reads_indices, updates_indices)
     return [value.dtype for number, value in enumerate(compiled.graph.outputs) if number not in variables]
@@ -81,7 +122,7 @@ def _bind(compiled: Compiled, reads: Any, updates: Any) -> tuple[Executable, dic
 
 
 def _apart(arrays: list[Buffer], variables: list[int]) -> list[Buffer]:
-    """The arguments, with a copy in place of any that an update would change under the program."""
+    """Return the arguments, copying any that shares memory with a variable that the program overwrites."""
     borrowed = _may_be_shared(arrays)
     separate = list(arrays)
     for variable in variables:
@@ -94,7 +135,7 @@ def _apart(arrays: list[Buffer], variables: list[int]) -> list[Buffer]:
 
 
 def _may_be_shared(arrays: list[Buffer]) -> list[int]:
-    """The numbers of some arrays, so that of any two which share memory, one at least is among them."""
+    """Return the positions of arrays that may share memory. Of any two that do, at least one is listed."""
     if len(set(map(id, arrays))) < len(arrays):
         return list(range(len(arrays)))
     numbers = [i for i, array in enumerate(arrays) if type(array) is not DeviceArray and not array.flags.owndata]

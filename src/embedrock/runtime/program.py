@@ -24,10 +24,21 @@ _Kind: TypeAlias = tuple[DType, tuple[int, ...], bool]
 
 
 class Program:
-    """A compiled function, made by `compile`. Call it like the function, or print it to see its steps."""
+    """A compiled function, made by `compile`. Call it like the function, or print it to see its steps.
+
+    A call returns new arrays. Arguments of new shapes or dtypes trace and compile the function again.
+
+    Attributes:
+        key: Names the program for `execute`, at the shapes of the example arguments, until it is released.
+    Example:
+        >>> program = er.compile(lambda x: 2 * x + 1, np.zeros(2))
+        >>> program(np.array([1.0, 2.0, 3.0]))
+        array([3., 5., 7.])
+        >>> er.execute(program.key, [np.array([1.0, 2.0])])
+        [array([3., 5.])]
+    """
 
     key: tuple[str, str, str]
-    """Stands for this program at the shapes of the example arguments, until it is released."""
 
     def __init__(self, fn: Callable[..., Any], example_args: tuple[Any, ...], backend: Backend) -> None:
         self._fn, self._backend = fn, backend
@@ -37,7 +48,7 @@ class Program:
         self.key = keys.register(self._example)
 
     def __call__(self, *args: Any) -> Any:
-        """What the function returns, as new arrays. New shapes or dtypes trace it again."""
+        """Run the program, and return the function's results as new arrays. New shapes or dtypes trace it again."""
         if is_tracing():
             return self._fn(*args)
         leaves, tree = flatten(args)
@@ -52,10 +63,22 @@ class Program:
 
 
 def compile(fn: Callable[..., Any], *example_args: Any, device: str = "cpu") -> Program:
-    """Trace `fn`, which is written with operators and `er.risc`, on the dtypes and shapes of `example_args`.
+    """Trace a function, and compile it to a program.
 
-    Arguments and results are arrays, or nested lists, tuples and dicts of them. Arrays that `fn` takes from
-    elsewhere are copied in as constants. With `device="cuda"`, arguments may be tensors, and then so are the results.
+    Args:
+        fn: A function written with operators and `er.risc`. Its arguments and results are arrays, or nested lists,
+            tuples and dicts of them. Arrays that it takes from elsewhere are copied in as constants.
+        *example_args: Arguments for `fn`, of which only the nesting, dtypes and shapes are used.
+        device: Where the program runs. With "cuda", arguments may be tensors, and then so are the results.
+    Returns:
+        The `Program`.
+    Raises:
+        InvalidArgumentError: `fn` cannot be traced, as when it passes a traced value to NumPy or to `if`, or the device
+            is unknown.
+    Example:
+        >>> predict = er.compile(lambda w, x: er.risc.relu(x @ w), np.zeros(2), np.zeros((2, 2)))
+        >>> predict(np.array([1.0, -1.0]), np.array([[3.0, 1.0], [1.0, 3.0]]))
+        array([2., 0.])
     """
     check_callable(fn=fn)
     return Program(fn, example_args, get_backend(device))
@@ -75,5 +98,5 @@ def _specialize(fn: Callable[..., Any], backend: Backend, arguments: Tree, *kind
         return outputs
 
     graph = trace(flat, *(TensorType(dtype, shape) for dtype, shape, _ in kinds))
-    _ = graph.nodes  # which raises if `fn` used a value of another trace
+    _ = graph.nodes  # this raises if `fn` used a value of another trace
     return Compiled(graph, backend), results

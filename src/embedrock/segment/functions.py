@@ -1,4 +1,4 @@
-"""The segment functions: their argument checks, in the order that makes the first fault the one reported."""
+"""The segment functions and their argument checks, which run in the order in which faults are reported."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,37 +18,111 @@ from embedrock.segment.ops import SegmentOp, SegmentReduce, SegmentSpread
 
 
 def sparse_segment_sum(data: Tensor, indices: Tensor, segment_ids: Tensor, num_segments: int | None = None) -> Tensor:
-    """Row s is the sum of `data[indices[i]]` over the i with `segment_ids[i] == s`, or zeros if there are none.
+    """Sum selected rows of `data` by segment.
 
-    `segment_ids` are sorted. Without `num_segments`, the result ends at the last of them.
+    Row s of the result is the sum of `data[indices[i]]` over the i with `segment_ids[i] == s`, or zeros if there are
+    none.
+
+    Args:
+        data: Integers or floats, `[rows, ...]`.
+        indices: An int32 or int64 vector of rows of `data`.
+        segment_ids: A sorted int32 or int64 vector, with the segment of each index.
+        num_segments: The result's number of rows. By default, it ends at the last segment id.
+    Returns:
+        A new array, `[num_segments, ...]`, in the dtype of `data`.
+    Raises:
+        InvalidArgumentError: An id is out of range, `segment_ids` is not sorted, or the two vectors differ in length.
+            Traced `segment_ids` need `num_segments`.
+    Example:
+        >>> er.sparse_segment_sum(np.array([1.0, 2.0, 4.0]), [0, 2, 1], [0, 0, 2])
+        array([5., 0., 2.])
     """
     return reduce("sum", data, indices, segment_ids, num_segments)
 
 
 def sparse_segment_mean(data: Tensor, indices: Tensor, segment_ids: Tensor, num_segments: int | None = None) -> Tensor:
-    """As `sparse_segment_sum`, over the size of each segment."""
+    """Average selected rows of `data` by segment: `sparse_segment_sum`, divided by the size of each segment.
+
+    Args:
+        data: Floats, `[rows, ...]`.
+        indices, segment_ids, num_segments: As for `sparse_segment_sum`.
+    Returns:
+        A new array, `[num_segments, ...]`, in the dtype of `data`. An empty segment is zeros.
+    Raises:
+        InvalidArgumentError: As for `sparse_segment_sum`.
+    Example:
+        >>> er.sparse_segment_mean(np.array([1.0, 2.0, 4.0]), [0, 2, 1], [0, 0, 2])
+        array([2.5, 0. , 2. ])
+    """
     return reduce("mean", data, indices, segment_ids, num_segments)
 
 
 def sparse_segment_sqrt_n(
     data: Tensor, indices: Tensor, segment_ids: Tensor, num_segments: int | None = None
 ) -> Tensor:
-    """As `sparse_segment_sum`, over the square root of the size of each segment."""
+    """Sum selected rows of `data` by segment, and divide by the square root of the size of each segment.
+
+    Args:
+        data: Floats, `[rows, ...]`.
+        indices, segment_ids, num_segments: As for `sparse_segment_sum`.
+    Returns:
+        A new array, `[num_segments, ...]`, in the dtype of `data`. An empty segment is zeros.
+    Raises:
+        InvalidArgumentError: As for `sparse_segment_sum`.
+    Example:
+        >>> er.sparse_segment_sqrt_n(np.array([1.0, 2.0, 4.0]), [0, 0, 1, 2], [0, 0, 0, 0])
+        array([4.])
+    """
     return reduce("sqrtn", data, indices, segment_ids, num_segments)
 
 
 def sparse_segment_sum_grad(grad: Tensor, indices: Tensor, segment_ids: Tensor, output_dim0: int) -> Tensor:
-    """The gradient of `sparse_segment_sum` for `data` of `output_dim0` rows. `segment_ids` need not be sorted."""
+    """Compute the gradient of `sparse_segment_sum` with respect to `data`.
+
+    Args:
+        grad: The gradient of its result: floats, `[segments, ...]`.
+        indices, segment_ids: Its int32 or int64 vectors. Here `segment_ids` need not be sorted.
+        output_dim0: The number of rows of `data`.
+    Returns:
+        A new array, `[output_dim0, ...]`, in the dtype of `grad`. A row that no index names is zeros.
+    Raises:
+        InvalidArgumentError: An id is out of range, or the two vectors differ in length.
+    Example:
+        >>> er.sparse_segment_sum_grad(np.array([1.0, 10.0]), [0, 2, 2], [0, 0, 1], 3)
+        array([ 1.,  0., 11.])
+    """
     return spread("sum", grad, indices, segment_ids, output_dim0)
 
 
 def sparse_segment_mean_grad(grad: Tensor, indices: Tensor, segment_ids: Tensor, output_dim0: int) -> Tensor:
-    """The gradient of `sparse_segment_mean`, with the arguments of `sparse_segment_sum_grad`."""
+    """Compute the gradient of `sparse_segment_mean` with respect to `data`.
+
+    Args:
+        grad, indices, segment_ids, output_dim0: As for `sparse_segment_sum_grad`.
+    Returns:
+        A new array, `[output_dim0, ...]`, in the dtype of `grad`.
+    Raises:
+        InvalidArgumentError: As for `sparse_segment_sum_grad`.
+    Example:
+        >>> er.sparse_segment_mean_grad(np.array([1.0, 10.0]), [0, 2, 2], [0, 0, 1], 3)
+        array([ 0.5,  0. , 10.5])
+    """
     return spread("mean", grad, indices, segment_ids, output_dim0)
 
 
 def sparse_segment_sqrt_n_grad(grad: Tensor, indices: Tensor, segment_ids: Tensor, output_dim0: int) -> Tensor:
-    """The gradient of `sparse_segment_sqrt_n`, with the arguments of `sparse_segment_sum_grad`."""
+    """Compute the gradient of `sparse_segment_sqrt_n` with respect to `data`.
+
+    Args:
+        grad, indices, segment_ids, output_dim0: As for `sparse_segment_sum_grad`.
+    Returns:
+        A new array, `[output_dim0, ...]`, in the dtype of `grad`.
+    Raises:
+        InvalidArgumentError: As for `sparse_segment_sum_grad`.
+    Example:
+        >>> er.sparse_segment_sqrt_n_grad(np.array([1.0]), [0, 0, 1, 2], [0, 0, 0, 0], 3)
+        array([1. , 0.5, 0.5])
+    """
     return spread("sqrtn", grad, indices, segment_ids, output_dim0)
 
 
@@ -66,7 +140,7 @@ def reduce(combiner: Combiner, data: Any, indices: Any, segment_ids: Any, num_se
 
 
 def _count_segments(data: Tensor, indices: Tensor, segment_ids: Tensor) -> int:
-    """On a device, the same wait checks the ids."""
+    """Return the last segment id plus one. On a device, the wait for that id also checks all the ids."""
     if isinstance(segment_ids, Value):
         raise InvalidArgumentError(
             "segment_ids decide the result's shape, so pass them as a constant, or pass num_segments."
@@ -86,7 +160,7 @@ def spread(combiner: Combiner, grad: Any, indices: Any, segment_ids: Any, output
 
 
 def spread_sparsely(combiner: Combiner, grad: Any, indices: Any, segment_ids: Any, bound: Any) -> tuple[Tensor, Tensor]:
-    """Only the rows of `spread` that `indices` names, ascending, and their numbers."""
+    """Compute only the rows of the gradient that `indices` names. Return them and their row numbers, ascending."""
     grad, indices, segment_ids = _operands("grad", grad, dtypes.FLOATS, indices, segment_ids)
     bound = _size("dense_output_dim0", bound)
     if isinstance(indices, Value):
@@ -104,7 +178,7 @@ def spread_sparsely(combiner: Combiner, grad: Any, indices: Any, segment_ids: An
 
 
 def _unique(indices: np.ndarray) -> tuple[Tensor, Tensor]:
-    """`np.unique` with its inverse. Sorting plain keys is several times faster than the argsort that NumPy uses."""
+    """Compute `np.unique` with its inverse. Sorting packed keys is several times faster than NumPy's argsort."""
     shift = len(indices).bit_length()
     if not indices.size or int(indices.max()) >> 63 - shift:
         return np.unique(indices, return_inverse=True)
@@ -118,7 +192,7 @@ def _unique(indices: np.ndarray) -> tuple[Tensor, Tensor]:
 
 
 def _operands(name: str, x: Any, allowed: frozenset[DType], indices: Any, segment_ids: Any) -> tuple[Tensor, ...]:
-    """If any is a device's tensor, all become buffers of that device."""
+    """Check the three array arguments. If any is a device's tensor, all become buffers of that device."""
     x = _checked(tensor, name, x, allowed)
     indices = _checked(index_tensor, "indices", indices, 1)
     segment_ids = _checked(index_tensor, "segment_ids", segment_ids, 1)
@@ -150,7 +224,10 @@ def _size(name: str, x: Any) -> int:
 def _call(
     op: SegmentOp, cause: str, x: Tensor, indices: Tensor, segment_ids: Tensor, *, settled: bool = False
 ) -> Tensor:
-    """`settled` says that ids on a device have been checked."""
+    """Run or trace `op`.
+
+    `cause` names what sized the result. `settled` means that ids on a device are already checked.
+    """
     try:
         TensorType(x.dtype, (op.rows, *x.shape[1:])).check_fits(cause)
     except InvalidArgumentError:

@@ -20,7 +20,7 @@ class Ids:
     must_ascend: bool
 
     def check(self) -> None:
-        """Name the first fault, if there is one. Kernels find faults sooner, so this is off the usual path."""
+        """Raise for the first bad id, if there is one. Kernels detect bad ids faster, so this is off the usual path."""
         ids = np.asarray(self.segment_ids)
         _check_range("segment_ids", ids, UNBOUNDED)
         if self.must_ascend:
@@ -35,7 +35,7 @@ class Ids:
         _check_range("indices", np.asarray(self.indices), self.rows)
 
     def doubts(self, device: Device) -> list[Doubt]:
-        """`check`, for ids on a device."""
+        """Queue the tests of `check` on a device, and return their pending results."""
         flags = [device.outside(self.segment_ids, self.segments)]
         if self.must_ascend:
             flags.append(device.unsorted(self.segment_ids))
@@ -43,13 +43,17 @@ class Ids:
         return [*(Doubt(flag, self.check) for flag in flags), of_indices]
 
     def bags(self, backend: Host) -> tuple[Bags, np.ndarray | None]:
-        """A bag for each segment. If most are empty, only the others get one, and are named beside the bags."""
+        """Group the indices into a bag for each segment, and return the bags and None.
+
+        If most segments are empty, or the ids are unsorted, return bags for the nonempty segments only, and those
+        segments' numbers.
+        """
         indices, ids = np.ascontiguousarray(self.indices), np.ascontiguousarray(self.segment_ids)
         if self.segments <= 8 * len(ids):
             try:
                 return Bags(self.segments, indices, backend.offsets_of(ids, self.segments), None), None
             except RejectedBags:
-                pass  # which is no fault yet, if they need not ascend
+                pass  # unsorted ids may be allowed: `check` decides
         self.check()
         order = np.argsort(ids, kind="stable")
         used, starts = np.unique(ids[order], return_index=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from embedrock.backends import get_backend
 from embedrock.backends.devices import Device, DeviceArray, Doubt, contiguous
-from embedrock.backends.protocol import Backend, Bags, Buffer, Combiner, Host, RejectedBags, Route, Table
+from embedrock.backends.protocol import Backend, Bags, Buffer, Combiner, Host, RejectedBags, Route, TableBuffers
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
@@ -22,7 +22,7 @@ _NO_RATES, _NO_COUNTS = np.zeros(1, np.float32), np.zeros(1, np.int64)
 
 @dataclass(frozen=True)
 class SegmentOp(Op):
-    """Takes an array, `indices` and `segment_ids`, and gives `rows` rows like the array's."""
+    """An op that takes an array, `indices` and `segment_ids`, and gives `rows` rows shaped like the array's."""
 
     combiner: Combiner
     rows: int
@@ -49,7 +49,7 @@ class SegmentOp(Op):
         return self.ids(len(x), indices, segment_ids).doubts(device)
 
     def queue(self, device: Device, x: DeviceArray, indices: DeviceArray, segment_ids: DeviceArray) -> Buffer:
-        """`run` on a device, without a wait. The result means nothing until the `doubts` are settled."""
+        """Queue the op on a device, without waiting. The result is valid only once the checks from `doubts` pass."""
         ids, shape = self.ids(len(x), indices, segment_ids), (self.rows, *x.shape[1:])
         if 0 in (x.size, indices.size, self.rows):
             return device.zeros(1, math.prod(shape), x.dtype).reshape(shape)
@@ -59,23 +59,25 @@ class SegmentOp(Op):
 
     @abc.abstractmethod
     def ids(self, given_rows: int, indices: Buffer, segment_ids: Buffer) -> Ids:
-        """The ids with their bounds, for an operand of `given_rows` rows."""
+        """Pair the ids with their bounds, for an operand of `given_rows` rows."""
 
     @abc.abstractmethod
     def _compute(self, backend: Backend, x: Buffer, bags: Bags, segments: np.ndarray | None) -> Buffer:
-        """`segments` are those that have a bag, or None if all do."""
+        """Run the kernel on a matrix. `segments` lists the segments that have a bag, or is None if all do."""
 
 
 @dataclass(frozen=True)
 class SegmentReduce(SegmentOp):
-    """A lookup in `data`: row s combines the rows `indices[i]` for which `segment_ids[i]` is s."""
+    """Runs as an embedding lookup in `data`: row s combines the rows `indices[i]` for which `segment_ids[i]` is s."""
 
     def ids(self, given_rows: int, indices: Buffer, segment_ids: Buffer) -> Ids:
         return Ids(indices, given_rows, segment_ids, self.rows, self.must_ascend)
 
     def _compute(self, backend: Backend, x: Buffer, bags: Bags, segments: np.ndarray | None) -> Buffer:
         combined = backend.empty(bags.size, x.shape[1], x.dtype)
-        backend.plan([Route(Table((x,)), bags.format, self.combiner)], x.dtype, update=False).lookup([bags], [combined])
+        backend.plan([Route(TableBuffers((x,)), bags.format, self.combiner)], x.dtype, update=False).lookup(
+            [bags], [combined]
+        )
         if segments is None:
             return combined
         result = np.zeros((self.rows, x.shape[1]), x.dtype)
@@ -88,14 +90,14 @@ class SegmentReduce(SegmentOp):
 
 @dataclass(frozen=True)
 class SegmentSpread(SegmentOp):
-    """An update of a table of zeros, by the rule that a row becomes its gradient."""
+    """The gradient of `SegmentReduce`. It runs as an update of a table of zeros that sets each row to its gradient."""
 
     def ids(self, given_rows: int, indices: Buffer, segment_ids: Buffer) -> Ids:
         return Ids(indices, self.rows, segment_ids, given_rows, self.must_ascend)
 
     def _compute(self, backend: Backend, x: Buffer, bags: Bags, segments: np.ndarray | None) -> Buffer:
         result = backend.zeros(self.rows, x.shape[1], x.dtype)
-        route = Route(Table((result,), _become_gradient(x.shape[1], x.dtype)), bags.format, self.combiner)
+        route = Route(TableBuffers((result,), _become_gradient(x.shape[1], x.dtype)), bags.format, self.combiner)
         gradient = x if segments is None else x[segments]
         backend.plan([route], x.dtype, update=True).update([bags], [gradient], _NO_RATES, _NO_COUNTS)
         return result

@@ -12,7 +12,7 @@ from embedrock.embedding.batch import Span
 from embedrock.errors import InvalidArgumentError
 
 Features: TypeAlias = dict[str, torch.Tensor]
-Recorder: TypeAlias = Callable[[dict[str | None, torch.Tensor]], None]
+RecordGradients: TypeAlias = Callable[[dict[str | None, torch.Tensor]], None]
 
 
 class Activations(batch.Activations):
@@ -33,7 +33,9 @@ class Activations(batch.Activations):
         self._features: Features | None = None
 
     @staticmethod
-    def recorded(array: torch.Tensor, spans: Mapping[str, Span], handle: torch.Tensor, record: Recorder) -> Activations:
+    def recorded(
+        array: torch.Tensor, spans: Mapping[str, Span], handle: torch.Tensor, record: RecordGradients
+    ) -> Activations:
         def make_features() -> Features:
             views = _ByFeature.apply(handle, record, array.detach(), spans)  # type: ignore[no-untyped-call]
             return dict(zip(spans, views, strict=True))
@@ -44,7 +46,7 @@ class Activations(batch.Activations):
         return (self._features or self.split())[feature]
 
     def split(self) -> Features:
-        """The features are kept, so they must follow `array` even if the first is asked for under `no_grad`."""
+        """Make each feature's tensor. They are cached, so they need a gradient even if made under `no_grad`."""
         array = self._array
         with torch.inference_mode(array.is_inference()), torch.set_grad_enabled(array.requires_grad):
             if self._make_features and array._version == self._version:
@@ -54,7 +56,7 @@ class Activations(batch.Activations):
         return self._features
 
     def plus(self, terms: Mapping[str, torch.Tensor]) -> Activations:
-        """With a term added to some features."""
+        """Return new activations, with a term added to some features."""
         features = {name: self[name] + terms[name] if name in terms else self[name] for name in self}
         return Activations(torch.cat([x.flatten(1) for x in features.values()], 1), self._spans, lambda: features)
 
@@ -69,7 +71,7 @@ def _views(array: torch.Tensor, spans: Mapping[str, Span]) -> tuple[torch.Tensor
 
 
 def _record(ctx: Any, gradients: dict[str | None, torch.Tensor]) -> None:
-    """`torch.autograd.grad` must leave no gradient behind, and there is no tensor that it could return."""
+    """Record gradients. Under `torch.autograd.grad`, which must leave none, refuse a request for the handle's."""
     if not torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]  # so it is no plain backward()
         try:
             torch._C._will_engine_execute_node(ctx.next_functions[0][0])
@@ -83,7 +85,9 @@ def _record(ctx: Any, gradients: dict[str | None, torch.Tensor]) -> None:
 
 class _Whole(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: torch.Tensor, record: Recorder, array: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def forward(
+        ctx: Any, handle: torch.Tensor, record: RecordGradients, array: Callable[[], torch.Tensor]
+    ) -> torch.Tensor:
         ctx.record = record
         ctx.set_materialize_grads(False)
         return array()  # had it been an argument, autograd would forbid changing the result in place
@@ -98,7 +102,7 @@ class _Whole(torch.autograd.Function):
 class _ByFeature(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, handle: torch.Tensor, record: Recorder, array: torch.Tensor, spans: Mapping[str, Span]
+        ctx: Any, handle: torch.Tensor, record: RecordGradients, array: torch.Tensor, spans: Mapping[str, Span]
     ) -> tuple[torch.Tensor, ...]:
         ctx.record, ctx.features = record, spans
         ctx.set_materialize_grads(False)

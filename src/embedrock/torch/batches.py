@@ -1,10 +1,9 @@
-"""Torch's forms of a batch, as the engine's."""
+"""Converts TorchRec's jagged tensors to batches, and cuts features out of a batch."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from embedrock.backends.devices import DeviceArray
 from embedrock.backends.protocol import Bags, Buffer
@@ -18,7 +17,7 @@ def is_keyed_jagged(batch: Any) -> bool:
 
 
 def recognize(batch: Any) -> AnyBatch:
-    """TorchRec's jagged tensors, known by their methods, as a Batch or Ragged of the same tensors."""
+    """Wrap TorchRec's jagged tensors in a Batch or Ragged. They are known by their methods, so TorchRec is optional."""
     if isinstance(batch, Mapping):
         return {name: Ragged(*_jagged(x)) if hasattr(x, "weights_or_none") else x for name, x in batch.items()}
     if not is_keyed_jagged(batch):
@@ -28,29 +27,13 @@ def recognize(batch: Any) -> AnyBatch:
     return Batch(tuple(batch.keys()), *_jagged(batch))
 
 
-def converted(batch: AnyBatch, convert: Callable[[Any, bool], Any], copy: bool) -> AnyBatch:
-    """With `convert(x, copy)` in place of each of its arrays. The engine judges what is odd."""
-    if isinstance(batch, Batch):
-        return Batch(
-            batch.keys, convert(batch.values, copy), convert(batch.offsets, copy), convert(_wide(batch.weights), copy)
-        )
-    if not isinstance(batch, Mapping):
-        return batch
-    return {
-        name: Ragged(convert(x.values, copy), convert(x.offsets, copy), convert(_wide(x.weights), copy))
-        if isinstance(x, Ragged)
-        else convert(x, copy)
-        for name, x in batch.items()
-    }
-
-
 def edges_of(bags: Bags, features: int) -> Buffer:
-    """Where among a Batch's ids each feature starts, and where the last ends."""
+    """Return where each feature of a Batch starts among its ids, and where the last one ends."""
     return bags.offsets[:: bags.size] if bags.offsets is not None and bags.size else np.arange(features + 1) * bags.size
 
 
 def cut(batch: Batch, bags: Bags, names: Collection[str], edges: Sequence[int]) -> dict[str, Any]:
-    """Some features of a Batch that reads as `bags`, as views of its own values and weights."""
+    """Return some features of a Batch as views of its own values and weights. `bags` is the Batch as it was read."""
     if edges[0] != 0 or edges[-1] != len(bags.ids):  # on a device, nothing has looked yet
         raise InvalidArgumentError(f"{owner(None)}: {wrong_ends(np.array(edges), len(bags.ids))}")
     if sorted(edges) != list(edges):
@@ -64,19 +47,5 @@ def cut(batch: Batch, bags: Bags, names: Collection[str], edges: Sequence[int]) 
     return features
 
 
-def as_array(x: Any, copy: bool) -> Any:
-    if isinstance(x, torch.Tensor):
-        try:
-            x = (x.cpu() if x.is_cuda else x).numpy()
-        except (TypeError, RuntimeError):
-            return x
-    return x.copy() if copy and isinstance(x, np.ndarray | list) else x
-
-
 def _jagged(x: Any) -> tuple[Any, Any, Any]:
     return x.values(), x.offsets(), x.weights_or_none()
-
-
-def _wide(x: Any) -> Any:
-    """Under autocast, weights that a layer computes have 16 bits."""
-    return x.detach().float() if isinstance(x, torch.Tensor) and x.is_floating_point() else x

@@ -1,4 +1,4 @@
-"""The configuration that does what torch's own embedding modules do."""
+"""Translates torch's own embedding modules to features and tables."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,7 @@ _UNSUPPORTED = {
 def features_of(
     modules: Mapping[str, nn.Embedding | nn.EmbeddingBag], optimizer: Optimizer | None
 ) -> dict[str, FeatureConfig]:
-    """Modules that share their weight share a table, which takes the name of the first."""
+    """Make a feature for each module. Modules that share their weight share a table, named after the first."""
     arguments.instance("modules", modules, Mapping | nn.ModuleDict, "a dict of feature names to torch's modules")
     tables: dict[Tensor, TableConfig] = {}
     for name, module in modules.items():

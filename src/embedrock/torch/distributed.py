@@ -17,9 +17,9 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.distributed.rendezvous import rendezvous
 from torch.nn.parallel import DistributedDataParallel
 
-from embedrock import arguments, machine
+from embedrock import arguments
 from embedrock.backends import get_backend, threads
-from embedrock.embedding.sharded.exchange import Call, ExchangeError
+from embedrock.embedding.step.exchange import Call, ExchangeError
 from embedrock.errors import InvalidArgumentError
 
 
@@ -29,8 +29,8 @@ class GroupExchange:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         on_gpu = dist.get_backend(group) == dist.Backend.NCCL  # which moves nothing but device memory
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        if threads._chosen is None and (neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > 1:
-            threads.set_num_threads(max(machine.usable_cores() // neighbours, 1))
+        if (neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > 1:
+            threads.share_cores(neighbours)
 
     def all_to_all(self, data: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
         outgoing = torch.from_numpy(data).to(self.device)
@@ -65,7 +65,7 @@ def launched_group(timeout: float) -> Iterator[GroupExchange]:
 
 
 def name_attempt(store: Store, rank: int, size: int, timeout: float) -> str:
-    """A new name, the same on all ranks. Rank 0 gives it to each in answer to a question never asked before.
+    """Agree on a fresh name for this start of the job. Each rank posts a random question, and rank 0 answers it.
 
     torchrun keeps its store over a restart, and in it the addresses of the processes that died. Its count of restarts
     would not do as a name: a machine counts only those that its own processes caused.
@@ -86,7 +86,7 @@ def name_attempt(store: Store, rank: int, size: int, timeout: float) -> str:
 
 
 def check_not_replicated() -> None:
-    """For tables that train without a group: nothing would keep the processes' copies of them equal."""
+    """Refuse, or warn of, unsharded tables in a job of several processes, whose copies would drift apart."""
     if dist.is_initialized() and dist.get_world_size() > 1:
         message = (
             "These tables have no group, so each process would train a copy of its own, and the copies would drift "
@@ -99,10 +99,10 @@ def check_not_replicated() -> None:
 
 
 class Round(collections.deque[Call]):
-    """Under torch's `Join`, the calls that ranks without data serve in each iteration, the next one first."""
+    """The calls that idle ranks serve in each iteration under torch's `Join`, with the next one first."""
 
     def take(self, call: Call) -> None:
-        """Any other call would hang, but only once some rank has run out of data. So refuse it from the start."""
+        """Advance past `call`. Any other would hang once some rank runs out of data, so it is refused at once."""
         if self and self[0] != call:
             raise InvalidArgumentError(
                 "Under Join([tables, dense_model, sparse_optimizer]), each iteration must be one forward of the tables "
@@ -112,8 +112,8 @@ class Round(collections.deque[Call]):
         self.rotate(-1)
 
 
-class Shadow(JoinHook):
-    """Under torch's `Join`, what a rank that has run out of data does in each of the others' iterations."""
+class IdleRankHook(JoinHook):
+    """Makes a rank that has run out of data serve one call in each of the others' iterations, under torch's `Join`."""
 
     def __init__(self, round: Round, call: Call, serve: Callable[[], None]) -> None:
         self._round, self._serve = round, serve

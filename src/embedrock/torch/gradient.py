@@ -12,25 +12,26 @@ from typing import Any
 
 import torch
 
+from embedrock.binding.recorder import Record
 from embedrock.errors import InvalidArgumentError
-from embedrock.torch.drivers import Driver, Record
+from embedrock.torch.recorder import TorchRecorder
 
 
 class TableGradient(torch.Tensor):
-    driver: Driver
+    recorder: TorchRecorder
     records: list[Record]
     unscaled: torch.Tensor | None
     """Whether a GradScaler has unscaled the records, if one has seen them."""
 
     @staticmethod
-    def start(handle: torch.Tensor, driver: Driver) -> TableGradient:
+    def start(handle: torch.Tensor, recorder: TorchRecorder) -> TableGradient:
         gradient = torch.zeros_like(handle).as_subclass(TableGradient)
-        gradient.driver, gradient.records, gradient.unscaled = driver, [], None
+        gradient.recorder, gradient.records, gradient.unscaled = recorder, [], None
         handle.grad = gradient
         return gradient
 
     def rescale(self, factor: float | torch.Tensor) -> None:
-        number = self.driver.number(factor)
+        number = self.recorder.scalar(factor)
         self.records[:] = [record._replace(factor=record.factor * number) for record in self.records]
 
     @classmethod
@@ -58,7 +59,7 @@ class TableGradient(torch.Tensor):
 
 
 def _refuse_other_changes(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """They would change the one zero, and leave the recorded gradients as they are."""
+    """Refuse in-place ops that would change only the placeholder zero, and not the recorded gradients."""
     in_place = name.endswith("_") and not name.endswith("__") and not name.startswith("_fused_")
     in_place = in_place and name not in _HARMLESS and name not in _LIST_FUNCTIONS
     written = args[0] if args and (in_place or name in _ALSO_IN_PLACE) else kwargs.get("out")
@@ -73,8 +74,12 @@ def _norm(gradient: TableGradient, ord: Any = None, *_: Any, p: Any = None, **__
     order = next(order for order in (ord, p, 2) if order not in (None, "fro"))
     if not order > 0:
         raise InvalidArgumentError(f"The norm of the tables' gradient needs a positive order, but got {order}.")
-    norm = gradient.driver.gradient_norm(gradient.records, float(order))
-    return torch.as_tensor(norm, dtype=gradient.dtype, device=gradient.device)
+    norm: float | torch.Tensor = gradient.recorder.gradient_norm(gradient.records, float(order))
+    return (
+        torch.full((), norm, dtype=gradient.dtype, device=gradient.device)
+        if isinstance(norm, float)
+        else norm.to(gradient.dtype)
+    )
 
 
 def _multiply(gradient: TableGradient, other: float | torch.Tensor) -> TableGradient:
@@ -99,15 +104,15 @@ def _refuse_clamp(*_: Any, **__: Any) -> None:
 
 
 def _overflowed(gradient: TableGradient) -> torch.Tensor:
-    """A sum is finite only if all its terms are, and takes one pass."""
+    """Compute whether any rank recorded a NaN or an infinity. A sum shows that in one pass."""
     sums = [tensor.sum() for record in gradient.records for tensor in record.gradients.values()]
-    return gradient.driver.on_any_rank(~torch.stack(sums or [gradient.new_zeros(())]).isfinite().all())
+    return gradient.recorder.on_any_rank(~torch.stack(sums or [gradient.new_zeros(())]).isfinite().all())
 
 
 def _unscale(gradient: TableGradient, _: int, __: None, found_inf: torch.Tensor, inverse_scale: torch.Tensor) -> None:
-    """Only once: the handle is also in the dense optimizer if that was given `model.parameters()`.
+    """Undo a GradScaler's scale, at most once: the dense optimizer may hold the handle too, and ask again.
 
-    A scale of 1 only asks about overflow. Nothing here reads a tensor, which on a GPU would be a wait.
+    A scale of 1 only checks for overflow. Nothing here reads a tensor, which on a GPU would be a wait.
     """
     found_inf.masked_fill_(_overflowed(gradient), 1)
     done = torch.zeros_like(inverse_scale, dtype=torch.bool) if gradient.unscaled is None else gradient.unscaled

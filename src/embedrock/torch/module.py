@@ -1,58 +1,64 @@
-"""`Embedding`, the module that users hold."""
+"""`Embedding`, the torch module."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 
+from embedrock import arguments, retired
 from embedrock.backends import get_backend
 from embedrock.embedding import engine as engines
-from embedrock.embedding.batch import Span
 from embedrock.embedding.config import FeatureConfig
-from embedrock.embedding.sharded.engine import ShardedEmbedding
-from embedrock.embedding.sharded.exchange import Call
+from embedrock.embedding.formats import flat, pickles
+from embedrock.embedding.sharded.engine import ShardedEngine
 from embedrock.embedding.sharded.placement import Place, Placement
+from embedrock.embedding.site import Site
+from embedrock.embedding.state.snapshot import EngineSpec
+from embedrock.embedding.step.exchange import Call
+from embedrock.embedding.step.interface import Engine
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
-from embedrock.torch import conversion, state, weights
+from embedrock.torch import conversion, weights
 from embedrock.torch.activations import Activations
-from embedrock.torch.distributed import GroupExchange, Shadow, check_not_replicated
-from embedrock.torch.drivers import Driver, Lookup, Record, ShardedDriver
-from embedrock.torch.gradient import TableGradient
-from embedrock.torch.on_device import DeviceDriver
+from embedrock.torch.distributed import GroupExchange, IdleRankHook, check_not_replicated
 from embedrock.torch.optimizer import TableOptimizer
+from embedrock.torch.recorder import TorchRecorder
+from embedrock.torch.steps import Steps
 
-_SUSPICIOUS_DISCARDS = 3  # one or two in a row are a loop that skips bad batches
-
-
-@dataclasses.dataclass
-class _Steps:
-    """What passes between a module and its optimizer. A copy of the module starts without it."""
-
-    has_optimizer: bool = False
-    unapplied: list[Record] | None = None
-    """The gradient's own list. It outlasts a `zero_grad` from outside."""
-    version: int = 0
-    """Of the handle, at the latest backward."""
-    discards: int = 0
-    """Steps in a row that found their gradient cleared from outside."""
+_Steps = retired.Retired
+retired.register("torch.drivers.Driver", "torch.on_device.DeviceDriver")
 
 
 class Embedding(nn.Module, Joinable):
-    """Embedding tables as a module. A backward records ids and gradients, and `optimizer().step()` applies them.
+    """Embedding tables as a torch module.
 
-    With a `group`, the tables are sharded over its ranks, and gradients are averaged over them. `placement` may give
-    some tables a rank or "rows". All ranks must then make the same calls in the same order.
+    A backward pass only records ids and gradients. The optimizer from `optimizer()` applies them in one fused update.
+
+    Args:
+        features: An `er.FeatureConfig` for each feature, by name. Their order is that of the activations' columns.
+        seed: Decides the first values of the tables.
+        group: A process group. The tables are then sharded over its ranks, and gradients are averaged over them. All
+            ranks must make the same calls in the same order.
+        placement: For some tables of a sharded module, the rank that holds it whole, or "rows" to split it.
+        directory: A folder. The tables then live in a file there, and may be larger than the memory.
+    Raises:
+        InvalidArgumentError: The features or the placement are malformed, or the tables do not fit in memory.
+    Example:
+        >>> sgd, ones = er.optimizers.SGD(learning_rate=0.5), er.initializers.Constant(1)
+        >>> items = er.TableConfig("items", vocabulary_size=4, dim=2, optimizer=sgd, initializer=ones)
+        >>> tables = embedrock.torch.Embedding({"item": er.FeatureConfig(items, invalid_ids="drop")})
+        >>> sparse = tables.optimizer()
+        >>> tables({"item": torch.tensor([2])})["item"].sum().backward()
+        >>> sparse.step()
+        >>> sparse.zero_grad()
     """
 
     def __init__(
@@ -64,21 +70,14 @@ class Embedding(nn.Module, Joinable):
         placement: Mapping[str, Place] | None = None,
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
-        if group is None:
-            _refuse_placement(placement)
-            self._adopt(engines.Embedding(features, directory=directory, seed=seed))
-        else:
-            self._adopt(
-                ShardedEmbedding(features, GroupExchange(group), placement=placement, directory=directory, seed=seed)
-            )
-
-    def _adopt(self, engine: engines.Embedding | ShardedEmbedding) -> None:
         nn.Module.__init__(self)
         Joinable.__init__(self)
+        engine: Any = features  # `restore` passes an engine that is built already
+        if not isinstance(engine, Engine):
+            engine = _site(group, placement, directory).create(EngineSpec(features, seed))
         self.handle = nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"))
-        """Stands for the tables among a model's parameters. Its gradient answers for theirs."""
-        self._driver = ShardedDriver(engine) if isinstance(engine, ShardedEmbedding) else Driver(engine)
-        self._steps = _Steps()
+        """Represents the tables among a model's parameters, so that torch can clip, scale and clear their gradient."""
+        self._steps = Steps(TorchRecorder(engine))
 
     @classmethod
     def from_modules(
@@ -88,9 +87,23 @@ class Embedding(nn.Module, Joinable):
         optimizer: Optimizer | None,
         group: dist.ProcessGroup | None = None,
     ) -> Self:
-        """A feature for each of torch's modules, with a copy of its weights. One that needs no gradient is frozen."""
+        """Build tables from torch's own embedding modules, with a copy of their weights.
+
+        Args:
+            modules: A module for each feature, by name. Modules that share their weight share a table.
+            optimizer: The optimizer of every table. A weight that needs no gradient becomes a frozen table.
+            group: A process group to shard the tables over.
+        Returns:
+            The new module.
+        Raises:
+            InvalidArgumentError: A module uses `padding_idx`, `max_norm`, `scale_grad_by_freq` or the mode "max".
+        Example:
+            >>> bags = {"tags": torch.nn.EmbeddingBag(10, 4)}
+            >>> embedrock.torch.Embedding.from_modules(bags, optimizer=er.optimizers.Adagrad())
+            Embedding(1 features, 1 tables)
+        """
         tables = cls(conversion.features_of(modules, optimizer), group=group)
-        for name in tables._driver.local._tables:
+        for name in dict.fromkeys(feature.table.name for feature in tables.features.values()):
             tables.load(name, {"parameters": modules[name].weight})
         return tables
 
@@ -105,168 +118,249 @@ class Embedding(nn.Module, Joinable):
         read_only: bool = False,
         directory: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """The tables of a checkpoint that any number of processes wrote. `optimizers` are your own classes in it."""
-        from embedrock.embedding.sharded import persistence
+        """Build the module from a checkpoint that any number of processes wrote.
 
-        tables = object.__new__(cls)
-        if group is None:
-            _refuse_placement(placement)
-            tables._adopt(
-                engines.Embedding.restore(path, optimizers=optimizers, read_only=read_only, directory=directory)
-            )
-        elif read_only:
+        Args:
+            path: The checkpoint's folder.
+            optimizers: The classes of your own that it uses. A checkpoint never imports code.
+            group, placement, directory: As for a new module.
+            read_only: Whether lookups read the rows straight from the checkpoint's files. It takes no `group`.
+        Returns:
+            The module, which continues exactly where the saved one stood.
+        Raises:
+            InvalidArgumentError: The checkpoint is missing, damaged or from a newer release.
+        Example:
+            >>> tables.save("checkpoint")
+            >>> embedrock.torch.Embedding.restore("checkpoint").features == tables.features
+            True
+        """
+        from embedrock.embedding.formats import checkpoints
+
+        if arguments.flag("read_only", read_only) and group is not None:
             raise InvalidArgumentError(
                 "read_only=True takes no group: each process maps all tables, and they share the pages."
             )
-        else:
-            tables._adopt(
-                persistence.restore(
-                    path, GroupExchange(group), optimizers=optimizers, placement=placement, directory=directory
-                )
-            )
-        return tables
+        engine = checkpoints.restore(path, _site(group, placement, directory), optimizers, read_only)
+        tables = Embedding(engine)  # type: ignore[arg-type]
+        tables.__class__ = cls  # a subclass's own constructor may take other arguments
+        return cast(Self, tables)
 
     @property
     def features(self) -> Mapping[str, FeatureConfig]:
-        """The features, in the order of their columns."""
-        return self._driver.local.features
+        """The features by name, in the order of their columns.
+
+        Example:
+            >>> list(tables.features)
+            ['item']
+        """
+        return self._embedding.features
 
     @property
     def dropped_ids(self) -> dict[str, int]:
-        """For each feature with `invalid_ids="drop"`, how many ids this process's lookups have left out."""
-        return self._driver.local.dropped_ids
+        """For each feature with `invalid_ids="drop"`, how many ids this process's lookups have left out.
+
+        Example:
+            >>> _ = tables({"item": torch.tensor([0, -1])})
+            >>> tables.dropped_ids
+            {'item': 1}
+        """
+        return self._embedding.dropped_ids
 
     @property
     def key_counts(self) -> dict[str, dict[str, int]]:
-        """For each table with `DynamicKeys`, the keys that this process has "held", "admitted" and "evicted"."""
-        return self._driver.local.key_counts
+        """For each table with `DynamicKeys`, how many keys this process has "held", "admitted" and "evicted".
+
+        Example:
+            >>> users = er.TableConfig("users", vocabulary_size=100, dim=4, keys=er.DynamicKeys())
+            >>> embedrock.torch.Embedding({"user": er.FeatureConfig(users)}).key_counts
+            {'users': {'held': 0, 'admitted': 0, 'evicted': 0}}
+        """
+        return self._embedding.key_counts
 
     @property
     def placement(self) -> Placement:
-        """Each table's rank, or "rows" if it is split. It prints as a table, and has `rows(table, rank)`."""
-        engine = self._driver.engine
-        return engine.placement if isinstance(engine, ShardedEmbedding) else Placement(self.features, 1, None)
+        """Each table's rank, or "rows" if it is split. It prints as a table. `rows(table, rank)` gives a rank's rows.
+
+        Example:
+            >>> tables.placement.rows("items", 0)
+            range(0, 4)
+        """
+        engine = self._engine
+        return engine.placement if isinstance(engine, ShardedEngine) else Placement(self.features, 1, None)
 
     def forward(self, batch: Any) -> Activations:
-        """Look up a dict of id tensors or `er.Ragged`, an `er.Batch`, or a KeyedJaggedTensor."""
+        """Combine the rows of each bag into one vector.
+
+        Args:
+            batch: A dict from feature names to id tensors or `er.Ragged`, an `er.Batch`, or a KeyedJaggedTensor.
+        Returns:
+            The `er.Activations`, as tensors that autograd follows back to the tables.
+        Raises:
+            InvalidArgumentError: The batch is malformed, or an id is out of range.
+        Example:
+            >>> tables({"item": torch.tensor([0, 2])})["item"].tolist()
+            [[1.0, 1.0], [0.5, 0.5]]
+        """
         return self._forward(batch, torch.compiler.is_compiling())  # type: ignore[no-any-return]
 
     def optimizer(self, *, learning_rates: Sequence[float] | None = None) -> torch.optim.Optimizer:
-        """The torch optimizer of the tables. `learning_rates` gives a first rate for each dynamic tag."""
+        """Make the torch optimizer that applies the tables' gradients.
+
+        Args:
+            learning_rates: A first rate for each `DynamicLearningRate` tag.
+        Returns:
+            An optimizer with a parameter group for each table, whose "lr" torch's schedulers can change.
+        Example:
+            >>> [(group["name"], group["lr"]) for group in tables.optimizer().param_groups]
+            [('items', 0.5)]
+        """
         return TableOptimizer(self, learning_rates)
 
     def freeze(self, *tables: str) -> None:
-        """Leave these tables out of steps, with their slots and step counts, until `unfreeze`."""
-        self._driver.frozen |= self._named(tables)
+        """Leave tables out of steps until `unfreeze`. Their slots and step counts stay as they are.
+
+        Args:
+            *tables: The names of one or more tables.
+        Raises:
+            InvalidArgumentError: There is no such table.
+        Example:
+            >>> tables.freeze("items")
+            >>> tables({"item": torch.tensor([0])}).array.requires_grad
+            False
+        """
+        self._steps.recorder.freeze(_at_least_one(tables))
 
     def unfreeze(self, *tables: str) -> None:
-        if fixed := sorted(self._named(tables) - self._driver.trainable):
-            raise InvalidArgumentError(f"Table {fixed[0]!r} has no optimizer, so it cannot be trained.")
-        self._driver.frozen -= self._named(tables)
+        """Let frozen tables train again.
+
+        Args:
+            *tables: The names of one or more tables.
+        Raises:
+            InvalidArgumentError: There is no such table, or it has no optimizer.
+        Example:
+            >>> tables.freeze("items")
+            >>> tables.unfreeze("items")
+        """
+        self._steps.recorder.unfreeze(_at_least_one(tables))
 
     def retrieve(self, table: str) -> dict[str, torch.Tensor]:
-        """A copy of a table's "parameters" and of each slot. Of a sharded table, these are this rank's rows."""
-        return {key: torch.from_numpy(array) for key, array in self._driver.engine.retrieve(table).items()}
+        """Copy a table and its optimizer's slots. Of a sharded table, this copies the rows that this rank holds.
+
+        Args:
+            table: The table's name.
+        Returns:
+            Tensors on the CPU, by name: "parameters" and each slot.
+        Example:
+            >>> tables.retrieve("items")["parameters"][:, 0].tolist()
+            [1.0, 1.0, 0.5, 1.0]
+        """
+        return {key: torch.from_numpy(array) for key, array in self._embedding.retrieve(table).items()}
 
     def load(self, table: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Copy in what `retrieve` returns, or a whole table. "parameters" alone also resets the slots."""
-        arrays = {key: state.to_host(x) for key, x in tensors.items()} if isinstance(tensors, Mapping) else tensors
-        self._driver.engine.load(table, arrays)
+        """Overwrite a table with the given values.
+
+        Args:
+            table: The table's name.
+            tensors: What `retrieve` returns, or the same for the whole of a sharded table. If only "parameters" is
+                given, the optimizer's slots are reset.
+        Raises:
+            InvalidArgumentError: A name or shape does not match the table. The table is then unchanged.
+        Example:
+            >>> tables.load("items", {"parameters": torch.zeros(4, 2)})
+        """
+        arrays = {key: _to_host(x) for key, x in tensors.items()} if isinstance(tensors, Mapping) else tensors
+        self._embedding.load(table, arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an atomic checkpoint, without the copy of the tables that `state_dict` makes."""
-        self._driver.engine.save(path)
+        """Write a checkpoint atomically, without the copy of the tables that `state_dict` makes. All ranks call this.
+
+        Args:
+            path: The folder, which is created if it is missing.
+        Raises:
+            OSError: The files cannot be written.
+        Example:
+            >>> tables.save("checkpoint")
+        """
+        self._embedding.save(path)
 
     def export(self, path: str | os.PathLike[str], *, dtype: str | None = None) -> None:
-        """Write the tables without slots, for serving, as `er.Embedding.export` does."""
-        self._driver.engine.export(path, dtype=dtype)
+        """Write the tables without their slots, for serving. All ranks call this.
+
+        Args:
+            path, dtype: As for `er.Embedding.export`.
+        Example:
+            >>> tables.export("serving", dtype="float16")
+        """
+        self._embedding.export(path, dtype=dtype)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the recorded ids and gradients.
+
+        Args:
+            set_to_none: Has no effect, since there is no gradient tensor to keep.
+        Example:
+            >>> tables.zero_grad()
+        """
         self.handle.grad = self._steps.unapplied = None
 
     def extra_repr(self) -> str:
-        return f"{len(self.features)} features, {len(self._driver.local._tables)} tables"
+        return f"{len(self.features)} features, {len(self._engine.state.tables)} tables"
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        engine, round = self._sharded(), self._steps.recorder.round
+        round.clear()
+        return IdleRankHook(round, Call.LOOKUP, engine.serve_lookup)
+
+    @property
+    def join_device(self) -> torch.device:
+        return cast(GroupExchange, self._sharded().exchange).device
+
+    @property
+    def join_process_group(self) -> Any:
+        return cast(GroupExchange, self._sharded().exchange).group
+
+    @property
+    def _engine(self) -> Engine:
+        return self._steps.recorder.engine
+
+    @property
+    def _embedding(self) -> engines.Embedding:
+        return engines.embedding_of(self._engine)
+
+    def _sharded(self) -> ShardedEngine:
+        if not isinstance(self._engine, ShardedEngine):
+            raise InvalidArgumentError("Only sharded tables can be joined: build them with group=.")
+        return self._engine
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(self, batch: Any, compiling: bool) -> Activations:
-        driver, handle = self._driver, self.handle
+        steps, recorder, handle = self._steps, self._steps.recorder, self.handle
         Join.notify_join_context(self)
-        records = torch.is_grad_enabled() and handle.requires_grad and not driver.frozen >= driver.trainable
-        if not isinstance(driver, ShardedDriver):
+        records = torch.is_grad_enabled() and handle.requires_grad and not recorder.frozen >= recorder.trainable
+        if not recorder.is_sharded:
             if records:
                 check_not_replicated()
         elif not self._join_config.enable or self._join_config.throw_on_early_termination:
-            driver.round.clear()  # no rank will be serving
-        found, lookup, given = driver.lookup(batch, keep=records)
-        array, spans = torch.as_tensor(found.array, device=handle.device), found._spans
+            recorder.round.clear()  # no rank will be serving
+        given, prepared = recorder.read(batch, record=records)
+        learned = torch.is_grad_enabled() and weights.learned(given)
+        weighted = learned and recorder.select(given, learned)  # before the lookup, so that one wait serves both
+        array, spans = recorder.tensor(prepared), prepared.arrangement.spans
         if records:
-            result = Activations.recorded(array, spans, handle, functools.partial(self._record, lookup, spans))
+            result = Activations.recorded(array, spans, handle, functools.partial(steps.record, handle, prepared))
         else:
             result = Activations(array, spans)
-        if torch.is_grad_enabled() and (learned := weights.learned(given)):
-            result = result.plus(weights.carriers(driver, driver.select(given, learned, lookup.edges), handle.device))
+        if weighted:
+            result = result.plus(weights.weight_gradient_terms(recorder, weighted(), handle.device))
         if handle.dtype != torch.float32:  # the model was cast; the tables stay as they are
             result = result.cast(handle.dtype)
         if compiling:
             result.split()  # here, so that asking for a feature does not break the graph again
         return result
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _record(self, lookup: Lookup, spans: Mapping[str, Span], gradients: dict[str | None, torch.Tensor]) -> None:
-        if not self._steps.has_optimizer:
-            raise InvalidArgumentError(
-                "Nothing would apply the tables' gradients: torch's optimizers cannot. Call `sparse = "
-                "tables.optimizer()`, and `sparse.step()` after each backward. To keep them fixed, call "
-                "`tables.requires_grad_(False)`."
-            )
-        driver, handle = self._driver, self.handle
-        gradients = {name: tensor.detach() if tensor.requires_grad else tensor for name, tensor in gradients.items()}
-        if driver.counting and gradients and None not in gradients:  # these need their ids counted, used or not
-            some = next(iter(gradients.values()))
-            for name in spans.keys() - gradients.keys():
-                if driver.tables[name] in driver.counting:
-                    gradients[name] = some.new_zeros(len(some), *spans[name].shape)
-        if (gradient := self._gradient()) is None:
-            gradient = TableGradient.start(handle, driver)
-        gradient.records.append(Record(lookup, gradients, [tensor._version for tensor in gradients.values()]))
-        gradient.unscaled = None
-        self._steps.unapplied, self._steps.version = gradient.records, handle._version
-
-    def _gradient(self) -> TableGradient | None:
-        gradient = self.handle.grad
-        if gradient is None or isinstance(gradient, TableGradient):
-            return gradient
-        if self._steps.unapplied:
-            raise InvalidArgumentError(
-                "The .grad of the tables' parameter was replaced, and with it the recorded gradients. Scale it in "
-                "place, as with mul_(), and keep the tables beside DistributedDataParallel rather than inside it."
-            )
-        return None  # the handle's own, as from a penalty on all parameters
-
-    def _step(self, rates: np.ndarray) -> None:
-        steps, gradient = self._steps, self._gradient()
-        records = [] if gradient is None else gradient.records
-        if not records and steps.unapplied and steps.version != self.handle._version:
-            # A dense optimizer that was given `model.parameters()` has stepped and then cleared its gradients.
-            records = steps.unapplied
-        steps.discards = steps.discards + 1 if steps.unapplied and not records else 0
-        self._driver.update(records, rates)
-        steps.unapplied = None
-        if steps.discards == _SUSPICIOUS_DISCARDS:
-            warnings.warn(
-                "The tables are not training: a zero_grad() keeps clearing their gradient before their step(). "
-                "Call their step() first, or keep their parameter, `handle`, from the dense optimizer.",
-                stacklevel=1,
-            )
-
-    def _named(self, tables: Sequence[str]) -> frozenset[str]:
-        if not tables:
-            raise InvalidArgumentError("Name at least one table. requires_grad_() freezes or unfreezes them all.")
-        return frozenset(self._driver.local._tables.named(name).config.name for name in tables)
-
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         moved = fn(torch.zeros_like(self.handle))
-        if moved.device.type != "cpu" and (not moved.is_cuda or isinstance(self._driver, ShardedDriver)):
+        if moved.device.type != "cpu" and (not moved.is_cuda or self._steps.recorder.is_sharded):
             raise InvalidArgumentError(
                 f"The tables cannot move to {moved.device}. Move the other modules, and the activations with .to()."
             )
@@ -280,21 +374,21 @@ class Embedding(nn.Module, Joinable):
             return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
     def _move(self, device: str) -> None:
-        if self._steps.unapplied and (gradient := self._gradient()) is not None and gradient.records:
+        if self._steps.is_pending(self.handle):
             raise InvalidArgumentError("The tables cannot move between backward() and step(). Step or zero_grad first.")
-        old = self._driver
-        self._driver = (Driver if device == "cpu" else DeviceDriver)(old.local._copy_to(device))
-        self._driver.frozen = old.frozen
+        self._steps.recorder = TorchRecorder(
+            pickles.read(pickles.write(self._engine), device), self._steps.recorder.frozen
+        )
         self.zero_grad()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self.placement.ranks > 1:
+        if self._engine.exchange.size > 1:
             warnings.warn(
                 "The state_dict of sharded tables has only this rank's rows, so saving it on one rank loses the rest. "
                 "Call tables.save(path) on every rank.",
                 stacklevel=1,
             )
-        destination.update(state.describe(self._driver.local._tables, prefix))
+        destination.update({key: torch.from_numpy(x) for key, x in flat.write(self._engine.state, prefix).items()})
 
     def _load_from_state_dict(
         self,
@@ -308,37 +402,35 @@ class Embedding(nn.Module, Joinable):
     ) -> None:
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        missing, unexpected = state.restore(self._driver.local._tables, state_dict, prefix)
+        missing, unexpected = flat.load(self._engine.state, state_dict, prefix, _to_host)
         missing_keys += missing
         unexpected_keys += unexpected
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_compiled_call_impl": None, "_steps": _Steps()}
+        return vars(self) | {"_compiled_call_impl": None, "_steps": (self._embedding, self._steps.recorder.frozen)}
 
-    def join_hook(self, **kwargs: Any) -> JoinHook:
-        driver = self._sharded()
-        driver.round.clear()
-        return Shadow(driver.round, Call.LOOKUP, driver.engine.serve_lookup)
-
-    @property
-    def join_device(self) -> torch.device:
-        return self._exchange().device
-
-    @property
-    def join_process_group(self) -> Any:
-        return self._exchange().group
-
-    def _sharded(self) -> ShardedDriver:
-        if not isinstance(self._driver, ShardedDriver):
-            raise InvalidArgumentError("Only sharded tables can be joined: build them with group=.")
-        return self._driver
-
-    def _exchange(self) -> GroupExchange:
-        exchange = self._sharded().engine.exchange
-        assert isinstance(exchange, GroupExchange)
-        return exchange
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        old = state.pop("_driver", None)  # as release 0.1.0 pickled it
+        embedding, frozen = (old.local, old.frozen) if old else state["_steps"]
+        super().__setstate__(state | {"_steps": Steps(TorchRecorder(engines.engine_of(embedding), frozen))})  # type: ignore[no-untyped-call]
 
 
-def _refuse_placement(placement: object) -> None:
+def _site(
+    group: dist.ProcessGroup | None, placement: Mapping[str, Place] | None, directory: str | os.PathLike[str] | None
+) -> Site:
+    if group is not None:
+        return Site("cpu", directory, GroupExchange(group), placement)
     if placement is not None:
         raise InvalidArgumentError("placement needs a group, such as torch.distributed.group.WORLD.")
+    return Site("cpu", directory)
+
+
+def _at_least_one(tables: Sequence[str]) -> Sequence[str]:
+    if not tables:
+        raise InvalidArgumentError("Name at least one table. requires_grad_() freezes or unfreezes them all.")
+    return tables
+
+
+def _to_host(x: Any) -> Any:
+    """Convert a tensor to an array, with floats in float32, as `load_state_dict` does for any module."""
+    return (x.float() if x.is_floating_point() else x).numpy(force=True) if isinstance(x, torch.Tensor) else x

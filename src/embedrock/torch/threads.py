@@ -22,7 +22,7 @@ _CALLER_ALONE = Team(0, 0)
 
 
 def _find_team() -> Team | None:
-    """LLVM's and Intel's runtimes have GNU's entry point too. Without one, our own threads do the work."""
+    """Find torch's OpenMP runtime, if it has one. LLVM's and Intel's have GNU's entry point too."""
     library = ctypes.CDLL(torch._C.__file__)  # a symbol is also sought in the libraries that this one needs
     functions = [getattr(library, name, 0) for name in ("GOMP_parallel", "omp_get_thread_num")]
     parallel, thread_number = (ctypes.cast(function, ctypes.c_void_p).value for function in functions)
@@ -33,7 +33,7 @@ _team, _owner = _find_team(), os.getpid()
 
 
 def on_torchs_threads(ids: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call a `function` that works on so many `ids`."""
+    """Call `function`, and run its kernels on torch's threads if there are enough `ids` to share out."""
     # OpenMP hangs in a forked child, and starts its threads anew whenever a team's size changes.
     if os.getpid() != _owner or torch.get_num_threads() != get_num_threads():
         return function(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""What a TPU embedding configuration says, in Embedrock's words."""
+"""The contents of a TPU embedding configuration, as plain dataclasses with Embedrock's names."""
 
 import os
 from dataclasses import dataclass
@@ -21,7 +21,10 @@ class Quantization:
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    """`optimizer` names a class of `er.optimizers`. `keywords` are its arguments, less a dynamic learning rate."""
+    """One table.
+
+    `optimizer` names a class of `er.optimizers`, and `keywords` are its arguments but for a dynamic rate.
+    """
 
     name: str
     vocabulary_size: int
@@ -34,7 +37,7 @@ class Table:
 
 @dataclass(frozen=True, kw_only=True)
 class Feature:
-    """`input_shape` is the shape of its activations without the last axis, or None if nothing fixes it."""
+    """One feature. `input_shape` is the shape of its activations without the last axis, or None if it is not fixed."""
 
     name: str
     table_id: int
@@ -43,7 +46,7 @@ class Feature:
 
 @dataclass(frozen=True, kw_only=True)
 class Configuration:
-    """A table's id is its position in `tables`. `text` is the whole message in one canonical spelling."""
+    """A whole configuration. A table's id is its position in `tables`. `text` is the message in canonical text form."""
 
     tables: tuple[Table, ...]
     features: tuple[Feature, ...]

@@ -1,4 +1,4 @@
-"""From a path, bytes or text to a message in which every field is one that we know."""
+"""Parses a TPU embedding configuration from a path, bytes or text, and refuses fields that we do not know."""
 
 import codecs
 import contextlib
@@ -10,11 +10,13 @@ from typing import Any
 from google.protobuf import text_format, unknown_fields
 from google.protobuf.message import DecodeError, Message
 
+from embedrock.decoding import Decoder
 from embedrock.errors import InvalidArgumentError
 from embedrock.tpu_config import schema
 from embedrock.tpu_config.configuration import Source
 
-# Text never holds these. Binary always does: they tag a table's vocabulary_size and dimension, among others.
+# A binary message always holds these, as the tags of its fields, and text holds them only in UTF-16. The decoder
+# cannot make this choice, since it takes a binary message for UTF-16.
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
 
@@ -24,12 +26,8 @@ def refusal(fault: str) -> InvalidArgumentError:
 
 def parse(source: Source) -> Any:
     data = _contents(source)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        message = _parse_text(data, "utf-16")
-    elif _CONTROL_CHARACTER.search(data):
-        message = _parse_binary(data)
-    else:
-        message = _parse_text(data, "utf-8-sig")
+    is_binary = _CONTROL_CHARACTER.search(data) and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    message = _parse_binary(data) if is_binary else _parse_text(data)
     _check_optimizers(message)
     _check_known(message, "")
     return message
@@ -60,9 +58,9 @@ def _parse_binary(data: bytes) -> Any:
         ) from None
 
 
-def _parse_text(data: bytes, encoding: str) -> Any:
+def _parse_text(data: bytes) -> Any:
     try:
-        text = data.decode(encoding)
+        text = Decoder().decode(data)
     except UnicodeDecodeError as error:
         raise refusal(f"it does not parse as binary, nor is it text in UTF-8 or UTF-16 (byte {error.start})") from None
     text = re.sub(r"\r\n?", "\n", text)  # or one comment would run to the end of a file with bare returns
@@ -88,7 +86,7 @@ def _check_optimizers(message: Any) -> None:
 
 
 def _check_known(message: Message, path: str) -> None:
-    """Protobuf skips what it does not know, but such a field could change how a table trains."""
+    """Refuse unknown fields and enum values. Protobuf skips them, but they could change how a table trains."""
     advice = "which Embedrock does not know. It is damaged, or from a TensorFlow that has settings we cannot honour"
     if unknown := unknown_fields.UnknownFieldSet(message):
         raise refusal(f"{path.rstrip('.') or 'it'} has a field numbered {unknown[0].field_number}, {advice}")

@@ -1,4 +1,4 @@
-"""The message's layout, built at run time so that it needs no protoc and fits any release of protobuf.
+"""The protobuf schema of the configuration. It is built at run time, so it needs no protoc and fits any protobuf.
 
 Names and numbers of fields are TensorFlow's (tensorflow/core/protobuf/tpu); a test compares them. Names of nested
 messages appear in neither encoding, so they are ours. The pool is private: TensorFlow may share the process.
@@ -12,14 +12,14 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 class Field(NamedTuple):
     number: int
     type: str = "float"
-    keyword: str | None = None  # what the optimizer's class calls it, where that differs
+    keyword: str | None = None  # the optimizer class's name for this field, if it differs
     repeated: bool = False
     oneof: str | None = None
 
 
 class Optimizer(NamedTuple):
     number: int
-    name: str | None  # of its class in er.optimizers; None if there is none
+    name: str | None  # the name of its class in er.optimizers, or None if it is not supported
     fields: dict[str, Field]
 
 
@@ -79,7 +79,7 @@ OPTIMIZERS = {
     "adagrad_momentum": Optimizer(
         26, "AdagradMomentum", {**_MOMENTUM, "exponent": Field(3), "beta2": Field(4), "epsilon": Field(5)}
     ),
-    # Listed only to be refused by name.
+    # These are listed only so that the error that refuses them can name them.
     "bounded_adagrad": Optimizer(19, None, {}),
     "online_yogi": Optimizer(20, None, {}),
     "user_defined_program": Optimizer(24, None, {}),
@@ -155,7 +155,7 @@ ENUMS = {
 def _file() -> descriptor_pb2.FileDescriptorProto:
     file = descriptor_pb2.FileDescriptorProto(name="tpu_embedding.proto", syntax="proto3")
     for name, values in ENUMS.items():
-        enum = file.message_type.add(name=f"{name}Scope").enum_type.add(name=name)  # enums may not share value names
+        enum = file.message_type.add(name=f"{name}Scope").enum_type.add(name=name)  # protobuf scopes value names
         for number, value in enumerate(values):
             enum.value.add(name=value, number=number)
     for name, fields in _MESSAGES.items():
@@ -175,7 +175,7 @@ def _add_field(message: descriptor_pb2.DescriptorProto, name: str, field: Field)
     else:
         added.type = added.Type.Value(f"TYPE_{field.type.upper()}")
     if field.oneof:
-        if not message.oneof_decl:  # no message has two
+        if not message.oneof_decl:  # no message has more than one oneof
             message.oneof_decl.add(name=field.oneof)
         added.oneof_index = 0
 

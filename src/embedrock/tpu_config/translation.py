@@ -1,4 +1,4 @@
-"""From the parsed message to plain data.
+"""Converts the parsed protobuf message to a `Configuration`.
 
 Settings that only arrange a TPU's memory or schedule (cores, SPMD, pipelining, packing, hot ids, profiles)
 change no number here, and are passed over. Ranges of values are checked by the classes that receive them.
@@ -44,11 +44,11 @@ def _table(index: int, table: Any) -> Table:
     assert optimizer.name is not None
 
     keywords = _options(parameters)
-    for name, declared in optimizer.fields.items():  # all of them: an absent field means 0, not the class's default
+    for name, declared in optimizer.fields.items():  # an absent field means 0, not the class's default
         keywords[declared.keyword or name] = _plain(getattr(getattr(parameters, field), name))
     if field == "adam":
         keywords["lazy_adam"] = not keywords.pop("use_non_lazy_adam")
-    if not rate.HasField("dynamic") and field != "frequency_estimator":  # which has no use for a constant
+    if not rate.HasField("dynamic") and field != "frequency_estimator":  # it takes no constant rate
         keywords["learning_rate"] = _plain(rate.constant)
     return Table(
         name=table.name,
@@ -62,7 +62,7 @@ def _table(index: int, table: Any) -> Table:
 
 
 def _options(parameters: Any) -> dict[str, Any]:
-    """The keywords that every optimizer takes."""
+    """Return the keywords that every optimizer takes."""
     clip_weight_min, clip_weight_max = _limits(parameters.clipping_limits)
     clipvalue = _limits(parameters.gradient_clipping_limits)
     return {
@@ -90,7 +90,7 @@ def _limits(limits: Any) -> tuple[float | None, float | None]:
 
 
 def _plain(value: Any) -> Any:
-    """A float32 becomes the shortest decimal that rounds to it: the 0.9 that its author wrote, not 0.8999999762."""
+    """Convert a float32 to the shortest decimal that rounds to it: 0.9, not 0.8999999762. Other values are kept."""
     return float(np.format_float_scientific(np.float32(value))) if isinstance(value, float) else value
 
 
@@ -109,7 +109,7 @@ def _described_features(message: Any) -> tuple[Feature, ...]:
 
 
 def _feature_for_each_table(message: Any) -> tuple[Feature, ...]:
-    """Older configurations only count a table's features, and stack their examples in one tensor."""
+    """Make one feature for each table, for older configurations, which stack a table's features in one tensor."""
     features = []
     for table_id, table in enumerate(message.table_descriptor):
         if min(message.batch_size_per_tensor_core, table.num_features) < 0:

@@ -1,4 +1,4 @@
-"""The CPU back end's answers to the protocol."""
+"""The CPU back end's implementation of `KeyedBackend`."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,15 +11,16 @@ from embedrock.backends.cpu.llvm import CACHE_LINE
 from embedrock.backends.cpu.sparse import scans
 from embedrock.backends.cpu.sparse.offsets import counts_up, offsets_of
 from embedrock.backends.cpu.sparse.plan import CpuPlan
-from embedrock.backends.dense import Dense
 from embedrock.backends.host import HostMemory
 from embedrock.backends.keys import Keyed, KeyedBackend, KeyMap, KeyPolicy, Translator
-from embedrock.backends.protocol import Plan, Route, Table
+from embedrock.backends.protocol import Dense, Plan, Route, TableBuffers
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
 
 
 class CpuBackend(HostMemory):
+    offsets_of, counts_up = staticmethod(offsets_of), staticmethod(counts_up)
+
     @functools.cached_property
     def dense(self) -> Dense:
         from embedrock.backends.cpu import dense
@@ -38,7 +39,7 @@ class CpuBackend(HostMemory):
     def zeros(self, rows: int, width: int, dtype: DType) -> np.ndarray:
         return buffers.zeros((rows, width), dtype)
 
-    def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
+    def rewrite(self, table: TableBuffers, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
         scans.rewrite(table, rule, rows, learning_rate, count)
 
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
@@ -50,21 +51,15 @@ class CpuBackend(HostMemory):
     def key_map_footprint(self, policy: KeyPolicy) -> int:
         return NativeMap.footprint(policy)
 
-    def translator(self, routes: Sequence[Route], keyed: Mapping[Table, Keyed]) -> Translator:
+    def translator(self, routes: Sequence[Route], keyed: Mapping[TableBuffers, Keyed]) -> Translator:
         return NativeTranslator(routes, keyed)
-
-    def offsets_of(self, segment_ids: np.ndarray, count: int) -> np.ndarray:
-        return offsets_of(segment_ids, count)
-
-    def counts_up(self, offsets: np.ndarray) -> bool:
-        return counts_up(offsets)
 
     def all_finite(self, matrices: Sequence[np.ndarray]) -> bool:
         return all(map(scans.all_finite, matrices))
 
 
 def _padded(size: int) -> int:
-    """The bytes that a row takes, so that it never lies across more cache lines than it must."""
+    """Pad a row's size in bytes, so that it spans as few cache lines as possible."""
     return 1 << (size - 1).bit_length() if size < CACHE_LINE else size + -size % CACHE_LINE
 
 

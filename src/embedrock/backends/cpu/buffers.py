@@ -1,4 +1,4 @@
-"""Memory for tables and results: aligned, on huge pages, and not faulted in afresh at every step."""
+"""Allocates tables and results: aligned, on huge pages, and recycled to avoid page faults at every step."""
 
 import collections
 import contextlib
@@ -22,12 +22,12 @@ _read_word = ctypes.c_int64.from_address
 
 
 def address_of(array: np.ndarray) -> int:
-    """`array.ctypes.data` in a tenth of the time."""
+    """Return `array.ctypes.data`, in a tenth of the time."""
     return _read_word(id(array) + DATA_OFFSET).value
 
 
 def zeros(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
-    """A new array of zeros that starts on a cache line. Its pages take memory only once they are written."""
+    """Allocate zeros that start on a cache line. The pages take memory only once they are written."""
     size = math.prod(shape) * dtype.itemsize
     if size < SMALLEST_MAPPED:
         return _aligned(np.zeros(size + CACHE_LINE, np.uint8), CACHE_LINE, shape, dtype)
@@ -35,14 +35,14 @@ def zeros(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
 
 
 def empty(shape: tuple[int, ...], dtype: DType) -> np.ndarray:
-    """A new array that starts on a cache line. It may reuse the memory of one that nothing refers to any more."""
+    """Allocate an uninitialized array that starts on a cache line. It may reuse the memory of a freed one."""
     size = math.prod(shape) * dtype.itemsize
     if size < SMALLEST_MAPPED:
         return _aligned(np.empty(size + CACHE_LINE, np.uint8), CACHE_LINE, shape, dtype)
     if size > LARGEST_RECYCLED:
         return zeros(shape, dtype)
     mapping = _take_released(size) or _map(size)
-    memory = np.frombuffer(mapping, np.uint8)  # the base of every view that the caller can make
+    memory = np.frombuffer(mapping, np.uint8)  # every view that the caller makes keeps this alive
     weakref.finalize(memory, _released.append, mapping).atexit = False
     return _aligned(memory, HUGE_PAGE, shape, dtype)
 
@@ -57,7 +57,10 @@ def _take_released(size: int) -> mmap.mmap | None:
 
 
 def _map(size: int) -> mmap.mmap:
-    """Room for `size` bytes from a huge page's boundary. Only whole huge pages are advised, so none is half used."""
+    """Map enough to hold `size` bytes from a huge-page boundary.
+
+    Huge pages are requested only where they are filled.
+    """
     try:
         mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:

@@ -9,12 +9,12 @@ from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.protocol import RejectedBags
 from embedrock.dtypes import int32, int64
 
-# A driver returns one of these, or else the bytes of scratch memory that it lacks.
+# A driver returns one of these, or else the number of bytes of scratch memory that it needs.
 DONE, REJECTED, DROPPED, FULL = 0, -1, -2, -3
 
 
 class DriverCall(Record):
-    """The start of every driver's argument. A subclass adds its own fields, and lists of records may follow those."""
+    """The first fields of every driver's argument. A subclass adds its own, and arrays of records may follow them."""
 
     pool = Field()
     threads = Field()
@@ -23,7 +23,10 @@ class DriverCall(Record):
     used = Field()
 
     def allocate(self, size: Operand) -> Expr:
-        """Take whole cache lines of scratch memory. If there are too few, the driver returns to ask for more."""
+        """Allocate whole cache lines of scratch memory.
+
+        If there are too few, the driver returns the size that it needs.
+        """
         address = self.scratch + self.used
         self.used += (self.k.word(size) + CACHE_LINE - 1) & -CACHE_LINE
         with self.k.when(self.used > self.capacity):
@@ -36,7 +39,9 @@ class DriverCall(Record):
 
 
 def data_of(k: Kernel, identity: Expr) -> Expr:
-    """The address of an array's elements, or 0 for None, given its `id`. That is cheaper to pass than the address."""
+    """Return the address of an array's elements, or 0 for None, given its `id`, which Python gets faster than the
+    address.
+    """
     address = k.variable(0)
     with k.when(identity != id(None)):
         address.value = Array(k, identity + buffers.DATA_OFFSET)[0]
@@ -44,7 +49,10 @@ def data_of(k: Kernel, identity: Expr) -> Expr:
 
 
 def read_index(k: Kernel, address: Expr, item_bytes: Expr, i: Expr) -> Expr:
-    """Element `i` of int32 or int64 ids or offsets. Offsets of 0 bytes are absent, and count up."""
+    """Read element `i` of int32 or int64 ids or offsets.
+
+    If `item_bytes` is 0 there is no array, and the result is `i`.
+    """
     index = k.variable(i)
     for dtype in (int32, int64):
         with k.when(item_bytes == dtype.itemsize):
@@ -53,14 +61,17 @@ def read_index(k: Kernel, address: Expr, item_bytes: Expr, i: Expr) -> Expr:
 
 
 class _Scratch(threading.local):
-    """A calling thread's working memory, which grows with its largest batch. It lasts until its next driver runs."""
+    """A calling thread's scratch memory, which grows with its largest batch.
+
+    Its contents last until the next driver.
+    """
 
     def __init__(self) -> None:
         self.address = self.size = 0
 
     def grow(self, size: int) -> None:
         memory = buffers.zeros((2 * size // 8,), int64)
-        # In one statement, or a Ctrl-C could leave the address of the memory that this frees.
+        # Assign all three at once, or a Ctrl-C could leave `address` pointing to freed memory.
         self.memory, self.address, self.size = memory, buffers.address_of(memory), memory.nbytes
 
 
@@ -68,7 +79,7 @@ _scratch = _Scratch()
 
 
 def drive(driver: Function, words: list[int]) -> int:
-    """Call it with `words` after the fields of `DriverCall`.
+    """Call a driver with `words` after the fields of `DriverCall`, growing the scratch memory until it is enough.
 
     Callers list them in the order of their records' fields, because `pack` would cost more than a small lookup.
     """

@@ -1,8 +1,8 @@
-"""`parallel_for`, which all parallel work goes through, and the native threads behind it.
+"""The native thread pool, and `parallel_for`, which all parallel work goes through.
 
-Workers never enter Python, so a thread that holds the GIL cannot stall them. Each thread has a lane of consecutive
-tasks, which keeps a table in the same core's cache from call to call, and helps with the other lanes when its own
-is done. The caller works too, and never waits for a worker to wake.
+Workers never enter Python, so a thread that holds the GIL cannot stall them. Each thread has a *lane* of consecutive
+tasks, which keeps a table in the same core's cache from call to call. When its own lane is done, it steals from the
+others. The caller works too, and never waits for a worker to wake.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ from embedrock.backends.threads import Team, get_num_threads, lent_team
 from embedrock.errors import Error
 from embedrock.locks import Lock
 
-SPINS = 4096  # 0.1 to 0.3 ms: longer than the Python between the native calls of one step
+SPINS = 4096  # 0.1 to 0.3 ms, which outlasts the Python code between the native calls of one step
 _libc = ctypes.CDLL(None)
 _libc.calloc.restype = ctypes.c_void_p
 
@@ -29,7 +29,7 @@ class _Shared(Record):
     context = Field()
     step = Field()  # from one task of a lane to the next: 1 or -1
     float_mode = Field()  # the caller's, so that results do not depend on which thread ran a task
-    team_parallel = Field()  # 0, unless the threads are a lent team's
+    team_parallel = Field()  # 0, unless another library's OpenMP team runs the tasks
     team_thread_number = Field()
     generation = Field(8)  # advances with every job
     busy = Field(8)
@@ -80,7 +80,7 @@ def _run(k: Kernel, pool: Expr, function: Expr, context: Expr, count: Expr, step
                 k.call_c("sched_yield")
         shared.atomic("busy").store(0)
         k.return_()
-    # There is nothing to share, or the workers are taken by another caller's job.
+    # Run inline: there is nothing to share, or the workers are busy with another caller's job.
     with k.loop(0, count) as task:
         k.call(function, context, (step > 0).where(task, count - 1 - task), 0)
 
@@ -94,7 +94,7 @@ def _announce(k: Kernel, shared: _Shared) -> None:
 
 
 def _drain(k: Kernel, shared: _Shared, thread: Expr) -> None:
-    """Run tasks until none is left. A job is read only after claiming one of its tasks, which keeps it alive."""
+    """Run tasks until none is left. A job's fields are read only after claiming a task, which keeps the job alive."""
     done = k.variable(0)
     with k.loop(thread, thread + shared.threads) as number:
         lane = _Lane.at(k, shared.lanes, number % shared.threads)
@@ -149,11 +149,11 @@ def _start_or_stop(k: Kernel, pool: Expr, stop: Expr) -> None:
 
 
 class Pool:
-    """`threads - 1` workers, which end when this object is dropped. Kernels take its `address`."""
+    """Owns `threads - 1` worker threads, which end when this object is dropped. Kernels take its `address`."""
 
     def __init__(self, threads: int, team: Team | None = None) -> None:
         self.threads = threads
-        # C's memory, which Python cannot free under the workers while it shuts down.
+        # Allocate with calloc, so that Python cannot free the memory under the workers when it shuts down.
         self.address: int = _libc.calloc(1, _Shared.size() + threads * _Lane.size())
         lanes = self.address + _Shared.size()
         parallel, thread_number = team or (0, 0)
@@ -166,7 +166,7 @@ class Pool:
             self._start(range(lanes + _Lane.size(), lanes + threads * _Lane.size(), _Lane.size()))
 
     def run(self, function: Function, context: int, count: int) -> None:
-        """`parallel_for`, from Python."""
+        """Run `parallel_for` from Python."""
         self._run.call(self.address, function.address, context, count, 1)
 
     def _start(self, lanes: range) -> None:
@@ -199,7 +199,7 @@ _borrowed = functools.cache(Pool)
 
 
 def current_pool() -> Pool:
-    """The pool for the number of threads now in force. Hold it for as long as a kernel uses its address."""
+    """Return the pool for the current number of threads. Keep a reference for as long as a kernel uses its address."""
     global _current
     if team := lent_team.get():
         return _borrowed(get_num_threads(), team)

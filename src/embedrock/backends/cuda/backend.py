@@ -1,8 +1,7 @@
-"""The CUDA back end's answers to the protocol."""
+"""The CUDA back end's implementation of `Device`."""
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import numpy as np
@@ -12,9 +11,8 @@ from embedrock.backends.cuda.gpu import Gpu
 from embedrock.backends.cuda.lookup import LookupPlan
 from embedrock.backends.cuda.plan import without_verdicts
 from embedrock.backends.cuda.update import UpdatePlan, rewrite
-from embedrock.backends.dense import Dense
 from embedrock.backends.devices import Device, DeviceArray, Doubt
-from embedrock.backends.protocol import Bags, Buffer, Plan, Route, Table
+from embedrock.backends.protocol import Bags, Buffer, Dense, Plan, Route, TableBuffers
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
@@ -24,6 +22,7 @@ SECTOR = 32  # the bytes that a GPU fetches at a time
 
 class CudaBackend:
     on_host = False
+    without_verdicts = staticmethod(without_verdicts)
 
     def __init__(self) -> None:
         self.gpu = Gpu()
@@ -62,7 +61,7 @@ class CudaBackend:
             result[rows] = source[rows]
         return result
 
-    def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
+    def rewrite(self, table: TableBuffers, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
         rewrite(self.gpu, table, rule, rows, learning_rate, count)
 
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
@@ -94,16 +93,8 @@ class CudaBackend:
     def unsorted(self, ids: DeviceArray) -> DeviceArray:
         return DeviceArray((ids.tensor[1:] < ids.tensor[:-1]).any())
 
-    def without_verdicts(self) -> AbstractContextManager[None]:
-        return without_verdicts()
-
     def finite_only(self, plan: Plan) -> Plan:
         return cast(UpdatePlan, plan).finite_only()
-
-    def gradient_norm(
-        self, plan: Plan, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float
-    ) -> DeviceArray:
-        return DeviceArray(cast(UpdatePlan, plan).gradient_norm(parts, gradients, order))
 
     def bags_of(self, indices: DeviceArray, segment_ids: DeviceArray, count: int, *, sort: bool) -> Bags:
         members, ids = indices.tensor.contiguous(), segment_ids.tensor
@@ -124,7 +115,7 @@ class CudaBackend:
 
 
 def _blocks(array: Buffer) -> list[slice]:
-    """A copy to or from padded rows needs a temporary on the device, which has no room for a second table."""
+    """Cut rows into blocks of 64 MB: copying padded rows needs a temporary, and a whole table may not fit twice."""
     step = max((64 << 20) * len(array) // max(array.size * array.dtype.itemsize, 1), 1)
     return [slice(start, start + step) for start in range(0, len(array), step)]
 

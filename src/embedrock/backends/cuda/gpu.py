@@ -1,4 +1,4 @@
-"""The one module that knows whether kernels run on a GPU or in Triton's interpreter."""
+"""Access to the GPU: launches, memory and transfers. It hides whether kernels run in Triton's interpreter instead."""
 
 import contextlib
 import itertools
@@ -17,10 +17,10 @@ from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.locks import Lock
 
-# As Triton's own functions were built when it was imported, whatever the environment has said since.
+# Triton chose its mode when it was imported, so ask one of its functions and not the environment.
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
-MAX_STAGED_BYTES = 16 << 20  # torch keeps pinned memory for ever
-MAX_RECORDS = 65_535  # the second axis of a CUDA grid
+MAX_STAGED_BYTES = 16 << 20  # a limit, because torch never frees pinned memory
+MAX_RECORDS = 65_535  # the limit on the second axis of a CUDA grid
 MAX_GRID = 2**31 - 1  # Triton multiplies the axes in a C int, and silently skips a launch if that is not positive
 OPTIONS = {"enable_fp_fusion": False}  # so that a table's first values have the same bits on every device
 
@@ -35,7 +35,10 @@ def triton_type(dtype: DType) -> Any:
 
 
 def _staging(shape: tuple[int, ...], dtype: DType) -> tuple[torch.Tensor, np.ndarray]:
-    """Pinned memory, and NumPy's view of it. torch does not hand it out again before a copy from it has ended."""
+    """Allocate pinned memory, and return it with a NumPy view.
+
+    torch does not reuse it until copies from it have ended.
+    """
     tensor = torch.empty(shape, dtype=torch_type(dtype), device="cpu", pin_memory=not INTERPRETED)
     return tensor, (tensor.view(torch.int16) if dtype == dtypes.bfloat16 else tensor).numpy().view(dtype)
 
@@ -53,11 +56,14 @@ class Gpu:
                 "a GPU, set TRITON_INTERPRET=1, which runs the same kernels slowly on the CPU."
             )
         self.device = torch.device("cpu") if INTERPRETED else torch.device("cuda", torch.cuda.current_device())
-        self._interpreter = Lock()  # it keeps its state in globals
+        self._interpreter = Lock()  # the interpreter keeps its state in globals
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Surrounds any launches: Triton uses the thread's current device, whichever holds the tensors."""
+        """Make this GPU current.
+
+        Launches need it: Triton uses the thread's current device, wherever the tensors are.
+        """
         if INTERPRETED:
             with self._interpreter, np.errstate(all="ignore"), torch.no_grad():
                 yield
@@ -90,7 +96,10 @@ class Gpu:
             ) from None
 
     def adopt(self, x: Any) -> Any:
-        """It refuses the tensors that NumPy refuses on the CPU."""
+        """Wrap a tensor on this device as a `DeviceArray`, and return anything else unchanged.
+
+        It refuses the same tensors that NumPy refuses on the CPU.
+        """
         if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.device.type != self.device.type:
             return x
         if x.device != self.device:
@@ -100,18 +109,18 @@ class Gpu:
                 f"A tensor of shape {list(x.shape)} requires a gradient, but torch cannot differentiate this call. "
                 "Detach it."
             )
-        if x.is_conj() or x.is_neg():  # its memory does not hold its values, and a copy could not be a variable
+        if x.is_conj() or x.is_neg():  # its memory does not hold its values, and a copy could not be updated in place
             raise InvalidArgumentError("A tensor is a lazy view. Call resolve_conj().resolve_neg() on it first.")
         return DeviceArray(x)
 
     def tensor(self, x: np.ndarray | DeviceArray) -> torch.Tensor:
-        """The tensor of a buffer, or a copy on the device of an array."""
+        """Return the tensor of a `DeviceArray`, or copy a NumPy array to the device."""
         if isinstance(x, DeviceArray):
             return x.tensor  # type: ignore[no-any-return]
-        if x.nbytes > MAX_STAGED_BYTES:  # so this waits for the stream, as any copy from ordinary memory does
+        if x.nbytes > MAX_STAGED_BYTES:  # this path waits for the stream, as any copy from pageable memory does
             flat = np.require(x.ravel(), requirements=["A", "W"]).view(np.uint8)
             return torch.from_numpy(flat).to(self.device, copy=True).view(torch_type(x.dtype)).view(x.shape)
-        staged, view = _staging(x.shape, x.dtype)  # not `pin_memory()`, which does not copy what is pinned already
+        staged, view = _staging(x.shape, x.dtype)  # `pin_memory()` would not copy memory that is already pinned
         view[...] = x
         return staged.to(self.device, non_blocking=True)
 

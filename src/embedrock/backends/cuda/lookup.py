@@ -1,4 +1,4 @@
-"""Lookups: one launch for all tables that store the same dtype and quantize alike."""
+"""Plans lookups, with one launch for all tables that have the same dtype and quantization."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class LookupPlan(CudaPlan):
                 call.combine(members, dim, VECTOR=min(vector, widest), **constants)
             dropped = call.finish()
         for out, result in zip(outs, results, strict=True):
-            if out is result:  # so that autograd refuses a backward that needs the values that were there
+            if out is result:  # tell autograd, so that it refuses a backward pass that needs the old values
                 torch.autograd.graph.increment_version(result.tensor)
             else:
                 out[...] = np.asarray(result)

@@ -71,13 +71,13 @@ class Call:
         *others: np.ndarray,
         finite_only: bool = False,
     ) -> None:
-        """`others` are more records, to be sent in the same transfer."""
+        """Send the batch's records to the device, with the `others` in the same transfer, and start the check."""
         self._gpu, self._routes = gpu, routes
         self._held: list[torch.Tensor] = []  # until the kernels that have their addresses are in the stream
         self.matrices = [DeviceArray(gpu.tensor(matrix)) for matrix in matrices]
         self.size, self.largest_part = max(bags.size for bags in parts), max(len(bags.ids) for bags in parts)
         self.id_count = 0
-        """Of all parts. Each starts at a multiple of the chunk."""
+        """The number of ids in all parts, where each part is padded to a multiple of the chunk size."""
         records = routes.records.copy()
         described = list(map(self._describe, parts))
         records[:, field.IDS.value : field.FIRST_BAG.value] = np.array(described)[routes.parts]
@@ -114,7 +114,7 @@ class Call:
         return *addresses, count, count if bags.offsets is None else len(bags.offsets) - 1, bags.size, first
 
     def combine(self, members: range, dim: int, divisors: torch.Tensor | None = None, **constants: Any) -> None:
-        """Launch the kernel of that name on some of the routes."""
+        """Launch the kernel that sums bags, for the routes numbered `members`."""
         gpu, routes = self._gpu, self._routes
         passes = {False: self.size * routes.longest_sequence}
         if routes.ragged and self.largest_part >= CHUNK.value:
@@ -132,7 +132,7 @@ class Call:
             )
 
     def finish(self) -> np.ndarray:
-        """How many ids each route drops. Only the check is waited for: the other kernels may still be running."""
+        """Wait for the check, and return how many ids each route drops. The other kernels may still be running."""
         status = self._verdict() if self._verdict else np.zeros(len(self.status), np.int64)
         if status[0]:
             raise RejectedBags if status[0] == field.BAD_BAGS.value else NotFinite
@@ -153,4 +153,7 @@ class CudaPlan:
         raise TypeError("This plan is for updates.")
 
     def update(self, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray) -> None:
+        raise TypeError("This plan is for lookups.")
+
+    def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float) -> torch.Tensor:
         raise TypeError("This plan is for lookups.")

@@ -1,4 +1,4 @@
-"""Prints a traced rule as a Triton function, which the kernels take as a constant and inline."""
+"""Generates a Triton function from a traced rule. The kernels take it as a constant and inline it."""
 
 import functools
 import hashlib
@@ -71,14 +71,14 @@ _REDUCTIONS = {
 class Printed(NamedTuple):
     function: Any
     constants: np.ndarray
-    """int64 words: the rule's wide constants, to be found at its table's `CONSTANTS`."""
+    """The rule's wide constants as int64 words. The function reads them at its table's `CONSTANTS` address."""
     whole_rows: bool
     """Whether columns depend on each other, so that one program must hold all of a row."""
 
 
 @functools.lru_cache(1024)
 def print_rule(rule: Rule, stored: tuple[DType, ...]) -> Printed:
-    """A function that reads some rows of arrays with the `stored` dtypes, and writes their new values."""
+    """Generate a function that reads some rows of arrays with the `stored` dtypes, and writes their new values."""
     inputs, printer = rule.inputs, _Printer()
     printer.define(inputs.learning_rate, "tl.load(table + RATE).to(tl.int32).to(tl.float32, bitcast=True)")
     printer.define(inputs.count, "tl.load(table + STEP_COUNT).to(tl.float32)")
@@ -104,7 +104,7 @@ def print_rule(rule: Rule, stored: tuple[DType, ...]) -> Printed:
 
 @functools.lru_cache(1024)
 def print_transform(rule: Rule) -> Any:
-    """An elementwise function of the parameters alone, from values to values."""
+    """Generate a function from parameters to new values, for a rule that is elementwise in the parameters alone."""
     printer = _Printer()
     printer.names[rule.inputs.arrays[0]] = "parameters"
     printer.define_all(rule)
@@ -112,7 +112,11 @@ def print_transform(rule: Rule) -> Any:
 
 
 class _Printer:
-    """Every value broadcasts to `[lanes, columns]`. A 16-bit float is a float32 that is rounded after every op."""
+    """Writes a rule's lines of Triton code.
+
+    Every value broadcasts to `[lanes, columns]`, and a 16-bit float is held as a float32 that is rounded after every
+    op.
+    """
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -177,7 +181,7 @@ def _held(dtype: DType) -> str:
 
 
 def _load(signature: str, lines: Sequence[str]) -> Any:
-    """Triton reads a function's source back through `inspect`, which looks in `linecache` before it tries a file."""
+    """Compile the lines into a function. Its source goes into `linecache`, since Triton reads it through `inspect`."""
     source = _HEADER + "\n    ".join([f"def {signature}:", *lines]) + "\n"
     name = f"embedrock_rule_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     linecache.cache[f"<{name}>"] = len(source), None, source.splitlines(keepends=True), f"<{name}>"

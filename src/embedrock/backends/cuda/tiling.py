@@ -1,4 +1,4 @@
-"""How work is cut into programs. No size here has been tuned on a GPU, and none changes a result's order of sums."""
+"""Splits work among Triton programs. No size here has been tuned on a GPU, and none changes the order of a sum."""
 
 import itertools
 from collections.abc import Iterable
@@ -9,10 +9,10 @@ from embedrock.backends.devices import DeviceArray
 
 TILE = 1024  # elements: eight for each thread of four warps
 MAX_COLUMNS = 128
-MAX_PROGRAMS = 16_384  # of a kernel whose programs loop; enough to fill any card several times
+MAX_PROGRAMS = 16_384  # for a kernel whose programs loop; enough to fill any GPU several times
 UNROLL = 4
 FIT_TO_WORK = INTERPRETED
-"""The interpreter pays for each operation of each program, whatever its width, and compiles nothing."""
+"""Whether tiles grow to fit the work. The interpreter pays per operation, at any width, and compiles nothing."""
 
 
 class Tiling(NamedTuple):
@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 
     @staticmethod
     def of(count: int, dim: int = 1, *, whole_rows: bool = False) -> "Tiling":
-        """For up to `count` lanes of `dim` columns."""
+        """Choose a tiling for up to `count` lanes of `dim` columns."""
         columns = _power_of_two(dim if whole_rows else min(dim, MAX_COLUMNS))
         lanes = min(_power_of_two(count), 2**19 // columns) if FIT_TO_WORK else min(TILE // columns, TILE // 4)
         return Tiling(max(lanes, 1), columns, -(-dim // columns))
@@ -41,12 +41,12 @@ class Tiling(NamedTuple):
         return -(-count // self.lanes) * self.tiles, records
 
     def looping_grid(self, count: int, records: int) -> tuple[int, int]:
-        """For work whose share among the records only the device knows: any one of them may have all `count`."""
+        """Return a grid for when only the device knows how the work divides: any record may have all `count` lanes."""
         return self.grid(min(max(count, 1), max(MAX_PROGRAMS // min(records, 128), 1) * self.lanes), records)
 
 
 def vector_of(matrices: Iterable[DeviceArray], columns: Iterable[int] = ()) -> int:
-    """4 if all rows of the matrices, cut at any of `columns`, can be moved four elements at a time, or else 1."""
+    """Return 4 if all rows of the matrices, cut at any of `columns`, can move four elements at a time, or else 1."""
     places = ((x.tensor.data_ptr() // x.dtype.itemsize, x.tensor.stride(0), x.shape[1]) for x in matrices)
     return 1 if any(count % 4 for count in itertools.chain(columns, *places)) else 4
 

@@ -18,7 +18,7 @@ from embedrock.backends.cuda.kernels.update import list_terms, rewrite_rows, ste
 from embedrock.backends.cuda.plan import Call, CudaPlan, Routes, without_verdicts
 from embedrock.backends.cuda.printing import print_rule
 from embedrock.backends.cuda.tiling import Tiling, vector_of
-from embedrock.backends.protocol import Bags, Buffer, Route, Table
+from embedrock.backends.protocol import Bags, Buffer, Route, TableBuffers
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, float64, int32, int64
 from embedrock.errors import InvalidArgumentError
@@ -42,7 +42,7 @@ class Terms(NamedTuple):
 class Group:
     """Tables that one kernel serves: they have the same rule, and so the same dim, and store the same dtypes."""
 
-    def __init__(self, gpu: Gpu, rule: Rule, tables: Sequence[Table], first_keys: Sequence[int]) -> None:
+    def __init__(self, gpu: Gpu, rule: Rule, tables: Sequence[TableBuffers], first_keys: Sequence[int]) -> None:
         self.rule, self.printed = rule, print_rule(rule, _stored(tables[0]))
         if self.printed.whole_rows and rule.dim > MAX_WHOLE_ROW:
             raise InvalidArgumentError(
@@ -72,11 +72,11 @@ class Group:
         return Tiling.of(count, self.rule.dim, whole_rows=self.printed.whole_rows)
 
 
-def _stored(table: Table) -> tuple[DType, ...]:
+def _stored(table: TableBuffers) -> tuple[DType, ...]:
     return tuple(array.dtype for array in table.arrays)
 
 
-def rewrite(gpu: Gpu, table: Table, rule: Rule, rows: range, learning_rate: float, count: int) -> None:
+def rewrite(gpu: Gpu, table: TableBuffers, rule: Rule, rows: range, learning_rate: float, count: int) -> None:
     group, numbers = Group(gpu, rule, [table], [0]), table.number + 1
     record = group.records_at(np.full(numbers, learning_rate, np.float32), np.full(numbers, count))
     cut, total = group.tiling(len(rows)), triton_type(dtypes.computed_in(rule.inputs.gradient.dtype))
@@ -97,7 +97,7 @@ class _Work(NamedTuple):
 
 class UpdatePlan(CudaPlan):
     def __init__(self, gpu: Gpu, routes: Sequence[Route], dtype: DType) -> None:
-        alike: dict[tuple[Rule, tuple[DType, ...]], list[Table]] = defaultdict(list)
+        alike: dict[tuple[Rule, tuple[DType, ...]], list[TableBuffers]] = defaultdict(list)
         for table in dict.fromkeys(route.table for route in routes):
             if table.rule is not None:
                 alike[table.rule, _stored(table)].append(table)
@@ -118,7 +118,7 @@ class UpdatePlan(CudaPlan):
 
     def finite_only(self) -> "UpdatePlan":
         plan = copy.copy(self)
-        plan._finite_only = True
+        plan._finite_only = True  # noqa: SLF001
         return plan
 
     def update(self, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray) -> None:

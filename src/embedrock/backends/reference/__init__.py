@@ -1,1 +1,1 @@
-"""The back end that defines the right answers, in plain NumPy. It is slow, and never chosen for you."""
+"""The reference back end, which defines the right answers in plain NumPy. It is slow, and never the default."""

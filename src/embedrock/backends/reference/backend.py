@@ -1,14 +1,13 @@
-"""The reference back end's answers to the protocol."""
+"""The reference back end's implementation of `KeyedBackend`."""
 
 import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from embedrock.backends.dense import Dense
 from embedrock.backends.host import HostMemory
 from embedrock.backends.keys import Keyed, KeyedBackend, KeyMap, KeyPolicy, Translator
-from embedrock.backends.protocol import Plan, RejectedBags, Route, Table
+from embedrock.backends.protocol import Dense, Plan, RejectedBags, Route, TableBuffers
 from embedrock.backends.reference.keys import DictMap, DictTranslator
 from embedrock.backends.reference.sparse import ReferencePlan, apply_rule
 from embedrock.backends.rule import Rule
@@ -30,7 +29,7 @@ class ReferenceBackend(HostMemory):
 
     empty = zeros = allocate
 
-    def rewrite(self, table: Table, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
+    def rewrite(self, table: TableBuffers, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
         apply_rule(
             table, rule, np.arange(rows.start, rows.stop, rows.step), np.zeros((1, table.dim)), learning_rate, count
         )
@@ -44,7 +43,7 @@ class ReferenceBackend(HostMemory):
     def key_map_footprint(self, policy: KeyPolicy) -> int:
         return policy.state_bytes
 
-    def translator(self, routes: Sequence[Route], keyed: Mapping[Table, Keyed]) -> Translator:
+    def translator(self, routes: Sequence[Route], keyed: Mapping[TableBuffers, Keyed]) -> Translator:
         return DictTranslator(routes, keyed)
 
     def offsets_of(self, segment_ids: np.ndarray, count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Raw keys, with a dict and a search for each victim."""
+"""The reference map from raw keys to rows: a dict, with a linear search for each row to evict."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from embedrock.backends.keys import CLOCK_BITS, LINE, MAX_USES, Keyed, KeyMap, KeyPolicy
-from embedrock.backends.protocol import Bags, RejectedBags, Route, Table
+from embedrock.backends.protocol import Bags, RejectedBags, Route, TableBuffers
 from embedrock.backends.reference.sparse import apply_rule
 from embedrock.dtypes import int32, int64
 from embedrock.risc.random import random_bits
@@ -21,7 +21,7 @@ class DictMap(KeyMap):
         self.rows = {key: row for row, key in enumerate(self.entries[: len(self), 0].tolist())}
 
     def survey(self, sightings: Counter[int]) -> dict[int, int]:
-        """For each key that is not held, its sightings so far. Raises if those with enough do not fit."""
+        """Return the sightings so far of each key that has no row. Raise if the keys that are due a row do not fit."""
         policy = self.policy
         hashes = random_bits(np.array(list(sightings), int64), np.int64(policy.salt))
         self._hashes = dict(zip(sightings, np.asarray(hashes).tolist(), strict=True))
@@ -33,7 +33,7 @@ class DictMap(KeyMap):
         return unknown
 
     def admit(self, sightings: Counter[int], unknown: Mapping[int, int]) -> list[int]:
-        """Return the rows that were given to new keys."""
+        """Record the batch's sightings, give rows to the keys seen often enough, and return those rows."""
         now, held, admitted, evicted = self.counters.tolist()
         now, keys, usage, fresh = now + 1, self.entries[:, 0], self.entries[:, 1], []
 
@@ -57,7 +57,7 @@ class DictMap(KeyMap):
         return fresh
 
     def _line(self, key: int) -> tuple[np.ndarray, int, list[int]]:
-        """A key's line of the waiting room, its fingerprint, and the words there that have it."""
+        """Return a key's line of the table of waiting keys, its fingerprint, and the line's words that match it."""
         hash, mask = self._hashes[key], self.policy.count_mask
         line, fingerprint = self.waiting[(hash >> 32) * len(self.waiting) >> 32], hash % 2**32 & ~mask
         return line, fingerprint, [word for word in line.tolist() if word and word & ~mask == fingerprint]
@@ -66,7 +66,7 @@ class DictMap(KeyMap):
         return sum(word & self.policy.count_mask for word in self._line(key)[2]) if len(self.waiting) else 0
 
     def _wait(self, key: int, count: int) -> None:
-        """A count of 0 takes the key out."""
+        """Store a waiting key's count at the front of its line. A count of 0 removes the key."""
         if len(self.waiting):
             line, fingerprint, own = self._line(key)
             words = [fingerprint | count] * (count > 0) + [word for word in line.tolist() if word not in own]
@@ -74,7 +74,7 @@ class DictMap(KeyMap):
 
 
 class DictTranslator:
-    def __init__(self, routes: Sequence[Route], keyed: Mapping[Table, Keyed]) -> None:
+    def __init__(self, routes: Sequence[Route], keyed: Mapping[TableBuffers, Keyed]) -> None:
         self._routes, self._keyed = routes, keyed
 
     def find(self, parts: Sequence[Bags]) -> list[np.ndarray]:
@@ -83,7 +83,7 @@ class DictTranslator:
         return self._rows
 
     def survey(self, parts: Sequence[Bags]) -> list[np.ndarray]:
-        rows, sightings = self.find(parts), dict[Table, Counter[int]]()
+        rows, sightings = self.find(parts), dict[TableBuffers, Counter[int]]()
         for route in self._routes:
             if self._keyed[route.table].start is not None:
                 sightings.setdefault(route.table, Counter()).update(parts[route.part].ids[self._span(route)].tolist())
@@ -112,7 +112,7 @@ class DictTranslator:
             raise RejectedBags
         return slice(offsets[route.position * size], offsets[(route.position + 1) * size])
 
-    def _map(self, table: Table) -> DictMap:
+    def _map(self, table: TableBuffers) -> DictMap:
         keys = self._keyed[table].map
         assert isinstance(keys, DictMap)
         return keys

@@ -1,234 +1,140 @@
-"""`ShardedEmbedding`, one rank's part of an engine whose tables are spread over several."""
+"""`ShardedEngine`, one rank's part of an engine whose tables are spread over several."""
 
-from __future__ import annotations
-
-import contextlib
+import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Collection, Sequence
+from typing import cast
 
 import numpy as np
 
-from embedrock.backends.protocol import RejectedBags
-from embedrock.checkpoint.folder import AnyPath
+from embedrock.backends.protocol import Buffer, Host, Partition, RejectedBags, Scalar, Shares, Splitter, split
 from embedrock.dtypes import float32
-from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
-from embedrock.embedding.config import FeatureConfig
-from embedrock.embedding.diagnosis import explain
-from embedrock.embedding.engine import Embedding
-from embedrock.embedding.inputs import Inputs, as_array
-from embedrock.embedding.keys import HISTORY
-from embedrock.embedding.persistence import check_replaceable_by_export, exported_forms
-from embedrock.embedding.routing import read_gradients
-from embedrock.embedding.sharded.exchange import Call, Exchange, InProcess, deliver, gather, together
-from embedrock.embedding.sharded.messages import Layout, Message, decode, encode
-from embedrock.embedding.sharded.placement import Place, Placement
-from embedrock.embedding.sharded.requests import Request
-from embedrock.embedding.sharded.serving import Server
-from embedrock.embedding.storage import storage_in
-from embedrock.embedding.tables import Table, Tables
+from embedrock.embedding.batch import AnyBatch
+from embedrock.embedding.sharded.messages import Message, MessageLayout
+from embedrock.embedding.sharded.owner import RowOwner
+from embedrock.embedding.sharded.placement import Placement
+from embedrock.embedding.state.engine_state import EngineState
+from embedrock.embedding.step.diagnosis import explain
+from embedrock.embedding.step.exchange import Call, Exchange, all_or_none, deliver, gather
+from embedrock.embedding.step.interface import NO_TABLES, Engine, Prepared, Term
+from embedrock.embedding.step.routing import Arrangement, read_gradients, remember
 from embedrock.errors import InvalidArgumentError
 
+_NO_FLOATS = np.empty(0, float32)
 
-class ShardedEmbedding:
-    """Gives what one engine would on all ranks' batches together.
 
-    Every method but `retrieve` is collective: all ranks call it, in the same order, each with a batch of its own.
-    An error on one rank is raised on all of them, with no table changed.
+class ShardedEngine(Engine):
+    """Gives the results that one engine would give on all ranks' batches together.
+
+    `state` has every table's configuration and step count, but only the rows that `placement` gives this rank.
     """
 
-    def __init__(
-        self,
-        features: Mapping[str, FeatureConfig],
-        exchange: Exchange,
-        *,
-        placement: Mapping[str, Place] | None = None,
-        seed: int = 0,
-        device: str = "cpu",
-        directory: AnyPath | None = None,
-    ) -> None:
-        with together(exchange):
-            plan, local = Placement(features, exchange.size, placement), object.__new__(Embedding)
-            local._build(features, seed, device, plan.held_by(exchange.rank), storage_in(directory))
-            for table in local._tables.values():
-                table.initialize()
-        self._attach(local, exchange, plan)
+    def __init__(self, state: EngineState, exchange: Exchange, placement: Placement) -> None:
+        super().__init__(state, exchange)
+        self.placement, self._layout = placement, MessageLayout(state, placement)
+        self._owner = RowOwner(state, self._layout)
+        self._splitter = remember(functools.partial(_splitter, cast(Host, state.backend), self._layout.partition))
+        self._check_agreement()
 
-    def _attach(self, local: Embedding, exchange: Exchange, placement: Placement) -> None:
-        self.exchange, self.placement = exchange, placement
-        self.local = local
-        """It has every table's configuration and step count, but only this rank's rows."""
-        self._layout = Layout(local.features, placement)
-        self._server = Server(local._tables, self._layout)
-        if exchange.size > 1:
-            self._check_agreement()
+    def prepare(self, batch: AnyBatch) -> Prepared:
+        return self._split(super().prepare(batch))
 
-    @classmethod
-    def around(
-        cls, local: Embedding, exchange: Exchange | None = None, placement: Mapping[str, Place] | None = None
-    ) -> Self:
-        """On an engine that holds this rank's rows already. With no `exchange`, that is any ordinary engine."""
-        self, exchange = object.__new__(cls), exchange or InProcess.group(1)[0]
-        self._attach(local, exchange, Placement(local.features, exchange.size, placement))
-        return self
+    def select(self, prepared: Prepared, features: Collection[str]) -> Prepared:
+        return self._split(super().select(prepared, features))
 
-    def lookup(self, batch: AnyBatch) -> Activations:
-        with self.announcing_errors(Call.LOOKUP):
-            request = self.prepare(self.local._read(batch))
-        return self.fetch(request)
-
-    def apply_gradients(
-        self,
-        batch: AnyBatch,
-        gradients: Mapping[str, ArrayLike] | ArrayLike,
-        *,
-        learning_rates: Sequence[float] | None = None,
-    ) -> None:
-        """One step with the sum of all ranks' gradients."""
-        with self.announcing_errors(Call.UPDATE):
-            rates, request = self.local._tables.rates.resolve(learning_rates), self.prepare(self.local._read(batch))
-        self.update([(request, gradients)], rates)
-
-    def prepare(self, inputs: Inputs) -> Request:
-        """Check a batch and cut it by rank, once for its lookup and its update. This is not collective."""
-        try:
-            return Request(self._layout, inputs, self.local._router.arrange(inputs))
-        except RejectedBags:
-            raise explain([inputs], self.local.features, self.local._tables.backend) from None
-
-    @contextlib.contextmanager
-    def announcing_errors(self, call: Call) -> Iterator[None]:
-        """Put this around the work before a collective `call`: if it raises, the other ranks' `call` raises too."""
-        try:
-            yield
-        except Exception as error:
-            deliver(self.exchange, call, [np.empty(0)] * self.exchange.size, error)
-
-    def fetch(self, request: Request) -> Activations:
-        answers = self._answers(list(request.messages(request.tables)), request.floats)
-        with self.local._tables.lock:
-            for name, count in request.dropped.items():
-                self.local._dropped[name] += count
-        return Activations(request.combine(answers), request.arrangement.spans)
+    def lookup(self, prepared: Prepared, out: Buffer | None = None) -> Buffer:
+        arrangement, shares = prepared.arrangement, cast(Shares, prepared.shares)
+        messages = self._layout.messages(shares, {route.table.number for route in arrangement.routes}, _NO_FLOATS)
+        array = self._splitter(arrangement).combine(shares, self._ask([[message] for message in messages]))
+        if shares.dropped is not None:
+            self.state.count_dropped(arrangement.spans, shares.dropped)
+        if out is not None:
+            out[...] = array
+        return array if out is None else out
 
     def serve_lookup(self) -> None:
-        """Take part in the others' lookup, with no batch at all."""
-        self._answers([None] * self.exchange.size, np.zeros(self.exchange.size, int))
+        """Take part in the other ranks' lookup without a batch."""
+        self._ask([[]] * self.exchange.size)
 
     def update(
         self,
-        pairs: Sequence[tuple[Request, Any]],
+        terms: Sequence[Term],
         rates: np.ndarray,
         *,
-        factor: float = 1.0,
-        paused: frozenset[str] = frozenset(),
-    ) -> None:
-        """One step from any number of batches and their gradients, which are multiplied by `factor`."""
-        tables = self.local._tables
-        with tables.lock:
-            messages, gradients = self._send_gradients(Call.UPDATE, pairs, rates, factor, paused)
-            if messages and (trained := self._server.used(messages)):
-                if self._layout.has_keys:
-                    with together(self.exchange):
-                        self._server.check_room(messages, gradients)
-                self._server.update(messages, gradients, tables.steps(trained, paused))
+        paused: frozenset[str] = NO_TABLES,
+        skip_nonfinite: bool = False,
+    ) -> bool:
+        with self.state.lock:
+            messages, gradients, matrices = self._send_gradients(Call.UPDATE, terms, rates, paused)
+            if self._layout.has_keys and messages:
+                with all_or_none(self.exchange):
+                    self._owner.check_room(messages, gradients)
+            if not messages or (skip_nonfinite and not all(gather(self.exchange, self._are_finite(terms, matrices)))):
+                return False
+            self._owner.update(messages, gradients, paused)
+        return True
 
-    def gradient_norm(
-        self, pairs: Sequence[tuple[Request, Any]], order: float, *, factor: float, paused: frozenset[str]
-    ) -> float:
-        """The norm, over all tables and ranks, of the gradients that `update` would hand to the optimizers."""
-        rates = self.local._tables.rates.constants
-        messages, gradients = self._send_gradients(Call.GRADIENT_NORM, pairs, rates, factor, paused)
-        everyone = gather(self.exchange, self._server.gradient_norms(messages, gradients, order))
-        return float(np.linalg.norm([0.0, *(norm for norms in everyone for norm in norms)], order))
+    def gradient_norm(self, terms: Sequence[Term], order: float, *, paused: frozenset[str] = NO_TABLES) -> Scalar:
+        messages, gradients, _ = self._send_gradients(Call.GRADIENT_NORM, terms, _NO_FLOATS, paused)
+        norms = gather(self.exchange, self._owner.gradient_norm(messages, gradients, order))
+        return float(np.linalg.norm(norms, order))
 
-    def retrieve(self, table: str) -> dict[str, np.ndarray]:
-        """A copy of this rank's rows of a table, with their slots."""
-        found = self.local._tables.named(table)
-        return self.local._tables.retrieve(found, found.held)
+    def _split(self, prepared: Prepared) -> Prepared:
+        try:
+            return prepared._replace(shares=self._splitter(prepared.arrangement).split(prepared.inputs.parts))
+        except RejectedBags:
+            raise explain([prepared.inputs], self.features, self.state.backend) from None
 
-    def load(self, table: str, state: Mapping[str, ArrayLike]) -> None:
-        """Copy in this rank's rows. Each array is those rows, or the whole table, which may be memory-mapped."""
-        tables = self.local._tables
-        with together(self.exchange):
-            found = tables.named(table)
-            rows = checked_state(tables, found, found.held, state)
-        with tables.lock:
-            if not rows.keys() >= found.widths.keys():
-                tables.counts[found.number] = 0
-            tables.load(found, found.held, rows)
-            # Loaded slots can move the count on, and each rank has seen only its own.
-            tables.counts[found.number] = max(gather(self.exchange, int(tables.counts[found.number])))
-
-    def save(self, path: AnyPath) -> None:
-        """Write one atomic checkpoint to a folder that all ranks can reach. Each writes its own rows."""
-        from embedrock.embedding.sharded import persistence
-
-        with persistence.writing(self, path):
-            pass
-
-    def export(self, path: AnyPath, *, dtype: str | None = None) -> None:
-        """As `Embedding.export`, written as `save` is."""
-        from embedrock.embedding.sharded import persistence
-
-        with together(self.exchange):
-            forms = exported_forms(self.local, dtype)
-            check_replaceable_by_export(path)
-        with persistence.writing(self, path, forms):
-            pass
-
-    def __reduce__(self) -> NoReturn:
-        raise InvalidArgumentError("Sharded tables belong to their processes, and cannot be copied. Use save().")
-
-    def _answers(self, messages: Sequence[Message | None], expected: np.ndarray) -> np.ndarray:
-        with self.local._tables.lock:
-            arrived = self._deliver(Call.LOOKUP, ([] if message is None else [message] for message in messages))
-            answers = self._server.lookup([message for messages in arrived for message in messages])
-            return self.exchange.all_to_all(answers, list(map(self._server.floats, arrived)), expected.tolist())
+    def _ask(self, by_rank: Sequence[Sequence[Message]]) -> Buffer:
+        """Send each rank its lookups, answer those that arrive, and return the answers to this rank's."""
+        floats = self._layout.floats
+        with self.state.lock:
+            arrived = self._deliver(Call.LOOKUP, by_rank)
+            answers = self._owner.lookup([message for messages in arrived for message in messages])
+            return self.exchange.all_to_all(answers, list(map(floats, arrived)), list(map(floats, by_rank)))
 
     def _send_gradients(
-        self,
-        call: Call,
-        pairs: Sequence[tuple[Request, Any]],
-        rates: np.ndarray,
-        factor: float,
-        paused: frozenset[str],
-    ) -> tuple[list[Message], np.ndarray]:
-        """The shares that concern this rank, from all ranks, and their gradients."""
-        size, tables = self.exchange.size, self.local._tables
-        messages, spreads = [], []
-        pieces: list[list[np.ndarray]] = []
-        with self.announcing_errors(call):
-            for request, given in pairs:
-                gradients = read_gradients(given, request.arrangement, request.size)
-                _, steps = self.local._router.update_plan(((request.arrangement, gradients.features),), paused)
-                if call is Call.UPDATE:
-                    tables.rates.check(rates, steps)
-                trained = {name for name in request.tables if steps[tables[name].number]}
-                messages.append(list(request.messages(trained, rates)))
-                spreads += (spread := request.spread(gradients, factor))
-                pieces += request.by_rank(spread)
-        arrived = self._deliver(call, ([to_all[rank] for to_all in messages] for rank in range(size)))
-        by_rank = [to_all[rank] for rank in range(size) for to_all in pieces]
-        floats = spreads[0] if len(spreads) == 1 else np.concatenate([np.empty(0, float32), *by_rank])
-        sent = sum((request.floats for request, _ in pairs), np.zeros(size, int)).tolist()
-        received = self.exchange.all_to_all(floats, sent, list(map(self._server.floats, arrived)))
-        return [message for messages in arrived for message in messages], received
+        self, call: Call, terms: Sequence[Term], rates: np.ndarray, paused: frozenset[str]
+    ) -> tuple[list[Message], Buffer, list[Buffer]]:
+        """Send each share and its gradient to its owner.
 
-    def _deliver(self, call: Call, by_rank: Iterable[Sequence[Message]]) -> list[list[Message]]:
-        word = self._layout.word
-        outgoing = [
-            np.concatenate([np.empty(0, word), *(piece for message in messages for piece in encode(message, word))])
-            for messages in by_rank
-        ]
-        return [list(decode(words)) for words in deliver(self.exchange, call, outgoing)]
+        Returns the messages and gradients that arrive from all ranks, and the matrices read from this rank's terms.
+        """
+        layout, ranks = self._layout, range(self.exchange.size)
+        messages, spreads, matrices = [], [], []
+        try:
+            for (inputs, arrangement, shares), gradients, factor in terms:
+                assert shares is not None
+                found, names = read_gradients(gradients, arrangement, inputs.size)
+                update = self._router.route_update(((arrangement, names),), paused)
+                if call is Call.UPDATE:
+                    self.state.rates.check(rates, update.steps)
+                messages.append(layout.messages(shares, {r.table.number for r in update.routes if r.table.rule}, rates))
+                by_route = (
+                    found if names is None else [*map(dict(zip(names, found, strict=True)).get, arrangement.spans)]
+                )
+                spreads.append(self._splitter(arrangement).spread(shares, by_route, factor))
+                matrices += found
+        except Exception as error:
+            self.abort(call, error)
+        by_rank = [[own[rank] for own in messages] for rank in ranks]
+        arrived = self._deliver(call, by_rank)
+        if len(spreads) != 1:  # each is in the order of ranks, and so must the whole be
+            pieces = [split(x, [layout.floats([m]) for m in own]) for x, own in zip(spreads, messages, strict=True)]
+            spreads = [np.concatenate([_NO_FLOATS, *(own[rank] for rank in ranks for own in pieces)])]
+        received = self.exchange.all_to_all(spreads[0], [*map(layout.floats, by_rank)], [*map(layout.floats, arrived)])
+        return [message for own in arrived for message in own], received, matrices
+
+    def _deliver(self, call: Call, by_rank: Sequence[Sequence[Message]]) -> list[list[Message]]:
+        arrived = deliver(self.exchange, call, list(map(self._layout.encode, by_rank)))
+        return [list(self._layout.decode(words)) for words in arrived]
 
     def _check_agreement(self) -> None:
-        tables = {
-            f"table {name!r}": [_settings(table), table.widths, table.number, self.placement[name]]
-            for name, table in self.local._tables.items()
-        }
-        first, *others = gather(self.exchange, {"the seed": self.local._seed, **tables})
+        own: dict[str, object] = {"the seed": self.state.spec.seed}
+        for name, table in self.state.tables.items():
+            settings = re.sub(r" at 0x[0-9a-f]+", "", repr(table.config))  # a user's optimizer may hold a function
+            own[f"table {name!r}"] = [settings, table.widths, table.number, self.placement[name]]
+        first, *others = gather(self.exchange, own)
         for rank, other in enumerate(others, 1):
             for what in sorted(first.keys() | other.keys()):
                 if first.get(what) != other.get(what):
@@ -238,18 +144,5 @@ class ShardedEmbedding:
                     )
 
 
-def _settings(table: Table) -> str:
-    """Its whole configuration, less the address of any function or object that a user's optimizer holds."""
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(table.config))
-
-
-def checked_state(tables: Tables, table: Table, rows: range, state: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
-    """The arrays to load into `rows`, each given as those rows or as the whole table. Nothing is written yet."""
-    if not isinstance(state, Mapping) or (table.keys is not None and table.held):
-        return tables.checked(table, rows, state)
-    if table.keys is not None:  # it is whole on another rank
-        return tables.checked(table, rows, {key: state[key][:0] for key in state if key not in HISTORY})
-    name, size = table.config.name, table.config.vocabulary_size
-    arrays = {key: as_array(f"{key!r} of table {name!r}", values) for key, values in state.items()}
-    own = {key: array[rows.start : rows.stop] if array.shape[:1] == (size,) else array for key, array in arrays.items()}
-    return tables.checked(table, rows, own)
+def _splitter(backend: Host, partition: Partition, arrangement: Arrangement) -> Splitter:
+    return backend.splitter(arrangement.routes, partition)

@@ -1,28 +1,14 @@
 """What one rank asks of another about one batch, and its form on the wire."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from embedrock.dtypes import DType, float32, int32, int64
-from embedrock.embedding.config import FeatureConfig, tables_of
-from embedrock.embedding.sharded.exchange import split
+from embedrock.backends.protocol import Partition, Shares, split
+from embedrock.dtypes import float32, int32, int64
 from embedrock.embedding.sharded.placement import Placement
-
-
-class Layout:
-    """What all ranks agree on: where rows live, and the order of tables in a message, which is by dim."""
-
-    def __init__(self, features: Mapping[str, FeatureConfig], placement: Placement) -> None:
-        tables = sorted(tables_of(features).values(), key=lambda table: table.dim)
-        self.features, self.ranks = features, placement.ranks
-        self.positions = {table.name: position for position, table in enumerate(tables)}
-        self.dims = np.array([table.dim for table in tables])
-        self.runs = {name: placement._runs(name) for name in self.positions}
-        self.has_keys = any(table.keys is not None for table in tables)
-        self.word = int64 if self.has_keys or max(run for _, run in self.runs.values()) >= 2**31 else int32
-        self.destination_type = np.min_scalar_type(self.ranks * len(tables))  # NumPy radix-sorts up to 16 bits
+from embedrock.embedding.state.engine_state import EngineState
 
 
 class Message(NamedTuple):
@@ -35,26 +21,48 @@ class Message(NamedTuple):
     share_counts: np.ndarray
     id_counts: np.ndarray
     ids: np.ndarray
-    """Counted from the first row that the receiver holds."""
     lengths: np.ndarray
-    """The ids in each share. Empty if every share is one id."""
     weights: np.ndarray
-    """Empty if all are 1."""
 
 
-def encode(message: Message, word: DType) -> list[np.ndarray]:
-    """The pieces of a vector of integers that begins with the length of each field."""
-    fields = [field.view(int32) if field.dtype == float32 else field for field in message]
-    return [np.array([len(field) for field in fields], word), *(field.astype(word, copy=False) for field in fields)]
+class MessageLayout:
+    """What all ranks agree on to read each other's messages: the order of the tables, and the size of an integer."""
 
+    def __init__(self, state: EngineState, placement: Placement) -> None:
+        self.tables = sorted(state.tables.values(), key=lambda table: table.config.dim)
+        self.dims = np.array([table.config.dim for table in self.tables])
+        self.has_keys = any(table.keys is not None for table in self.tables)
+        owners = {table.for_lookup: placement.ownership(table.config.name) for table in self.tables}
+        self._word = int64 if self.has_keys or max(owner.run for owner in owners.values()) >= 2**31 else int32
+        self.partition = Partition(placement.ranks, owners, self._word)
 
-def decode(words: np.ndarray) -> Iterator[Message]:
-    """Each of the messages that follow one another in `words`."""
-    while len(words):
-        lengths, words = words[: len(Message._fields)].tolist(), words[len(Message._fields) :]
-        message = Message(*split(words, lengths))
-        yield message._replace(rates=_floats(message.rates), weights=_floats(message.weights))
-        words = words[sum(lengths) :]
+    def messages(self, shares: Shares, used: Collection[int], rates: np.ndarray) -> list[Message]:
+        """Cut a batch's shares into a message for each rank. `used` has the numbers of the tables in use."""
+        flags = np.array([table.number in used for table in self.tables])
+        ids, lengths = shares.id_counts.sum(1).tolist(), shares.share_counts.sum(1).tolist()
+        pieces = split(shares.ids, ids), split(shares.lengths, lengths), split(shares.weights, ids)
+        return [Message(flags, rates, *own) for own in zip(shares.share_counts, shares.id_counts, *pieces, strict=True)]
+
+    def floats(self, messages: Sequence[Message]) -> int:
+        """Return the length of the answers to these messages, which is also that of their gradients."""
+        return sum(int(message.share_counts @ self.dims) for message in messages)
+
+    def encode(self, messages: Sequence[Message]) -> np.ndarray:
+        """Join messages into one vector of integers. Each message begins with the lengths of its fields."""
+        pieces = [np.empty(0, self._word)]
+        for message in messages:
+            pieces += [
+                np.array(list(map(len, message))),
+                *(x.view(int32) if x.dtype == float32 else x for x in message),
+            ]
+        return np.concatenate(pieces, dtype=self._word, casting="unsafe")
+
+    def decode(self, words: np.ndarray) -> Iterator[Message]:
+        while len(words):
+            lengths, words = words[: len(Message._fields)].tolist(), words[len(Message._fields) :]
+            message = Message(*split(words, lengths))
+            yield message._replace(rates=_floats(message.rates), weights=_floats(message.weights))
+            words = words[sum(lengths) :]
 
 
 def _floats(words: np.ndarray) -> np.ndarray:

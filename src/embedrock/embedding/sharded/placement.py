@@ -1,9 +1,10 @@
-"""Which rank holds which rows."""
+"""Decides which rank holds which rows."""
 
 from collections.abc import Iterator, Mapping
 from typing import Literal, TypeAlias
 
 from embedrock import arguments
+from embedrock.backends.protocol import Ownership
 from embedrock.dtypes import as_dtype, float32
 from embedrock.embedding.config import FeatureConfig, TableConfig, tables_of
 from embedrock.errors import InvalidArgumentError
@@ -17,7 +18,7 @@ MEMORY_SLACK = 1.05
 
 
 class Placement(Mapping[str, Place]):
-    """For each table, the rank that holds it whole, or "rows" if it is split into a run of rows for each rank.
+    """Maps each table to the rank that holds it whole, or to "rows" if each rank holds a run of its rows.
 
     Tables not named in `chosen` are split if they are large and have plain ids. The others go, largest first, to the
     rank with the least traffic among those that have room.
@@ -46,8 +47,8 @@ class Placement(Mapping[str, Place]):
             traffic[rank] += columns[name]
 
     def rows(self, table: str, rank: int) -> range:
-        """The rows of `table` that `rank` holds. There may be none."""
-        first_rank, run = self._runs(table)
+        """Return the rows of `table` that `rank` holds. There may be none."""
+        first_rank, run, _ = self.ownership(table)
         start = (rank - first_rank) * run
         size = self._tables[table].vocabulary_size
         return range(start, min(start + run, size)) if 0 <= start < size else range(0)
@@ -56,13 +57,14 @@ class Placement(Mapping[str, Place]):
         return {name: self.rows(name, rank) for name in self}
 
     def bytes_on(self, rank: int) -> int:
-        """Of rows and slots."""
+        """Return the size of the rows and slots that `rank` holds."""
         return sum(len(self.rows(name, rank)) * self._row_bytes[name] for name in self._places)
 
-    def _runs(self, table: str) -> tuple[int, int]:
-        """Row `i` is on rank `first_rank + i // run`."""
-        place, size = self._places[table], self._tables[table].vocabulary_size
-        return (0, -(-size // self.ranks)) if place == "rows" else (place, size)
+    def ownership(self, table: str) -> Ownership:
+        place, config = self._places[table], self._tables[table]
+        if place == "rows":
+            return Ownership(0, -(-config.vocabulary_size // self.ranks), config.vocabulary_size)
+        return Ownership(place, config.vocabulary_size, None if config.keys else config.vocabulary_size)
 
     def __getitem__(self, table: str) -> Place:
         return self._places[table]
@@ -77,7 +79,7 @@ class Placement(Mapping[str, Place]):
         width = max(map(len, [*self, "table"]))
         lines = [f"{'table':{width}} {'rows':>14} {'MB':>12}  place"]
         for name, table in self._tables.items():
-            place = f"split, {self._runs(name)[1]:,} rows a rank" if self[name] == "rows" else f"rank {self[name]}"
+            place = f"split, {self.ownership(name).run:,} rows a rank" if self[name] == "rows" else f"rank {self[name]}"
             megabytes = table.vocabulary_size * self._row_bytes[name] / 1e6
             lines.append(f"{name:{width}} {table.vocabulary_size:14,} {megabytes:12,.1f}  {place}")
         totals = ", ".join(f"{self.bytes_on(rank) / 1e6:,.1f}" for rank in range(self.ranks))

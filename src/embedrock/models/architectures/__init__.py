@@ -1,36 +1,35 @@
-"""The models. Each is a function from the tables' activations to one logit for each example."""
+"""Lists the architectures. Each has a file with a function from the tables' activations to a logit for each example."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from embedrock.models.architectures import dcnv2, deepfm, dlrm, fm, lr
-from embedrock.models.layers import Activations, Network, Tensor
+from embedrock.models.layers import ModelInputs, Network, Tensor
+
+_VECTORS, _WEIGHTS, _MLP = {"dim", "l2"}, {"linear_rate"}, {"layers", "dropout", "batch_norm"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Architecture:
-    logits: Callable[[Network, Activations], Tensor]
-    vectors: bool  # whether each value has a vector of `dim` numbers
-    weights: bool  # whether each value has a linear weight
-    layers: bool = False  # whether it has a perceptron
-    crosses: bool = False  # whether it has cross layers
+    outputs: Callable[[Network, ModelInputs], Tensor]
+    options: Set[str]
+    """The settings that it reads, among those that not every architecture does."""
+
+    def lookups(self, dim: int) -> dict[str, int]:
+        """Return the groups of tables that it reads, each with its dim. A group has a table for every column."""
+        groups = [("vectors", dim, _VECTORS), ("weights", 1, _WEIGHTS)]
+        return {group: width for group, width, options in groups if options <= self.options}
 
     @property
     def idle_settings(self) -> set[str]:
-        """Those that shape a part that this model does not have."""
-        parts = [
-            (self.vectors, ("dim", "l2")),
-            (self.weights, ("linear_rate",)),
-            (self.layers, ("layers", "dropout", "batch_norm")),
-            (self.crosses, ("cross_layers",)),
-        ]
-        return {name for present, names in parts if not present for name in names}
+        """The settings that only other architectures read."""
+        return {name for other in ARCHITECTURES.values() for name in other.options - self.options}
 
 
 ARCHITECTURES = {
-    "lr": Architecture(logits=lr.logits, vectors=False, weights=True),
-    "fm": Architecture(logits=fm.logits, vectors=True, weights=True),
-    "deepfm": Architecture(logits=deepfm.logits, vectors=True, weights=True, layers=True),
-    "dlrm": Architecture(logits=dlrm.logits, vectors=True, weights=False, layers=True),
-    "dcnv2": Architecture(logits=dcnv2.logits, vectors=True, weights=False, layers=True, crosses=True),
+    "lr": Architecture(lr.logits, _WEIGHTS),
+    "fm": Architecture(fm.logits, _VECTORS | _WEIGHTS),
+    "deepfm": Architecture(deepfm.logits, _VECTORS | _WEIGHTS | _MLP),
+    "dlrm": Architecture(dlrm.logits, _VECTORS | _MLP),
+    "dcnv2": Architecture(dcnv2.logits, _VECTORS | _MLP | {"cross_layers"}),
 }

@@ -2,10 +2,10 @@
 
 from embedrock import risc
 from embedrock.models.architectures import lr
-from embedrock.models.layers import Activations, Network, Tensor
+from embedrock.models.layers import ModelInputs, Network, Tensor
 
 
-def logits(network: Network, activations: Activations) -> Tensor:
-    square_of_sum = risc.sum(risc.square(risc.sum(activations.vectors, axis=1)), axis=1)
-    sum_of_squares = risc.sum(risc.square(activations.flat), axis=1)
-    return lr.logits(network, activations) + 0.5 * (square_of_sum - sum_of_squares)
+def logits(network: Network, inputs: ModelInputs) -> Tensor:
+    square_of_sum = risc.sum(risc.square(risc.sum(inputs.vectors, axis=1)), axis=1)
+    sum_of_squares = risc.sum(risc.square(inputs.flat), axis=1)
+    return lr.logits(network, inputs) + 0.5 * (square_of_sum - sum_of_squares)

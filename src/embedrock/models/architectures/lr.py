@@ -1,8 +1,8 @@
 """Logistic regression (McMahan et al., "Ad Click Prediction: a View from the Trenches", 2013)."""
 
 from embedrock import risc
-from embedrock.models.layers import Activations, Network, Tensor
+from embedrock.models.layers import ModelInputs, Network, Tensor
 
 
-def logits(network: Network, activations: Activations) -> Tensor:
-    return risc.sum(activations.weights, axis=1)
+def logits(network: Network, inputs: ModelInputs) -> Tensor:
+    return risc.sum(inputs.weights, axis=1)

@@ -1,4 +1,4 @@
-"""How an op has several results: its value is a bundle, which only `Part` may take as an operand."""
+"""Support for ops with several results. Such an op returns a *bundle*, and only `Part` may take one as an operand."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from embedrock.risc.graph import Op, TensorType, Value
 
 @dataclass(frozen=True)
 class BundleType(TensorType):
-    """At run time a bundle is a list of arrays. Its cotangent is a dict from the number of a part to that part's."""
+    """The type of a bundle, which is a list of arrays at run time.
+
+    Its cotangent is a dict from part number to cotangent.
+    """
 
     parts: tuple[TensorType, ...]
 

@@ -1,4 +1,4 @@
-"""Ops that decide, from their operands, what a program does next. They may have several results."""
+"""Control-flow ops: branches, loops and run-time checks. They may have several results."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from embedrock import dtypes
 from embedrock.errors import InvalidArgumentError
-from embedrock.risc.autodiff import backpropagate
 from embedrock.risc.graph import Graph, Op, TensorType, Value
+from embedrock.risc.ops.backprop import backpropagate
 from embedrock.risc.ops.bundles import BundleType, Part
 from embedrock.risc.tracing import trace
 
@@ -28,20 +28,26 @@ class Control(Op):
 
     @abc.abstractmethod
     def runner(self, prepare: Callable[[Graph], Runner]) -> Runner:
-        """The op as a function of arrays. `prepare` makes one of each graph, so a back end can compile them."""
+        """Return the op as a function of arrays.
+
+        `prepare` turns each inner graph into a function, and may compile it.
+        """
 
     def evaluate(self, *operands: np.ndarray) -> list[np.ndarray]:
         return self.runner(lambda graph: lambda arrays: graph.evaluate(*arrays))(operands)
 
     def record(self, *operands: Value) -> list[Value]:
-        """The parts of the result. The op never runs while it is traced, even on constants: a loop may not end."""
+        """Add the op to the trace, and return its results.
+
+        It does not run now, even on constants: a loop may not end.
+        """
         bundle = Value(type := self.infer(), self, operands)
         return [Value(part, Part(number), (bundle,)) for number, part in enumerate(type.parts)]
 
 
 @dataclass(frozen=True, eq=False)
 class Condition(Control):
-    """The operands are a bool scalar, and the inputs of both graphs. Only the chosen graph runs."""
+    """Runs one of two graphs. The operands are a bool scalar that chooses, and then the inputs of both graphs."""
 
     if_true: Graph
     if_false: Graph
@@ -56,7 +62,7 @@ class Condition(Control):
     def vjp(
         self, cotangents: dict[int, Value], result: Value, pred: Value, *operands: Value, wanted: Container[Value]
     ) -> list[Value | None]:
-        """Another condition, each of whose branches repeats the original's work and then goes back through it."""
+        """Build a second `Condition`, whose branches recompute the original ones and backpropagate through them."""
         floats = [i for i, x in enumerate(operands) if x in wanted and x.dtype in dtypes.INEXACT]
 
         def backward(branch: Graph, *values: Value) -> list[Value]:
@@ -74,7 +80,10 @@ class Condition(Control):
 
 @dataclass(frozen=True, eq=False)
 class While(Control):
-    """Both graphs take the operands. While `test` is true, the outputs of `body` replace the first of them."""
+    """Repeats `body` while `test` is true.
+
+    Both take all the operands, and `body`'s outputs replace the leading ones.
+    """
 
     test: Graph
     body: Graph
@@ -96,7 +105,7 @@ class While(Control):
 
 @dataclass(frozen=True)
 class CheckFits(Control):
-    """The operand, an integer scalar. The run fails unless `dtype` can hold it."""
+    """Passes an integer scalar through, and raises at run time if `dtype` cannot hold it."""
 
     dtype: dtypes.DType
     operand: TensorType

@@ -46,7 +46,7 @@ class Elementwise(Op):
         return result if self.is_predicate else result.astype(operands[0].dtype, copy=False)
 
     def vjp(self, cotangent: Value, result: Value, *operands: Value) -> list[Value | None]:
-        if self.partials is None:  # constant between its jumps
+        if self.partials is None:  # the op is piecewise constant
             return [None] * len(operands)
         pairs = zip(self.partials(cotangent, result, *operands), operands, strict=True)
         return [None if partial is None else unbroadcast(partial, operand.shape) for partial, operand in pairs]
@@ -54,7 +54,7 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Select(Op):
-    """`a` where `condition` holds and `b` elsewhere. A NaN on the side not chosen goes nowhere."""
+    """Takes `a` where `condition` holds and `b` elsewhere. A NaN on the side not chosen has no effect."""
 
     def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
         if condition.dtype != dtypes.bool_ or a.dtype != b.dtype:
@@ -70,7 +70,10 @@ class Select(Op):
 
 @dataclass(frozen=True)
 class Cast(Op):
-    """To a float: the nearest. Float to integer: toward zero, saturating, and 0 for NaN. Between integers: wraps."""
+    """Converts to `dtype`. Conversion to a float rounds to nearest, and conversion between integers wraps.
+
+    A float becomes an integer by rounding toward zero and saturating, and NaN becomes 0.
+    """
 
     dtype: DType
 
@@ -93,13 +96,13 @@ class Cast(Op):
 
 
 def _split(g: Value, first: Tensor) -> tuple[Value, Value]:
-    """`g` for one operand where `first` holds, and for the other elsewhere."""
+    """Split the cotangent `g` between two operands: to the first where `first` holds, and to the second elsewhere."""
     zero = np.zeros((), g.dtype)
     return Select()(first, g, zero), Select()(first, zero, g)
 
 
 def _power_partials(g: Value, z: Value, x: Value, y: Value) -> tuple[Value, Value]:
-    one = np.ones((), x.dtype)  # stands in where the true partial is 0 but its formula would give 0 * inf
+    one = np.ones((), x.dtype)  # substituted where the true partial is 0 but its formula would give 0 * inf
     return g * y * power(x, Select()(y == 0, one, y - 1)), g * z * log(Select()(x == 0, one, x))
 
 

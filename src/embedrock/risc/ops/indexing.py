@@ -52,7 +52,7 @@ class Gather(Op):
         return Scatter(x.shape, self)(cotangent, indices), None
 
     def row_numbers(self, shape: tuple[int, ...], indices: np.ndarray) -> np.ndarray:
-        """The row that each row of the result comes from, when a row is all the axes after `axis`."""
+        """Return the source row of each row of the result. Here a row is all the axes after `axis`."""
         batches = math.prod(shape[: self.batch_dims])
         starts = np.arange(math.prod(shape[: self.axis])).reshape(batches, -1, 1) * shape[self.axis]
         return np.ravel(starts + indices.reshape(batches, 1, -1))
@@ -60,7 +60,7 @@ class Gather(Op):
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """Zeros of `shape`, with each update added at the place that `gather` would read it from."""
+    """Adds each update into zeros of `shape`, at the position that `gather` would read it from."""
 
     shape: tuple[int, ...]
     gather: Gather
@@ -90,7 +90,7 @@ class Scatter(Op):
 
 @dataclass(frozen=True)
 class FlatIndex(Op):
-    """The row-major position in `shape` of the coordinates along the operand's last axis."""
+    """Converts coordinates, given along the operand's last axis, to row-major positions in `shape`."""
 
     shape: tuple[int, ...]
 
@@ -110,14 +110,14 @@ def _check_ordered(name: str, x: TensorType) -> None:
 
 @dataclass(frozen=True)
 class Sort(Op):
-    """Ascending along the last axis, and stable. NaN comes after infinity."""
+    """Sorts along the last axis, in ascending order. The sort is stable, and NaN comes after infinity."""
 
     def infer(self, x: TensorType) -> TensorType:
         _check_ordered("sort", x)
         return x
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.sort(dtypes.widened(x)).astype(x.dtype, copy=False)  # equal values are alike, so any sort will do
+        return np.sort(dtypes.widened(x)).astype(x.dtype, copy=False)  # stability does not show in the values
 
     def vjp(self, cotangent: Value, result: Value, x: Value) -> tuple[Value]:
         return (Scatter(x.shape, Gather(x.ndim - 1, x.ndim - 1))(cotangent, ArgSort()(x)),)
@@ -125,7 +125,7 @@ class Sort(Op):
 
 @dataclass(frozen=True)
 class ArgSort(Op):
-    """The positions that `Sort` takes its elements from."""
+    """Returns the positions that `Sort` takes its elements from."""
 
     def infer(self, x: TensorType) -> TensorType:
         _check_ordered("argsort", x)
@@ -137,7 +137,7 @@ class ArgSort(Op):
 
 @dataclass(frozen=True)
 class ArgExtreme(Op):
-    """The first position along `axis` of the largest or smallest element, or of a NaN."""
+    """Finds the first position of the largest or smallest element along `axis`. A NaN counts as the extreme."""
 
     kind: Literal["argmax", "argmin"]
     axis: int

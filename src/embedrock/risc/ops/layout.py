@@ -18,7 +18,7 @@ Region: TypeAlias = tuple[range, ...]
 
 
 def region_along(shape: tuple[int, ...], axis: int, positions: range) -> Region:
-    """`positions` of one axis, and the whole of the others."""
+    """Return the region that has `positions` along `axis`, and all of every other axis."""
     return tuple(positions if i == axis else range(size) for i, size in enumerate(shape))
 
 
@@ -27,14 +27,14 @@ def _slices(region: Region) -> tuple[slice, ...]:
 
 
 def filled(type: TensorType, fill: float) -> Value:
-    """A traced array of one value. It takes no memory."""
+    """Return a traced array filled with one value. It is a broadcast, so it takes no memory."""
     result: Value = Broadcast(type.shape)(as_value(np.full((), fill, type.dtype)))
     return result
 
 
 @dataclass(frozen=True)
 class Identity(Op):
-    """The operand as a value of its own, which can be told from other uses of the operand."""
+    """Returns its operand as a new value, so that this use can be told apart from the operand's other uses."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -48,7 +48,7 @@ class Identity(Op):
 
 @dataclass(frozen=True)
 class StopGradient(Identity):
-    """The operand, which differentiation treats as a constant."""
+    """Returns its operand, which differentiation then treats as a constant."""
 
     def vjp(self, cotangent: Value, result: Value, x: Value) -> tuple[None]:
         return (None,)
@@ -56,7 +56,7 @@ class StopGradient(Identity):
 
 @dataclass(frozen=True)
 class Iota(Op):
-    """Each element's row-major position, as int64."""
+    """Makes an int64 array in which each element is its own row-major position."""
 
     shape: tuple[int, ...]
 
@@ -69,7 +69,7 @@ class Iota(Op):
 
 @dataclass(frozen=True)
 class Transpose(Op):
-    """Axis `i` of the result is axis `perm[i]` of the operand."""
+    """Permutes the axes: axis `i` of the result is axis `perm[i]` of the operand."""
 
     perm: tuple[int, ...]
 
@@ -88,7 +88,7 @@ class Transpose(Op):
 
 @dataclass(frozen=True)
 class Slice(Op):
-    """The operand's elements in `region`."""
+    """Takes the operand's elements in `region`."""
 
     region: Region
 
@@ -104,7 +104,7 @@ class Slice(Op):
 
 @dataclass(frozen=True)
 class Pad(Op):
-    """An array of `shape` that holds `x` in `region` and the scalar `fill` elsewhere."""
+    """Makes an array of `shape` that holds `x` in `region` and the scalar `fill` elsewhere."""
 
     shape: tuple[int, ...]
     region: Region
@@ -126,7 +126,7 @@ class Pad(Op):
 
 @dataclass(frozen=True)
 class Concat(Op):
-    """The operands one after another along `axis`."""
+    """Joins the operands along `axis`."""
 
     axis: int
 
@@ -150,14 +150,14 @@ class Concat(Op):
         return [Slice(region)(cotangent) for region in self.regions(*parts)]
 
     def regions(self, *parts: Value) -> list[Region]:
-        """Where in the result each operand lies."""
+        """Return the region of the result that each operand fills."""
         edges = itertools.accumulate((part.shape[self.axis] for part in parts), initial=0)
         return [region_along(parts[0].shape, self.axis, range(*pair)) for pair in itertools.pairwise(edges)]
 
 
 @dataclass(frozen=True)
 class Bitcast(Op):
-    """The same bytes as `dtype`. A narrower dtype adds a last axis, and a wider one consumes it."""
+    """Reads the same bytes as `dtype`. A narrower dtype adds a last axis, and a wider one consumes it."""
 
     dtype: DType
 

@@ -26,7 +26,7 @@ def _check_square(name: str, x: TensorType) -> None:
 
 @dataclass(frozen=True)
 class Matmul(Op):
-    """`[..., m, k]` by `[..., k, n]`, with equal batch axes."""
+    """Multiplies `[..., m, k]` by `[..., k, n]`. The batch axes must be equal."""
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         if a.dtype != b.dtype or a.dtype not in _BLAS_DTYPES | dtypes.INTEGERS:
@@ -43,13 +43,19 @@ class Matmul(Op):
         return self._laid_out_like(a, cotangent, b.mT), self._laid_out_like(b, a.mT, cotangent)
 
     def _laid_out_like(self, operand: Value, x: Value, y: Value) -> Tensor:
-        """`x @ y`. For a transposed operand it is a transpose too, so that the two cancel and no element moves."""
+        """Compute `x @ y`.
+
+        If `operand` is a transpose, return a transpose too: the two then cancel, and nothing is copied.
+        """
         return self(y.mT, x.mT).mT if isinstance(operand.op, Transpose) else self(x, y)
 
 
 @dataclass(frozen=True)
 class Cholesky(Op):
-    """The lower L with L Lᵀ = A, from A's lower triangle. L's triangle is NaN if A is not positive definite."""
+    """Computes the lower triangular L with L Lᵀ = A, from A's lower triangle.
+
+    L's triangle is NaN if A is not positive definite.
+    """
 
     def infer(self, a: TensorType) -> TensorType:
         _check_square("cholesky", a)
@@ -61,7 +67,7 @@ class Cholesky(Op):
         failed = np.tril(np.full(a.shape[-2:], np.nan, a.dtype))
         try:
             factors = np.linalg.cholesky(a)
-        except np.linalg.LinAlgError:  # it does not say which, so halve the batch until the culprits stand alone
+        except np.linalg.LinAlgError:  # NumPy does not say which matrix failed, so bisect the batch
             batch = a.reshape(-1, *a.shape[-2:])
             if len(batch) == 1:
                 return failed.reshape(a.shape)
@@ -69,7 +75,7 @@ class Cholesky(Op):
         return np.where(np.isnan(factors).any((-2, -1), keepdims=True), failed, factors)
 
     def vjp(self, cotangent: Value, factor: Value, a: Value) -> tuple[Value]:
-        """Murray (2016), "Differentiation of the Cholesky decomposition", equation 10."""
+        """Follow equation 10 of Murray (2016), "Differentiation of the Cholesky decomposition"."""
         half_diagonal = 1 - np.eye(a.shape[-1], dtype=a.dtype) / 2
         solve = TriangularSolve(lower=False)
         middle = _triangle(factor.mT @ _triangle(cotangent, lower=True), lower=True) * half_diagonal
@@ -79,7 +85,10 @@ class Cholesky(Op):
 
 @dataclass(frozen=True)
 class TriangularSolve(Op):
-    """X with A X = B, from one triangle of A, with equal batch axes. A zero on the diagonal gives inf or NaN."""
+    """Solves A X = B for X, reading one triangle of A.
+
+    The batch axes must be equal. A zero on the diagonal gives inf or NaN.
+    """
 
     lower: bool
 
@@ -105,7 +114,7 @@ class TriangularSolve(Op):
 
 @dataclass(frozen=True)
 class Fft(Op):
-    """The unscaled transform of the last axis, with kernel exp(-2πi jk/n), or its conjugate if `adjoint`."""
+    """Computes the unscaled DFT of the last axis, with kernel exp(-2πi jk/n), or its conjugate if `adjoint`."""
 
     adjoint: bool = False
 
@@ -127,7 +136,7 @@ class Fft(Op):
 
 @dataclass(frozen=True)
 class Imag(Op):
-    """The imaginary part. The real part is a `Cast`."""
+    """Takes the imaginary part. (The real part is taken by a `Cast`.)"""
 
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(np.finfo(x.dtype).dtype, x.shape)

@@ -12,7 +12,7 @@ from embedrock.risc.graph import Op, Tensor, TensorType, Value
 
 
 def broadcast_shape(name: str, *shapes: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape that NumPy broadcasts these to."""
+    """Return the shape that these shapes broadcast to by NumPy's rule, or raise."""
     rank = max(map(len, shapes))
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
@@ -33,7 +33,7 @@ def unbroadcast(cotangent: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 @dataclass(frozen=True)
 class Reshape(Op):
-    """The same elements in row-major order."""
+    """Gives the same elements, in row-major order, another shape."""
 
     shape: tuple[int, ...]
 
@@ -94,5 +94,5 @@ class Reduce(Op):
         return (chosen * keep_axes(cotangent / Reduce("sum", self.axes)(chosen)),)
 
     def kept_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The result's shape with the reduced axes kept, at size 1."""
+        """Return the result's shape with the reduced axes kept, at size 1."""
         return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))

@@ -12,12 +12,12 @@ from embedrock.risc.ops.elementwise import Select
 from embedrock.risc.ops.indexing import ArgExtreme
 from embedrock.risc.ops.structure import Broadcast
 
-PATCH_BYTES = 16 << 20  # a convolution lays out this much of its patches at a time
+PATCH_BYTES = 16 << 20  # a convolution copies out this many bytes of patches at a time
 
 
 @dataclass(frozen=True)
 class Window:
-    """Each field is (along the height, along the width)."""
+    """The geometry of a sliding window. Each field is a pair: (along the height, along the width)."""
 
     size: tuple[int, ...]
     strides: tuple[int, ...]
@@ -28,12 +28,12 @@ class Window:
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.size, self.dilations, strict=True))
 
     def places(self, image: tuple[int, ...]) -> tuple[int, ...]:
-        """The batch, and the number of places that the window has along each axis."""
+        """Return the batch size, and the number of window positions along the height and along the width."""
         triples = zip(image[1:3], self.extent, self.strides, strict=True)
         return image[0], *((length - extent) // stride + 1 for length, extent, stride in triples)
 
     def view(self, image: np.ndarray, *, writeable: bool = False) -> np.ndarray:
-        """`[batch, rows of places, columns of places, window's height, window's width, channels]`, without a copy."""
+        """View the image as `[batch, output height, output width, window height, window width, channels]`."""
         windows = sliding_window_view(image, self.extent, (1, 2), writeable=writeable)
         view: np.ndarray = np.moveaxis(windows, 3, -1)
         return view[:, :: self.strides[0], :: self.strides[1], :: self.dilations[0], :: self.dilations[1]]
@@ -41,7 +41,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Patches(Op):
-    """What the window covers at each place. The gradients of the other ops are written with it."""
+    """Extracts the patch under the window at each position. The other ops' gradients are written with it."""
 
     window: Window
 
@@ -57,7 +57,7 @@ class Patches(Op):
 
 @dataclass(frozen=True)
 class Fold(Op):
-    """An image of `shape` with each patch added where `Patches` would take it from."""
+    """Adds each patch into an image of `shape`, where `Patches` would take it from."""
 
     window: Window
     shape: tuple[int, ...]
@@ -68,7 +68,7 @@ class Fold(Op):
     def evaluate(self, patches: np.ndarray) -> np.ndarray:
         image = np.zeros(self.shape, patches.dtype)
         target = self.window.view(image, writeable=True)
-        # Neither one place nor one offset within the window covers a cell twice, so loop over whichever are fewer.
+        # For a fixed window position, or a fixed offset in the window, no cells overlap. Loop over whichever is fewer.
         axes = min((1, 2), (3, 4), key=lambda axes: math.prod(patches.shape[axis] for axis in axes))
         target, patches = np.moveaxis(target, axes, (0, 1)), np.moveaxis(patches, axes, (0, 1))
         for i in np.ndindex(patches.shape[:2]):
@@ -81,7 +81,7 @@ class Fold(Op):
 
 @dataclass(frozen=True)
 class Conv(Op):
-    """The cross-correlation with filters `[height, width, channels in, channels out]`."""
+    """Cross-correlates images with filters of shape `[height, width, channels in, channels out]`."""
 
     window: Window
 
@@ -114,7 +114,7 @@ class Conv(Op):
 
 @dataclass(frozen=True)
 class Pool(Op):
-    """The sum or the maximum of each window, a channel at a time."""
+    """Takes the sum or the maximum of each window, for each channel."""
 
     kind: Literal["sum", "max"]
     window: Window
@@ -130,7 +130,7 @@ class Pool(Op):
     def vjp(self, cotangent: Value, result: Value, x: Value) -> tuple[Value]:
         patches = Patches(self.window)(x)
         spread = Broadcast(patches.shape)(cotangent[:, :, :, None, None])
-        if self.kind == "max":  # all of it goes to the first of the largest
+        if self.kind == "max":  # the whole gradient goes to the first maximum
             taps = math.prod(self.window.size)
             first = ArgExtreme("argmax", 3)(patches.reshape(*result.shape[:3], taps, x.shape[3]))
             is_first = first[:, :, :, None, None] == np.arange(taps).reshape(*self.window.size, 1)

@@ -1,4 +1,4 @@
-"""A tile of a matrix product as one call of SciPy's BLAS."""
+"""Computes a tile of a matrix product with one call of SciPy's BLAS."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ from embedrock.dtypes import DType
 from embedrock.locks import Lock
 
 GEMM = {dtypes.float32: "sgemm", dtypes.float64: "dgemm"}
-LARGEST_SIZE = 2**31 - 1  # BLAS counts in 32 bits
+LARGEST_SIZE = 2**31 - 1  # BLAS takes sizes as 32-bit integers
 
 
 @kernel
@@ -49,7 +49,7 @@ def _gemm_address(dtype: DType) -> int:
 
 
 class _OneBlasThread:
-    """Holds BLAS to one thread while any program is inside, since its threads and ours would fight for the cores."""
+    """Limits BLAS to one thread while any program is using it, since its threads would compete with ours for cores."""
 
     def __init__(self) -> None:
         self._lock = Lock()

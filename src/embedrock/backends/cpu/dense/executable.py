@@ -1,4 +1,4 @@
-"""A graph planned for the CPU, with a place for each of its buffers."""
+"""Plans a graph for the CPU, gives each of its buffers a place in memory, and runs it."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Gathers ops into groups that become one loop each, and puts the groups in order."""
+"""Groups ops that can be fused into one loop, and orders the groups."""
 
 import heapq
 from collections import defaultdict
@@ -10,13 +10,13 @@ from embedrock.risc.ops.elementwise import Cast, Elementwise, Select
 from embedrock.risc.ops.layout import Iota
 from embedrock.risc.ops.structure import Reduce
 
-LARGEST_GROUP = 64  # LLVM's time grows faster than the size of a loop
+LARGEST_GROUP = 64  # LLVM's compile time grows faster than the size of a loop
 
 Group = list[Value]
 
 
 def loop_shape(value: Value) -> tuple[int, ...] | None:
-    """The index space of the loop that can compute `value`, if one can."""
+    """Return the shape of the loop that can compute `value`, or None if no loop can."""
     if any(x.dtype in dtypes.COMPLEX or x.size == 0 for x in (value, *value.operands)):
         return None
     match value.op:
@@ -28,7 +28,7 @@ def loop_shape(value: Value) -> tuple[int, ...] | None:
 
 
 def schedule(graph: Graph) -> list[Group]:
-    """Every op, in a group of fused ones or alone, after the groups that it needs."""
+    """Split the graph's ops into groups, fused where possible, and return the groups in dependency order."""
     values = [value for value, _ in graph.nodes]
     shapes = {value: shape for value in values if (shape := loop_shape(value)) is not None}
 
@@ -36,14 +36,14 @@ def schedule(graph: Graph) -> list[Group]:
         is_in_step = not isinstance(operand.op, Reduce) and not isinstance(value.op, Pick)
         return is_in_step and operand in shapes and shapes[operand] == shapes.get(value)
 
-    # A value's depth counts the unfused edges on its longest way to an output. No path between two values of one
-    # depth leaves the loop, so merging them makes no cycle. Counting from the end delays cheap ops until their use.
+    # A value's depth counts the unfused edges on its longest path to an output. Values of one depth are joined only by
+    # fused edges, so merging them makes no cycle. Counting from the end delays cheap ops until their use.
     depths: dict[Value, int] = defaultdict(int)
     for value in reversed(values):
         for operand in value.operands:
             depths[operand] = max(depths[operand], depths[value] + (not fuses(operand, value)))
     for value in values:
-        if isinstance(value.op, Reduce) and fuses(value.operands[0], value):  # total it while it is in a register
+        if isinstance(value.op, Reduce) and fuses(value.operands[0], value):  # reduce it while it is in a register
             depths[value] = depths[value.operands[0]]
 
     # Two ops of one depth share a loop if one feeds the other, or if they read the same array.
@@ -59,7 +59,7 @@ def schedule(graph: Graph) -> list[Group]:
 
 
 def _ordered(groups: list[Group]) -> list[Group]:
-    """As near to the order of tracing as the groups allow, which puts the updates of variables after their uses."""
+    """Sort the groups topologically, as near to tracing order as possible, so that variables are updated after use."""
     number_of = {value: number for number, group in enumerate(groups) for value in group}
     users: list[list[int]] = [[] for _ in groups]
     waiting = []

@@ -1,7 +1,7 @@
-"""A tile of a float32 matrix product, as a kernel of our own.
+"""Our own kernel for a tile of a float32 matrix product.
 
-A model's products are tall, with sides of a few hundred, or tiny and batched. BLAS repacks both operands of every
-tile. This reads `a` where it lies and packs only a narrow panel of `b`, which makes it about 1.3 times as fast.
+A model's products are tall, with sides of a few hundred, or tiny and batched. BLAS repacks both operands of every tile.
+This kernel reads `a` in place and packs only a narrow panel of `b`, which makes it about 1.3 times as fast.
 """
 
 from embedrock.backends.cpu.dense.tiles import Matrix, Tile
@@ -11,17 +11,17 @@ from embedrock.backends.cpu.llvm.target import Target
 from embedrock.dtypes import float32, int32
 
 PANEL_DEPTH = 256  # from 128 to 512, the speed differs by under 6%
-PREFETCH_STEPS = 10  # along the depth; it makes a product whose `a` lies by columns 10 to 16% faster
+PREFETCH_STEPS = 10  # along the depth; it makes a product with a column-major `a` 10 to 16% faster
 ITEM = float32.itemsize
 
 
 def suits(target: Target) -> bool:
-    """Whether this kind of processor is one that the kernel has been measured for."""
+    """Return whether the kernel has been measured on this kind of processor."""
     return target.has("avx2") and target.has("fma")
 
 
 def _block_heights(target: Target) -> dict[int, int]:
-    """For each width of a block of c in vectors, the height at which the block about fills the registers."""
+    """Map each width of a block of c, in vectors, to the height at which the block about fills the registers."""
     return {4: 6, 3: 8, 2: 8, 1: 8} if target.has("avx512f") else {2: 6, 1: 8}
 
 
@@ -41,7 +41,7 @@ def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
         _pack(k, b.at(inner, column), depth, width, panel)
         for vectors, height in heights.items():
             with k.when((width + lanes - 1) // lanes == vectors), k.loop(0, tile.height, height) as first:
-                # Rows past the end repeat the last one, which spares a kernel for each remainder.
+                # Rows past the end repeat the last one, so that a remainder needs no kernel of its own.
                 rows = [k.min(first + i, tile.height - 1) for i in range(height)]
                 targets = [Array(k, c.at(row, column).address, float32) for row in rows]
                 _block(k, [a.at(row, inner) for row in rows], panel, targets, vectors, depth, width, adds=inner != 0)
@@ -64,7 +64,7 @@ def _pack(k: Kernel, b: Matrix, depth: Expr, width: Expr, panel: Rows) -> None:
 def _block(
     k: Kernel, a: list[Matrix], panel: Rows, c: list[Array], vectors: int, depth: Expr, width: Expr, *, adds: Expr
 ) -> None:
-    """A few rows of c, totalled in registers. `adds` says whether to start from what is there."""
+    """Compute a few rows of c in registers. If `adds` is true, add to what c already holds."""
     lanes = _lanes(k)
     columns = [Columns(lanes * j, lanes) for j in range(vectors)]
     masks = [None] * (vectors - 1) + [_first(k, width - lanes * (vectors - 1))]
@@ -76,7 +76,7 @@ def _block(
     for row, where, _, _ in cells:
         row.prefetch(where, write=True)
 
-    # The next rows of `a` follow these if it lies by rows, and are on the next cache line if it lies by columns.
+    # Prefetch the next rows of `a`. They follow these if it is row-major, and are on the next cache line otherwise.
     by_rows = a[0].column_stride == ITEM
     ahead = a[0].address + by_rows.where(len(a) * a[0].row_stride, CACHE_LINE)
     pace = by_rows.where(len(a) * ITEM, a[0].column_stride)
@@ -98,5 +98,5 @@ def _lanes(k: Kernel) -> int:
 
 
 def _first(k: Kernel, count: Expr) -> Expr:
-    """A mask of the first `count` lanes."""
+    """Return a mask of the first `count` lanes."""
     return k.iota(_lanes(k), int32) < count.astype(int32)

@@ -24,12 +24,12 @@ COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {"sum": operator.add, "max": 
 
 
 class Walk(enum.Enum):
-    """How an array is met along the innermost axis, which is the one that fills vectors."""
+    """How an array is accessed along the innermost axis, which is the vectorised one."""
 
     CONTIGUOUS = enum.auto()
     STRIDED = enum.auto()
-    STILL = enum.auto()  # one element a row
-    SCALAR = enum.auto()  # one element in all
+    STILL = enum.auto()  # one element for each row
+    SCALAR = enum.auto()  # one element for the whole loop
     ADDRESS = enum.auto()  # nothing is read: the address is the value
 
 
@@ -41,10 +41,10 @@ class Load:
 
 @dataclass(frozen=True)
 class Instruction:
-    """Values are numbered: first the loads, then the instructions."""
+    """One op in a loop's body. `operands` are value numbers, which count first the loads and then the instructions."""
 
     op: Op | None
-    """None reads the element at `address + index * stride`, which are the operands."""
+    """None means a gather: the operands are an address, an index and a stride, and it reads that element."""
     dtype: DType
     operands: tuple[int, ...]
 
@@ -56,7 +56,7 @@ class Store:
     walk: Walk
     reduction: str | None = None
     reduced_axes: tuple[int, ...] = ()
-    """The outer axes that it combines. It combines the innermost too if it is `STILL`."""
+    """The outer axes that are reduced. The innermost axis is reduced too if `walk` is `STILL`."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ class Body:
 
 
 class _Cursor:
-    """Follows one array through the loops."""
+    """Tracks one array's current address through the nested loops."""
 
     def __init__(self, k: Kernel, settings: Settings, access: Load | Store, box: list[Span]) -> None:
         self.k, self.dtype, self.walk = k, access.dtype, access.walk
         self.address, self.strides = settings.address(), settings.numbers(len(box))
-        if isinstance(access, Store) and access.reduction:  # boxes that share a result each have their own copy
+        if isinstance(access, Store) and access.reduction:  # boxes that share a result each write their own copy
             self.address = sum((span.number * settings.number() for span in box), self.address)
 
     def load(self, columns: Columns, mask: Expr | None) -> Expr:
@@ -99,7 +99,7 @@ class _Cursor:
 
 @kernel
 def fused_loop(k: Kernel, context: Expr, task: Expr, thread: Expr, *, body: Body) -> None:
-    """The settings are the boxes, and then each array's address and strides."""
+    """Run `body` over one task's box. The settings hold the boxes, and then each array's address and strides."""
     settings = Settings(k, context)
     box = settings.box(task, body.rank)
     loads = [_Cursor(k, settings, load, box) for load in body.loads]
@@ -122,7 +122,7 @@ def fused_loop(k: Kernel, context: Expr, task: Expr, thread: Expr, *, body: Body
 
 @dataclass
 class _Row:
-    """The innermost loop."""
+    """Emits the innermost loop."""
 
     k: Kernel
     body: Body
@@ -173,7 +173,7 @@ class _Row:
                 cursor.store(columns, value, mask)
 
     def _accumulated(self, store: Store, stored: Expr, value: Expr) -> Expr:
-        """`value` combined with what earlier rows stored. The first row finds leftovers there."""
+        """Combine `value` with what earlier rows stored. The first row ignores `stored`, which is uninitialized."""
         is_first = functools.reduce(
             operator.and_, (self.at_start[axis] for axis in store.reduced_axes), self.k.constant(True, dtypes.bool_)
         )

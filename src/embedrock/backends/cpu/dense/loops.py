@@ -1,4 +1,4 @@
-"""Plans fused loops: the order of their axes, the boxes that become tasks, and the totals of partial results."""
+"""Plans fused loops: orders their axes, cuts them into a *box* for each task, and combines partial reductions."""
 
 import math
 from collections.abc import Sequence
@@ -10,20 +10,20 @@ from embedrock.backends.cpu.dense.steps import Native, boxes
 from embedrock.backends.cpu.dense.views import Axis, Buffer, View, merge_axes
 from embedrock.risc.graph import TensorType
 
-BOX_ELEMENTS = 1 << 14  # a few microseconds of work, and few enough additions in a row to keep a sum accurate
-LEAST_REDUCED = 32  # a box combines at least this many, so that its partial results are small beside what it reads
+BOX_ELEMENTS = 1 << 14  # a few microseconds of work, and few enough sequential additions to keep a sum accurate
+LEAST_REDUCED = 32  # a box reduces at least this many elements, so that its partial results are small beside its input
 
 POSITIONS = Buffer(0)
-"""Stands at address 0, so that the address of a byte of it is that byte's position."""
+"""A fake buffer at address 0, so that each byte's address equals its position. `Iota` reads those addresses."""
 
 
 class Addresses(View):
-    """A loop reads this as the address of each element, not as the element."""
+    """A view of which a loop reads each element's address instead of its value."""
 
 
 @dataclass(frozen=True)
 class Output:
-    """Value number `source` goes to `view`. A reduction's is contiguous, with size 1 on the axes that it combines."""
+    """Stores value number `source` in `view`. A reduction's view is contiguous, with size 1 on the reduced axes."""
 
     source: int
     view: View
@@ -33,14 +33,14 @@ class Output:
 def loop(
     shape: tuple[int, ...], reads: Sequence[View], instructions: Sequence[Instruction], outputs: Sequence[Output]
 ) -> list[Native]:
-    """The steps that compute `outputs` at every index of `shape`, to which all views broadcast."""
+    """Return the steps that compute `outputs` at every index of `shape`, to which all views broadcast."""
     views = [view.broadcast(shape) for view in (*reads, *(output.view for output in outputs))]
     plain = [output.view for output in outputs if output.reduction is None]
     guide = max(plain or views[: len(reads)], key=_elements).broadcast(shape)
     order = sorted(range(len(shape)), key=lambda axis: -(abs(guide.strides[axis]) or math.inf))
     axes = merge_axes([(shape[axis], tuple(view.strides[axis] for view in views)) for axis in order])
     axes = axes or [(1, tuple(view.dtype.itemsize for view in views))]
-    gathers = any(isinstance(view, Addresses) for view in reads)  # which LLVM does only for vectors
+    gathers = any(isinstance(view, Addresses) for view in reads)  # LLVM gathers only vectors
     return _steps(axes, views[: len(reads)], instructions, outputs, is_scalar=math.prod(shape) == 1 and not gathers)
 
 
@@ -51,14 +51,17 @@ def copy(source: View, target: View) -> list[Native]:
 
 
 def total(partials: View, target: View, reduction: str) -> list[Native]:
-    """Combine consecutive copies of the contiguous `target`. Whatever the shapes, it is one kernel."""
+    """Return the steps that reduce `partials`, consecutive copies of the contiguous `target`.
+
+    One kernel fits all shapes.
+    """
     size, item = target.type.size, target.dtype.itemsize
     axes: list[Axis] = [(partials.type.size // size, (size * item, 0)), (size, (item, item))]
     return _steps(axes, [partials], [], [Output(0, target, reduction)])
 
 
 def prepare_total(target: View, reduction: str) -> None:
-    """Compile `total` now, so that a larger batch, which needs it, does not wait for LLVM."""
+    """Compile the kernel of `total` now, so that a later, larger batch that needs it does not wait for LLVM."""
     load, store = Load(target.dtype, Walk.CONTIGUOUS), Store(0, target.dtype, Walk.CONTIGUOUS, reduction, (0,))
     fused_loop(body=Body(rank=2, loads=(load,), instructions=(), stores=(store,)))
 
@@ -103,7 +106,7 @@ def _steps(
 
 
 def _box(sizes: list[int], is_reduced: list[bool]) -> list[int]:
-    """A task's extent along each axis: whole inner axes, so that it walks memory in order."""
+    """Choose a task's extent along each axis. Inner axes are kept whole, so that the task walks memory in order."""
     extents: list[int] = []
     for size, reduced in zip(reversed(sizes), reversed(is_reduced), strict=True):
         extents.append(min(size, max(BOX_ELEMENTS // math.prod(extents), LEAST_REDUCED if reduced else 1)))
@@ -115,12 +118,12 @@ def _walk(view: View, strides: tuple[int, ...]) -> Walk:
 
 
 def _elements(view: View) -> int:
-    """How many different elements the view has."""
+    """Count the view's distinct elements, leaving out the repeats of a broadcast."""
     return math.prod(size for size, stride in zip(view.shape, view.strides, strict=True) if stride)
 
 
 def _bits(view: View) -> View:
-    """The elements as unsigned integers, which a kernel moves untouched."""
+    """View the elements as unsigned integers, so that a kernel copies their bits unchanged."""
     if view.dtype.itemsize <= 8:
         return replace(view, dtype=dtypes.bits_of(view.dtype))
     return replace(view, dtype=dtypes.uint64, shape=(*view.shape, 2), strides=(*view.strides, 8))

@@ -14,7 +14,7 @@ from embedrock.backends.cpu.llvm import CACHE_LINE
 
 
 class Lifetimes:
-    """The numbers of the first and the last step that touch each buffer."""
+    """Records the first and the last step that touch each buffer."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = steps
@@ -25,19 +25,22 @@ class Lifetimes:
         self._last_fallible = max((n for n, step in enumerate(steps) if isinstance(step, Library)), default=-1)
 
     def may_follow(self, old: Buffer, new: Buffer) -> bool:
-        """Whether `new` can have the memory of `old`."""
+        """Return whether `new` can reuse the memory of `old`."""
         step = self._steps[born := self.first[new]]
         if self.last.get(old) == born:
             return isinstance(step, Native) and step.may_overwrite(old, new)
         return self.last.get(old, -1) < born
 
     def may_update(self, variable: Buffer, new: Buffer) -> bool:
-        """Whether `new` can be written straight into `variable`, which an error must leave unchanged."""
+        """Return whether `new` can be written straight into `variable`. No step that may raise can come after that."""
         return new not in self.first or (self.first[new] > self._last_fallible and self.may_follow(variable, new))
 
 
 def pack(steps: Sequence[Step], placed: Container[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """An offset in the scratch memory for each buffer not yet placed, and the bytes needed in all."""
+    """Give each buffer that is not yet placed an offset in the scratch memory.
+
+    Return the offsets and the total size.
+    """
     lifetimes, heap = Lifetimes(steps), _Heap()
     offsets: dict[Buffer, int] = {}
     for number, step in enumerate(steps):
@@ -59,7 +62,7 @@ def _padded(buffer: Buffer) -> int:
 
 
 class _Heap:
-    """First fit, with neighbouring holes joined."""
+    """A first-fit allocator of offsets, which merges neighbouring holes."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -85,7 +88,10 @@ class _Heap:
 
 
 class Scratch:
-    """Blocks of one size, lent to one run at a time. Programs of like size share them, and they go with the last."""
+    """A pool of scratch blocks of one size, each lent to one run at a time.
+
+    Programs of similar size share a pool, which is freed with the last of them.
+    """
 
     _by_size: ClassVar[weakref.WeakValueDictionary[int, "Scratch"]] = weakref.WeakValueDictionary()
 

@@ -20,16 +20,16 @@ from embedrock.risc.ops.structure import Broadcast, Reduce, Reshape
 
 
 class Plan:
-    """The steps of a graph. Each output ends up as the whole of a buffer of its own."""
+    """The steps that compute a graph. Each output fills a buffer of its own."""
 
     def __init__(self, graph: Graph, updates: Mapping[int, int], prepare: Callable[[Graph], Runner]) -> None:
-        """`prepare` compiles the graphs inside branches and loops."""
+        """Plan the graph. `prepare` compiles the graphs inside branches and loops."""
         self.steps: list[Step] = []
         self.constants: dict[Buffer, np.ndarray] = {}
         self.inputs = [View.new(value.type) for value in graph.inputs]
         self.outputs = [View.new(value.type) for value in graph.outputs]
         self.listing: list[tuple[str, Group]] = []
-        """How each group is done, for printing."""
+        """Each group with the way it is computed, for printing."""
         self._prepare = prepare
         self._views = dict(zip(graph.inputs, self.inputs, strict=True))
         self._bundles: dict[Value, list[View]] = {}
@@ -108,7 +108,7 @@ class Plan:
         self.steps += loops.loop(shape, reads, instructions, outputs)
 
     def _sources(self, value: Value, members: set[Value]) -> Sequence[View | Value]:
-        """What a loop computes `value` from: memory, and earlier members of its group."""
+        """Return the inputs of `value` in its loop: views of memory, and earlier members of its group."""
         if isinstance(value.op, Iota):
             positions = View.new(replace(value.type, dtype=np.dtype(np.uint8)))
             return [loops.Addresses(loops.POSITIONS, value.dtype, value.shape, positions.strides)]
@@ -145,7 +145,7 @@ class Plan:
         return home
 
     def _arranged(self, view: View, arrange: Callable[[View], View | None]) -> View:
-        """`arrange(view)`, or if that cannot be, the same of a contiguous copy."""
+        """Return `arrange(view)`. If that gives None, arrange a contiguous copy of the view instead."""
         if (arranged := arrange(view)) is not None:
             return arranged
         self._move(view, copy := View.new(view.type))
@@ -157,7 +157,7 @@ class Plan:
 
 
 def _homes(graph: Graph, outputs: list[View]) -> dict[Value, View]:
-    """Where values are wanted in the end: in an output, or in a concatenation. Computing them there saves a copy."""
+    """Find the values whose final place is an output or part of a concatenation. Computing them there saves a copy."""
     homes = dict(zip(graph.outputs, outputs, strict=True))
     for value, op in reversed(graph.nodes):
         if isinstance(op, Concat):

@@ -10,7 +10,7 @@ from embedrock.backends.cpu.llvm import jit
 from embedrock.risc.graph import TensorType
 
 TILE_SIDE = 512  # a tile's part of the left operand then stays in the second-level cache
-TASK_WORK = 1 << 19  # multiply-adds: tens of microseconds, below which sharing does not pay
+TASK_WORK = 1 << 19  # multiply-adds; this takes tens of microseconds, and smaller tasks are not worth sharing
 MOST_TILES = 256
 
 
@@ -19,13 +19,19 @@ def can_multiply(a: View, b: View) -> bool:
 
 
 def as_matrices(view: View) -> View | None:
-    """The view as `[batch, rows, columns]`, if each matrix lies by rows or by columns, without overlap."""
+    """Reshape a view to `[batch, rows, columns]`.
+
+    Return None unless each matrix is row- or column-major, without overlap.
+    """
     matrices = view.reshape((math.prod(view.shape[:-2]), *view.shape[-2:]))
     return None if matrices is None or _strides(matrices) is None else matrices
 
 
 def _strides(matrices: View) -> tuple[int, int, int] | None:
-    """The strides as BLAS wants them: even along an axis of size 1, a line is one element or a whole line apart."""
+    """Return the strides in a form that BLAS accepts, or None if there is none.
+
+    One stride must be one element, and the other at least a whole row or column, even along an axis of size 1.
+    """
     (_, rows, columns), (step, down, across), item = matrices.shape, matrices.strides, matrices.dtype.itemsize
     if rows == 1:
         down = columns * item if across == item else item
@@ -36,7 +42,10 @@ def _strides(matrices: View) -> tuple[int, int, int] | None:
 
 
 def product(a: View, b: View, result: View) -> list[Native]:
-    """The steps of `result = a @ b`. All come from `as_matrices`, with 2 columns or more; `result` is contiguous."""
+    """Return the steps of `result = a @ b`.
+
+    All three come from `as_matrices` and have 2 columns or more, and `result` is contiguous.
+    """
     sizes = (*result.shape, a.shape[2])
     counts, settings = boxes(sizes, _tile(*sizes))
     loops.prepare_total(result, "sum")
@@ -52,14 +61,17 @@ def product(a: View, b: View, result: View) -> list[Native]:
 
 
 def _tile(batch: int, m: int, n: int, k: int) -> tuple[int, int, int, int]:
-    """A task's extent along the batch and each side. It depends on nothing else, so neither do a result's bits."""
+    """Choose a task's extent along the batch and each side.
+
+    It depends only on the shapes, so results repeat bit for bit.
+    """
     sides = [m, n, k]
     tasks = batch
     while tasks < MOST_TILES:
-        lengths = [2 * sides[0], sides[1], sides[2] // 2]  # cutting rows is free; cutting the depth costs a pass
+        lengths = [2 * sides[0], sides[1], sides[2] // 2]  # splitting rows is free; splitting the depth costs a pass
         if max(lengths) <= TILE_SIDE and (tasks > 1 or math.prod(sides) < 2 * TASK_WORK):
             break
         longest = lengths.index(max(lengths))
-        sides[longest] = -(-sides[longest] // 32) * 16  # half, in whole vectors
+        sides[longest] = -(-sides[longest] // 32) * 16  # half, rounded up to whole vectors
         tasks *= 2
     return max(TASK_WORK // max(math.prod(sides), 1 << 12), 1), sides[0], sides[1], sides[2]

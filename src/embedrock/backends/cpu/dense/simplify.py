@@ -1,4 +1,4 @@
-"""Rewrites a graph into an equal one with less to do: nothing dead, nothing twice, and ops that fuse."""
+"""Simplifies a graph: removes dead code and common subexpressions, and rewrites ops into ones that can be fused."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ from embedrock.risc.ops.structure import Broadcast, Reduce, Reshape
 
 @dataclass(frozen=True)
 class Pick(Op):
-    """A gather along the last axis, whose vector of indices is known to be in range. It cannot fail, so it fuses."""
+    """Gathers along the last axis, with a vector of indices known to be in range.
+
+    It cannot fail, so it can be fused.
+    """
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         return TensorType(x.dtype, x.shape[:-1] + indices.shape)
@@ -38,7 +41,7 @@ class _Builder:
         self._made: dict[Hashable, Value] = {}
 
     def make(self, op: Op, *operands: Value) -> Value:
-        """A value equal to `op(*operands)`: an earlier one if there is one."""
+        """Return a simplified value equal to `op(*operands)`, reusing an earlier one if there is one."""
         key: Hashable = (op, *(operand.serial for operand in operands))
         if isinstance(op, Constant) and op.array.ndim == 0:
             key = (op.array.dtype, op.array.tobytes())
@@ -86,7 +89,7 @@ class _Builder:
         return None
 
     def _spread(self, x: Value, indices: np.ndarray, size: int) -> Value | None:
-        """A scatter as the gather that undoes it, if no two updates meet."""
+        """Rewrite a scatter as the inverse gather. Return None if two updates go to the same position."""
         sources = np.full(size, -1)
         sources[indices] = np.arange(len(indices))
         if np.count_nonzero(sources >= 0) < len(indices):
@@ -99,7 +102,7 @@ class _Builder:
         return self.make(Broadcast(type.shape), self.make(Constant(np.array(fill))))
 
     def _thin_product(self, a: Value, b: Value) -> Value:
-        """An outer product, or one with a single column, as ops that fuse. It is bound by memory, not arithmetic."""
+        """Rewrite an outer or matrix-vector product as ops that can be fused, since it is bound by memory."""
         make, last = self.make, a.ndim - 1
         if a.shape[-1] == 1:
             return make(multiply, a, b)
@@ -107,7 +110,7 @@ class _Builder:
         return make(Reshape((*a.shape[:-1], 1)), make(Reduce("sum", (last,)), make(multiply, a, row)))
 
     def _bordered(self, x: Value, fill: Value, shape: tuple[int, ...], region: tuple[range, ...]) -> Value:
-        """Padding as concatenation, which writes each element once, and lets `x` be computed in its place."""
+        """Rewrite padding as concatenation, which writes each element once and lets `x` be computed in place."""
         if x.size == 0:
             return self.make(Broadcast(shape), fill)
         for axis, (size, inside) in enumerate(zip(shape, region, strict=True)):
@@ -124,6 +127,6 @@ def _can_pick(shape: tuple[int, ...], axis: int, indices: np.ndarray) -> bool:
 
 
 def _fill(x: Value) -> np.ndarray | None:
-    """The constant that every element of `x` is known to equal."""
+    """Return the constant that every element of `x` is known to equal, or None."""
     x = x.operands[0] if isinstance(x.op, Broadcast) else x
     return x.op.array if isinstance(x.op, Constant) and x.ndim == 0 else None

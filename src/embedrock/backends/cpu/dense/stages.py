@@ -1,4 +1,4 @@
-"""Runs steps. Each stretch of native ones is a single call, during which no thread needs the GIL."""
+"""Runs steps. Consecutive native steps run in one native call, during which no thread needs the GIL."""
 
 import contextlib
 from collections.abc import Callable, Sequence, Set
@@ -18,18 +18,18 @@ from embedrock.errors import Error
 from embedrock.risc.graph import TensorType, unshared
 
 Places: TypeAlias = dict[Buffer, tuple[int, int]]
-"""Each buffer's slot, and its offset from there."""
+"""For each buffer, the slot of the `Frame` that holds it, and its offset there."""
 
 
 class Frame(NamedTuple):
-    """The contiguous array in each slot during one run, and its address."""
+    """The memory of one run: a contiguous array in each slot, and the arrays' addresses."""
 
     arrays: list[np.ndarray]
     addresses: np.ndarray
 
 
 def stages(steps: Sequence[Step], places: Places, temporary: Set[Buffer]) -> list[Callable[[Frame], None]]:
-    """`temporary` are the results of library calls that can be let go after their last use."""
+    """Group the steps into callables. `temporary` holds the library results that can be freed after their last use."""
     last = Lifetimes(steps).last
     pending = sorted(temporary, key=last.__getitem__, reverse=True)
     result: list[Callable[[Frame], None]] = []
@@ -52,7 +52,7 @@ def stages(steps: Sequence[Step], places: Places, temporary: Set[Buffer]) -> lis
 class _Job(Record):
     function = Field()
     tasks = Field()
-    settings = Field()  # in bytes from the first job
+    settings = Field()  # an offset in bytes from the first job
 
 
 @kernel
@@ -65,7 +65,7 @@ def run_jobs(k: Kernel, pool: Expr, jobs: Expr, count: Expr, bases: Expr) -> Non
 
 @kernel
 def run_task(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
-    with flushing_subnormals(k):  # the momentum of a dead unit would otherwise decay into them, and stay
+    with flushing_subnormals(k):  # otherwise a dead unit's momentum would decay to subnormals, and stay there
         k.call(Context(k, context).function, context, task, thread)
 
 
@@ -83,7 +83,7 @@ class _Stretch:
                 else:
                     settings.append(setting)
         self._words = np.array(jobs + settings, np.int64)
-        self._functions = [step.function for step in steps]  # which keeps their code loaded
+        self._functions = [step.function for step in steps]  # these references keep the code loaded
         self._run = run_jobs()
         self._limit = one_blas_thread if any(step.calls_blas for step in steps) else contextlib.nullcontext()
 
@@ -103,7 +103,7 @@ class _Call:
         seen = [self._operand(frame, view) for view in self._step.reads]
         for view, result in zip(self._step.writes, self._step.function(seen), strict=True):
             array = np.require(unshared(result, seen), requirements=["C", "A"])
-            if TensorType.of(array) != view.type:  # kernels would read outside it
+            if TensorType.of(array) != view.type:  # later kernels would read out of bounds
                 raise Error(f"An op declared a result of {view.type}, but returned {TensorType.of(array)}.")
             slot, _ = self._places[view.buffer]
             frame.arrays[slot], frame.addresses[slot] = array, address_of(array)

@@ -1,4 +1,4 @@
-"""What a program is made of, once it is planned."""
+"""The steps of a planned program, and the settings that its kernels read."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from embedrock.risc.ops.control import Runner
 
 @dataclass(frozen=True)
 class Native:
-    """`tasks` calls of `function(Context, task, thread)`, which cannot fail. It reads `settings` with `Settings`."""
+    """A native step, which calls `function(Context, task, thread)` for each of `tasks` tasks and cannot fail.
+
+    The function reads `settings` through `Settings`.
+    """
 
     function: Function
     tasks: int
@@ -20,11 +23,11 @@ class Native:
     reads: list[View]
     writes: list[View]
     overwritable: tuple[View, ...] = ()
-    """Those of `writes` that may share memory with a read of the same layout: each element is read first."""
+    """The writes that may share memory with a read of the same layout, because each element is read first."""
     calls_blas: bool = False
 
     def may_overwrite(self, old: Buffer, new: Buffer) -> bool:
-        """Whether the step still works if the two buffers are one."""
+        """Return whether the step still works if `old` and `new` are the same memory."""
         written = [view for view in self.writes if view.buffer is new]
         touched = written + [view for view in self.reads if view.buffer is old]
         layouts = {(view.dtype.itemsize, view.shape, view.strides, view.offset) for view in touched}
@@ -33,7 +36,7 @@ class Native:
 
 @dataclass(frozen=True)
 class Library:
-    """A call into Python, which may raise. The arrays that it returns become the buffers of `writes`."""
+    """A step that calls Python, and may raise. The arrays that it returns become the buffers of `writes`."""
 
     function: Runner
     reads: list[View]
@@ -46,18 +49,18 @@ Step = Native | Library
 class Context(Record):
     function = Field()
     settings = Field()
-    bases = Field()  # this run's address for each slot, so that the settings never change and threads can share them
+    bases = Field()  # each slot's address in this run; the settings then stay constant, and threads can share them
 
 
 def boxes(sizes: Sequence[int], extents: Sequence[int]) -> tuple[list[int], list[int | View]]:
-    """Cuts an index space into boxes, one a task: their number along each axis, and the settings that say so."""
+    """Cut an index space into one box for each task. Return the number of boxes along each axis, and their settings."""
     axes = list(zip(sizes, extents, strict=True))
     return [-(-size // extent) for size, extent in axes], [number for axis in axes for number in axis]
 
 
 @dataclass(frozen=True)
 class Span:
-    """A box along an axis of `size` elements, where it is box `number`."""
+    """The range of box `number` along an axis of `size` elements."""
 
     size: Expr
     number: Expr
@@ -87,7 +90,7 @@ class Settings:
         return self._bases[self.number()] + self.number()
 
     def box(self, task: Expr, rank: int) -> list[Span]:
-        """This task's part of what `boxes` cut up."""
+        """Return this task's box, as a span along each axis. It reads the settings that `boxes` made."""
         spans = []
         for size, extent in reversed([self.numbers(2) for _ in range(rank)]):
             count = (size + extent - 1) // extent

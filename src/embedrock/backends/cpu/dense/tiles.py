@@ -10,20 +10,20 @@ from embedrock.backends.cpu.llvm import Expr, Kernel, Operand
 
 @dataclass(frozen=True)
 class Matrix:
-    """Strides are in bytes. One of them is the size of an element."""
+    """A matrix inside a kernel. Its strides are in bytes, and one of them is the size of an element."""
 
     address: Expr
     row_stride: Expr
     column_stride: Expr
 
     def at(self, row: Operand, column: Operand) -> "Matrix":
-        """The matrix that starts at this element."""
+        """Return the submatrix that starts at this element."""
         address = self.address + row * self.row_stride + column * self.column_stride
         return Matrix(address, self.row_stride, self.column_stride)
 
 
 class Tile:
-    """`c[height, width] = a[height, depth] @ b[depth, width]`, for each of a few matrices.
+    """One task's work: `c[height, width] = a[height, depth] @ b[depth, width]`, for each of a few matrices.
 
     The settings are the boxes, the address and three strides of a, b and c, and the bytes between copies of c: tiles
     that differ only along the depth write a copy each.
@@ -40,7 +40,7 @@ class Tile:
 
     @contextmanager
     def matrices(self) -> Iterator[list[Matrix]]:
-        """A loop over the batch, which gives a, b and c."""
+        """Emit a loop over the batch, and yield the matrices a, b and c."""
         with self._k.loop(self._batch.start, self._batch.stop) as i:
             operands = zip(self._operands, self._corners, self._shifts, strict=True)
             yield [

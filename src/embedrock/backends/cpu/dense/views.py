@@ -1,4 +1,4 @@
-"""Where the elements of a value lie. Reshaping, transposing, slicing and broadcasting only change this."""
+"""Strided views of buffers. Reshaping, transposing, slicing and broadcasting change a view and copy nothing."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """Strides and offset are in bytes. An axis of size 1 has stride 0, so that equal layouts compare equal."""
+    """A strided view, with strides and offset in bytes.
+
+    An axis of size 1 has stride 0, so equal layouts compare equal.
+    """
 
     buffer: Buffer
     dtype: DType
@@ -29,7 +32,7 @@ class View:
 
     @staticmethod
     def new(type: TensorType, buffer: Buffer | None = None) -> View:
-        """The whole of a buffer, in row-major order."""
+        """Make a row-major view of the whole of a buffer, by default a new one."""
         shape, item = type.shape, type.dtype.itemsize
         strides = tuple(0 if size == 1 else math.prod(shape[axis + 1 :]) * item for axis, size in enumerate(shape))
         return View(buffer or Buffer(type.nbytes), type.dtype, shape, strides)
@@ -62,7 +65,7 @@ class View:
         )
 
     def reshape(self, shape: tuple[int, ...]) -> View | None:
-        """None if the elements would have to move."""
+        """Return the view in another shape, or None if that would need a copy."""
         if 0 in shape:
             return View.new(TensorType(self.dtype, shape))
         runs = merge_axes([(size, (stride,)) for size, stride in zip(self.shape, self.strides, strict=True)])
@@ -78,11 +81,11 @@ class View:
 
 
 Axis = tuple[int, tuple[int, ...]]
-"""A size, and the stride of each of several views along it."""
+"""An axis's size, and the stride of each of several views along it."""
 
 
 def merge_axes(axes: list[Axis]) -> list[Axis]:
-    """The fewest axes that visit the same elements in the same order."""
+    """Merge neighbouring axes where the same elements are then visited in the same order."""
     merged: list[Axis] = []
     for size, strides in axes:
         if size == 1:

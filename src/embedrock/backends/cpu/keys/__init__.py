@@ -1,5 +1,5 @@
-"""The native map from raw keys to rows: one stage in front of the ordinary kernels.
+"""The native map from raw keys to rows, which runs before the ordinary lookup and update kernels.
 
-A row's key and usage lie side by side in the map's `entries`. Three structures stand around them: the `index` finds
-a key's row, `victims` finds the row to evict, and `waiting` counts the keys that have none yet.
+The map's `entries` hold each row's key and usage side by side. `index` finds a key's row, `victims` finds the row to
+evict, and `waiting` counts the sightings of keys that have no row yet.
 """

@@ -1,7 +1,7 @@
-"""Gives rows to new keys, a table to a task.
+"""Gives rows to new keys, with one task for each table. A *newcomer* is a distinct key of the batch that has no row.
 
-`survey` only reads, so that a batch which does not fit changes no table. `admit` then cannot fail. Keys are taken in
-the order of the batch, so the number of threads changes nothing.
+`survey` only reads the map, so a batch that does not fit changes no table. After it, `admit` cannot fail. Keys are
+taken in the order of the batch, so the result does not depend on the number of threads.
 """
 
 from collections.abc import Iterator
@@ -18,11 +18,11 @@ from embedrock.backends.keys import CLOCK_BITS
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import float32, int32, uint8
 
-CELLS = 3  # of the set that tells a batch's new keys apart, for each miss
+CELLS = 3  # cells for each miss, in the hash set that deduplicates a batch's new keys
 
 
 def scratch_bytes(k: Kernel, group: Group) -> Expr:
-    """The newcomers, and after them either their set or a flag for each row."""
+    """Return the scratch memory needed: the newcomers, followed by either their hash set or a flag for each row."""
     return group.misses * Newcomer.size() + k.max(4 * CELLS * group.misses, group.ids)
 
 
@@ -42,7 +42,7 @@ def survey(k: Kernel, groups: Expr, number: Expr, thread: Expr) -> None:
         group.new += k.word(newcomer.sightings >= map.min_count)
 
     group.staying = (map.depth == 0).where(Counters(k, map.counters).held, group.ids - group.misses)
-    with k.when((map.depth > 0) & (group.staying + group.new > map.capacity)):  # so there are more ids than rows
+    with k.when((map.depth > 0) & (group.staying + group.new > map.capacity)):  # only if ids outnumber rows
         k.call_c("memset", spare, 0, map.capacity)
         group.staying, flags = 0, Array(k, spare, uint8)
         with group.each_span() as (_, rows, count), k.loop(0, count) as i, k.when(rows[i] >= 0):
@@ -51,7 +51,10 @@ def survey(k: Kernel, groups: Expr, number: Expr, thread: Expr) -> None:
 
 
 def _list_newcomers(k: Kernel, group: Group, cells: Array) -> None:
-    """Put `~number` of its newcomer in place of each unknown row. A cell holds one more than a number, or 0."""
+    """List the distinct unknown keys, and replace each unknown row by `~number` of its newcomer.
+
+    `cells` is their hash set. A cell holds a newcomer's number plus 1, or 0 if it is empty.
+    """
     index, unknown, size = Index(k, MapRecord(k, group.map)), group.unknown, CELLS * group.misses
     k.call_c("memset", cells.address, 0, 4 * size)
     with group.each_span() as (keys, rows, count), k.loop(0, count) as i, k.when(k.word(rows[i]) == unknown):
@@ -72,7 +75,7 @@ def _list_newcomers(k: Kernel, group: Group, cells: Array) -> None:
 
 @contextmanager
 def _newcomers(k: Kernel, group: Group) -> Iterator[tuple[Newcomer, Newcomer]]:
-    """Each in turn, with a later one to prefetch for."""
+    """Emit a loop over the newcomers, and yield each together with a later one to prefetch."""
     first, count = group.scratch, group.newcomers
     with k.loop(0, count) as i:
         yield Newcomer.at(k, first, i), Newcomer.at(k, first, k.min(i + AHEAD, count - 1))
@@ -100,7 +103,7 @@ def admit(k: Kernel, groups: Expr, number: Expr, thread: Expr) -> None:
         entry.usage = k.min(uses, max_uses) << CLOCK_BITS | now
 
     with k.when(max_uses == 0), _held_entries(k, group, index) as entry:
-        entry.usage = now  # with no read, a hot key does not wait for its own last sighting
+        entry.usage = now  # a plain store, so that a hot key does not wait on its own previous write
     with k.when(max_uses > 0), _held_entries(k, group, index) as entry:
         mark(entry, (entry.usage >> CLOCK_BITS) + 1)
     with k.when(group.misses == 0):
@@ -135,7 +138,7 @@ def admit(k: Kernel, groups: Expr, number: Expr, thread: Expr) -> None:
 
 @kernel
 def start(k: Kernel, address: Expr, *, layout: Layout, rule: Rule) -> None:
-    """Give each admitted newcomer's row its first values, which depend on its key."""
+    """Initialize each admitted newcomer's row, with values that depend on its key."""
     group, zero = Group(k, address), k.constant(0, float32)
     arrays, emitter = layout.rows(k, group.arrays), RuleEmitter(k, rule, {rule.inputs.key: group.key})
     with _newcomers(k, group) as (newcomer, ahead):

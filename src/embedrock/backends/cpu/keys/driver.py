@@ -13,7 +13,7 @@ from embedrock.backends.cpu.pool import parallel_for
 from embedrock.dtypes import int32, int64
 
 TASK_KEYS = 4096
-INLINE_KEYS = 2048  # fewer take less time than handing them to another core
+INLINE_KEYS = 2048  # translating fewer keys takes less time than handing them to another core
 
 
 class Task(Record):
@@ -23,7 +23,7 @@ class Task(Record):
     piece = Field()
     pieces = Field()
     surveys = Field()
-    misses = Field(4)  # -1 if offsets are out of order; the rest of a cache line
+    misses = Field(4)  # -1 if offsets are out of order; padded to the end of the cache line
 
 
 @kernel
@@ -79,7 +79,7 @@ def _locate(k: Kernel, span: Span, part: Part) -> None:
 
 
 def _offsets(k: Kernel, span: Span) -> Iterator[Array]:
-    """A branch for each dtype that a span's offsets may have."""
+    """Emit a branch for each dtype that a span's offsets may have, and yield the offsets in it."""
     for dtype in (int32, int64):
         with k.when(span.offset_bytes == dtype.itemsize):
             yield Array(k, span.offsets, dtype)

@@ -1,8 +1,8 @@
 """Finds the rows of many keys at once.
 
-An update mostly follows the lookup of its batch. So each row that is found leaves a *witness* beside it, its key
-mixed with the map's random stamp, and an update keeps the rows whose witnesses are what it would have written. The
-stamp changes whenever the map's keys do, so a stale row passes for one in 2⁶⁴.
+An update usually follows a lookup of the same batch, so it can reuse the rows that the lookup found. Beside each row
+the lookup stores a *witness*: the key XORed with the map's random stamp. The update keeps the rows if their witnesses
+match its own keys. The stamp changes whenever the map's keys do, so a stale row is accepted with probability 2⁻⁶⁴.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from embedrock.dtypes import int32, int64, uint8, uint32
 
 ROUND = 8  # keys that go through a stage together
 LAG = 6 * ROUND  # keys between one stage and the next; twice as many gained nothing
-RING = 128  # at least as many as are in flight
+RING = 128  # the size of the ring buffers: at least the number of keys in flight
 
 
 @kernel
@@ -38,7 +38,7 @@ def find(k: Kernel, address: Expr, begin: Expr, end: Expr, surveys: Expr) -> Exp
 
     @contextmanager
     def stage(first: Expr) -> Iterator[tuple[Expr, Columns, Expr]]:
-        """The round from `first` on: its place in the ring, its columns, and which lanes hold a key."""
+        """Emit a stage for the round at `first`. Yield its place in the ring, its columns, and a mask of its keys."""
         with k.when((first - begin).below(end - begin), likely=True):
             yield first - begin & RING - 1, Columns(first, ROUND), k.iota(ROUND) < end - first
 
@@ -53,7 +53,7 @@ def find(k: Kernel, address: Expr, begin: Expr, end: Expr, surveys: Expr) -> Exp
             for lane in range(ROUND):
                 index.prefetch((homes + place)[lane])
         with stage(front - LAG) as (place, _, _):
-            for lane in range(ROUND):  # with no tag alike this is the last way, whose row is as good a guess as any
+            for lane in range(ROUND):  # if no tag matches, guess the row in the last way
                 bucket, tag = Bucket(k, (homes + place)[lane]), split_lanes((tags + place)[lane].splat(4), uint8)
                 (guesses + place)[lane] = guess = bucket.rows[lowest_bit(bucket.ways_with(tag) | 1 << WAYS - 1)]
                 index.prefetch(index.entry(guess).address)
@@ -81,7 +81,7 @@ def _return_if_witnessed(k: Kernel, span: Span, map: MapRecord, unknown: Expr, b
         changed.value |= difference if mask is None else mask.where(difference, 0)
         missing = ~k.word(rows.load(columns, mask)).below(held)
         missing = missing if mask is None else missing & mask
-        with k.when(bit_mask(missing) != 0):  # lookups and updates have different rows for the unknown
+        with k.when(bit_mask(missing) != 0):  # lookups and updates use different rows for unknown keys
             misses.value += missing.astype(int64)
             rows.store(columns, unknown, missing)
     with k.when(bit_mask(changed.value != 0) == 0):

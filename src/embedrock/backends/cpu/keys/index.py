@@ -1,8 +1,8 @@
-"""Finds a key's row.
+"""The hash table from a key to its row, after Folly's F14.
 
-A bucket is one cache line: twelve rows, a byte of each one's hash to tell them apart, and a count of the keys that
-found it full and went on to the next. That count ends a search, so removing a key leaves no tombstone. The scheme is
-that of Folly's F14.
+A bucket is one cache line. It has twelve *ways*, each with a row number and a one-byte tag from the key's hash, and it
+counts the keys that overflowed into the next bucket. A search ends where that count is 0, so removing a key needs no
+tombstone.
 """
 
 from embedrock.backends.cpu.keys.records import Counters, Entry, MapRecord
@@ -13,9 +13,9 @@ from embedrock.dtypes import int32, int64, uint8, uint64
 
 WAYS = 12
 ROWS_AT = 16
-LOAD = 7  # keys a bucket when the table is full: 9.1 bytes a key, and under 1% of them overflow
+LOAD = 7  # keys for each bucket when the table is full: 9.1 bytes a key, and under 1% of them overflow
 ABSENT = -1
-AHEAD = 48  # most keys of a skewed batch are in the cache, and pass quickly
+AHEAD = 48  # the prefetch distance; it is long because most keys of a skewed batch are cached, and pass quickly
 SPLITMIX_STEP, SPLITMIX_ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 
@@ -25,12 +25,12 @@ class Bucket:
         self.overflows, self.rows = Array(k, address + WAYS, int32), Array(k, address + ROWS_AT, int32)
 
     def ways_with(self, tag: Expr | int) -> Expr:
-        """A bit for each. A free way has tag 0."""
+        """Return a bit mask of the ways that have this tag. A free way has tag 0."""
         return bit_mask(self.tags[Columns(0, 16)] == tag) & (1 << WAYS) - 1
 
 
 def scale(hash: Expr, count: Expr) -> Expr:
-    """A number below `count` from the upper half of a hash."""
+    """Map the upper half of a hash to a number below `count`."""
     return ((hash.view(uint64) >> 32) * (count & 0xFFFFFFFF).view(uint64) >> 32).view(int64)
 
 
@@ -43,14 +43,14 @@ class Index:
         return Entry.at(self.k, self._entries, row)
 
     def hash(self, key: Expr) -> Expr:
-        """As `random_bits`. Every bit of the key reaches every bit of it, so no pattern of keys is slow."""
+        """Hash a key as `random_bits` does. Every bit of the key affects every bit, so no pattern of keys is slow."""
         bits = (key + self._offset).view(uint64)
         for shift, factor in SPLITMIX_ROUNDS:
             bits = (bits ^ bits >> shift) * factor
         return (bits ^ bits >> 31).view(int64)
 
     def home(self, hash: Expr) -> Expr:
-        """The address of the first bucket to try."""
+        """Return the address of the first bucket to try."""
         return scale(hash, self._count) * CACHE_LINE + self._buckets
 
     def tag(self, hash: Expr) -> Expr:
@@ -60,10 +60,10 @@ class Index:
         Array(self.k, address).prefetch(Columns(0, 1), level=2)
 
     def find(self, key: Expr) -> Expr:
-        """Its row, or ABSENT."""
+        """Return the key's row, or ABSENT."""
         k, hash = self.k, self.hash(key)
         address, found, left = k.variable(self.home(hash)), k.variable(ABSENT), k.variable(self._count)
-        with k.while_(lambda: (left.value > 0) & (found.value == ABSENT)):  # in a tiny index, all may have overflowed
+        with k.while_(lambda: (left.value > 0) & (found.value == ABSENT)):  # all buckets may have overflowed
             bucket = Bucket(k, address.value)
             ways = k.variable(bucket.ways_with(self.tag(hash)))
             with k.while_(lambda: ways.value != 0):
@@ -106,7 +106,7 @@ class Index:
 
 @kernel
 def rebuild(k: Kernel, address: Expr) -> None:
-    """Enter every key that is held into an empty index."""
+    """Insert every key that has a row into an empty index."""
     map = MapRecord(k, address)
     index, held = Index(k, map), Counters(k, map.counters).held
     with k.loop(0, held) as row:

@@ -1,4 +1,4 @@
-"""What Python and the kernels of the key map tell each other."""
+"""The records that Python and the key map's kernels share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from embedrock.dtypes import int32
 
 
 class Counters(Record):
-    """In the order of `keys.COUNTERS`."""
+    """The map's counters, in the order of `keys.COUNTERS`."""
 
     clock = Field()
     held = Field()
@@ -23,11 +23,11 @@ class Entry(Record):
 
 
 class MapRecord(Record):
-    stamp = Field()  # random, and new whenever a key comes or goes
+    stamp = Field()  # a random number that changes whenever a key is added or removed
     entries = Field()
     counters = Field()
     capacity = Field()
-    offset = Field()  # what the hash adds to a key
+    offset = Field()  # added to a key before it is hashed
     buckets = Field()
     bucket_count = Field()
     waiting = Field()
@@ -40,7 +40,7 @@ class MapRecord(Record):
 
 
 class Span(Record):
-    """One route's keys, and their rows."""
+    """The keys of one route, and the rows found for them."""
 
     group = Field()
     part = Field()
@@ -56,13 +56,13 @@ class Span(Record):
 
 
 class Group(Record):
-    """One table's share of a plan."""
+    """The state of one table in a plan."""
 
     map = Field()
-    unknown = Field()  # the row that stands for every key that is not held
+    unknown = Field()  # the row that is used for every key without a row of its own
     spans = Field()
     span_count = Field()
-    start = Field()  # the kernel that makes new rows, or 0 if the plan admits no keys here
+    start = Field()  # the kernel that initializes new rows, or 0 if the plan admits no keys to this table
     arrays = Field()
     key = Field()
     # Set for each call.
@@ -70,19 +70,19 @@ class Group(Record):
     misses = Field()
     scratch = Field()
     newcomers = Field()
-    new = Field()  # how many of them are to be admitted
-    staying = Field()  # a bound on the keys that may not be evicted, which is exact if they and the new do not fit
+    new = Field()  # how many newcomers are to be admitted
+    staying = Field()  # an upper bound on the keys that cannot be evicted; exact if the batch does not fit
 
     @contextmanager
     def each_span(self) -> Iterator[tuple[Array, Array, Expr]]:
-        """Its keys, their rows and their count."""
+        """Emit a loop over the table's spans, and yield each one's keys, rows and number of keys."""
         with self.k.loop(0, self.span_count) as number:
             span = Span.at(self.k, self.spans, number)
             yield Array(self.k, span.keys), Array(self.k, span.rows, int32), span.count
 
 
 class Newcomer(Record):
-    """One of a batch's distinct keys that are not held."""
+    """A distinct key of the batch that has no row yet."""
 
     key = Field()
     hash = Field()
@@ -91,16 +91,16 @@ class Newcomer(Record):
 
 
 class Part(Record):
-    bags = Field()  # of each feature
+    bags = Field()  # the number of bags of each feature
     id_count = Field()
-    keys = Field()  # this and the next are an array's `id`: see `data_of`
+    keys = Field()  # this and `offsets` hold an array's `id`: see `data_of`
     offsets = Field()
     rows = Field()
     witnesses = Field()
 
 
 class Call(DriverCall):
-    """A `Part` for each part follows it."""
+    """The driver's argument. A `Part` record for each part of the batch follows it."""
 
     groups = Field()
     group_count = Field()

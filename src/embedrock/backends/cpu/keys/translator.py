@@ -15,13 +15,13 @@ from embedrock.backends.cpu.llvm import CACHE_LINE
 from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.cpu.sparse.records import Layout, addresses_of
 from embedrock.backends.keys import MAX_USES, Keyed, KeyMap, KeyPolicy
-from embedrock.backends.protocol import Bags, Route, Table
+from embedrock.backends.protocol import Bags, Route, TableBuffers
 from embedrock.dtypes import int32, int64, uint8
 
 
 class NativeMap(KeyMap):
     def __init__(self, policy: KeyPolicy) -> None:
-        # One entry more than is used, because a search reads row 0 even if the capacity is 0.
+        # Allocate one spare entry, because a search reads row 0 even if the capacity is 0.
         super().__init__(policy, lambda rows, width, dtype: buffers.zeros((rows + 1, width), dtype)[:rows])
         self._buckets = buffers.zeros((_bucket_count(policy), CACHE_LINE), uint8)
         self._sizes = _level_sizes(policy)
@@ -69,7 +69,7 @@ def _level_sizes(policy: KeyPolicy) -> list[int]:
 
 
 class _Found(threading.local):
-    """The rows that a thread found last, and their witnesses. They grow with its largest batch."""
+    """The rows that this thread found last, and their witnesses. The arrays grow with its largest batch."""
 
     def __init__(self) -> None:
         self.rows, self.witnesses = np.empty(0, int32), np.empty(0, int64)
@@ -79,12 +79,12 @@ _found = _Found()
 
 
 class NativeTranslator:
-    def __init__(self, routes: Sequence[Route], keyed: Mapping[Table, Keyed]) -> None:
-        by_table: dict[Table, list[Route]] = {}
+    def __init__(self, routes: Sequence[Route], keyed: Mapping[TableBuffers, Keyed]) -> None:
+        by_table: dict[TableBuffers, list[Route]] = {}
         for route in routes:
             by_table.setdefault(route.table, []).append(route)
         self._maps = [keyed[table].map for table in by_table]
-        self._held: list[object] = list(by_table)  # all that the records point to
+        self._held: list[object] = list(by_table)  # keeps alive everything that the records point to
         self._groups = np.zeros((len(by_table), Group.words), int64)
         for record, (table, own) in zip(self._groups, by_table.items(), strict=True):
             record[:] = self._group(address_of(record), table, keyed[table], own)
@@ -116,7 +116,7 @@ class NativeTranslator:
         pairs = zip(self._maps, counts, strict=True)
         return next(map.policy.overflow(*needed) for map, needed in pairs if sum(needed) > map.policy.capacity)
 
-    def _group(self, address: int, table: Table, keyed: Keyed, routes: Sequence[Route]) -> list[int]:
+    def _group(self, address: int, table: TableBuffers, keyed: Keyed, routes: Sequence[Route]) -> list[int]:
         assert isinstance(keyed.map, NativeMap)
         spans = [
             Span.pack(

@@ -1,7 +1,7 @@
-"""Finds the row of the lowest usage, exactly, at no cost to the keys that stay.
+"""Finds the row to evict, which is exactly the one with the lowest usage. Using a key costs nothing here.
 
-A tree holds a lower bound on the usages below each node. Using a key only raises its usage, so it leaves the tree
-alone. A search follows the lowest bound down to a block of rows, and corrects it if it has gone stale. Ties go to the
+Each node of a tree holds a lower bound on the usages below it. Using a key only raises its usage, so the bounds stay
+valid. A search follows the lowest bound down to a block of rows, and corrects the bound if it is stale. Ties go to the
 first row, so the victim does not depend on how stale the tree was, and the tree need not be saved.
 """
 
@@ -38,7 +38,10 @@ class Victims:
         self._levels, self._depth = Array(k, map.levels), map.depth
 
     def next(self) -> Expr:
-        """The row to evict, among those not used now, of which there must be one. `release` all the others after."""
+        """Return the next row to evict, among those that this batch does not use. There must be one.
+
+        After the last eviction, call `release` for every row that the batch uses.
+        """
         k, victim = self._k, self._k.variable(-1)
         with k.while_(lambda: victim.value < 0):
             bound, node = self._level(self._depth - 1)[0], k.variable(0)
@@ -54,7 +57,7 @@ class Victims:
         return victim.value
 
     def release(self, row: Expr) -> None:
-        """Let a row that is used now be found again, which `next` may have left out of the bounds."""
+        """Put a row that this batch uses back into the tree's bounds, from which `next` may have left it out."""
         k, usage = self._k, Entry.at(self._k, self._entries, row).usage
         node = k.variable(row // LEAF_ROWS)
         with k.loop(0, self._depth) as level:
@@ -64,7 +67,7 @@ class Victims:
             node.value //= FAN_OUT
 
     def _scan(self, leaf: Expr) -> tuple[Expr, Expr, Expr]:
-        """The first of a block's rows with its lowest usage, that usage, and the lowest of the others."""
+        """Scan a block of rows. Return the first row with the lowest usage, that usage, and the second lowest usage."""
         k = self._k
         best, lowest, second = k.variable(0), k.variable(NEVER), k.variable(NEVER)
         with k.loop(leaf * LEAF_ROWS, k.min((leaf + 1) * LEAF_ROWS, self._capacity)) as row:

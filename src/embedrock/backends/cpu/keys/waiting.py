@@ -1,6 +1,7 @@
 """Counts the sightings of keys that have no row yet, in a fixed amount of memory.
 
-Under a flood of rare keys a counting sketch fills up and admits them all. This forgets instead, so it errs late.
+A flood of rare keys would saturate a counting sketch, which would then admit them all. This table forgets old keys
+instead, so its error is to admit a key late.
 """
 
 from embedrock.backends.cpu.keys.index import scale
@@ -14,7 +15,7 @@ _ALL = Columns(0, LINE)
 
 
 class Line:
-    """The place of one key in the waiting room."""
+    """The cache line that holds one key's count. Each word is a fingerprint and a count, with the newest first."""
 
     def __init__(self, k: Kernel, map: MapRecord, hash: Expr) -> None:
         self._k, self._mask = k, map.count_mask.astype(uint32)
@@ -41,6 +42,6 @@ class Line:
             words[i] = (i + 1 < LINE).where(words[(i + 1) % LINE], 0)
 
     def _place(self) -> Expr:
-        """LINE or more if the key is not here."""
+        """Return the key's position in the line, or LINE or more if it is absent."""
         words = self._words[_ALL]
         return lowest_bit(bit_mask((words & ~self._mask == self._fingerprint) & (words != 0)))

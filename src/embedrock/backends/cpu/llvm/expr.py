@@ -12,12 +12,12 @@ from embedrock import dtypes
 from embedrock.dtypes import DType
 
 Operand: TypeAlias = "Expr | float"
-"""A Python number takes the dtype of the `Expr` beside it."""
+"""An `Expr` or a Python number. A number takes the dtype of the other operand."""
 
 
 @functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
-    """The type of `lanes` elements in a register. 16-bit floats are only ever held as their bits."""
+    """Return the LLVM type of `lanes` elements. 16-bit floats are held as their bits, in an integer type."""
     named = {dtypes.bool_: ir.IntType(1), dtypes.float32: ir.FloatType(), dtypes.float64: ir.DoubleType()}
     element = named.get(dtype) or ir.IntType(8 * dtype.itemsize)
     return element if lanes == 1 else ir.VectorType(element, lanes)
@@ -43,7 +43,7 @@ def _comparison(symbol: str) -> Callable[..., Expr]:
 
 
 class Expr:
-    """A scalar, or a vector of `lanes` elements. A scalar beside a vector is repeated.
+    """A scalar, or a vector of `lanes` elements. In an operation with a vector, a scalar is broadcast.
 
     Integers wrap. `//` and `%` round toward zero, and a divisor of 0 kills the process.
     """
@@ -77,12 +77,12 @@ class Expr:
         return self ^ (True if self.dtype == dtypes.bool_ else -1)
 
     def below(self, bound: Operand) -> Expr:
-        """`0 <= self < bound` in one comparison, for a bound that is not negative."""
+        """Test `0 <= self < bound` in one comparison. The bound must not be negative."""
         x, y = unify(self, bound)
         return x.like(x.builder.icmp_unsigned("<", x.ir, y.ir), dtypes.bool_)
 
     def where(self, chosen: Operand, other: Operand) -> Expr:
-        """`chosen` where this condition holds, and `other` elsewhere."""
+        """Select `chosen` where this condition holds, and `other` elsewhere."""
         x, y = unify(chosen, other, lanes=self.lanes)
         return x.like(self.builder.select(self.splat(x.lanes).ir, x.ir, y.ir))
 
@@ -96,7 +96,7 @@ class Expr:
         return Expr(self.builder, repeated, self.dtype, lanes)
 
     def slice(self, start: int, stop: int) -> Expr:
-        """Lanes `start` to `stop`."""
+        """Take the lanes from `start` up to `stop`."""
         if stop - start == self.lanes:
             return self
         if stop - start == 1:
@@ -105,7 +105,7 @@ class Expr:
         return Expr(self.builder, self.builder.shuffle_vector(self.ir, self.ir, chosen), self.dtype, stop - start)
 
     def reduce(self, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        """All lanes combined into a scalar, in a fixed tree."""
+        """Reduce all lanes to a scalar with `combine`, in a fixed tree order."""
         if self.lanes == 1:
             return self
         half = 1 << (self.lanes - 1).bit_length() - 1
@@ -115,11 +115,11 @@ class Expr:
         return combine(low.reduce(combine), high.reduce(combine))
 
     def view(self, dtype: DType) -> Expr:
-        """The same bits as another dtype of the same size."""
+        """Read the same bits as another dtype of the same size."""
         return self.like(self.builder.bitcast(self.ir, llvm_type(dtype, self.lanes)), dtype)
 
     def astype(self, dtype: DType) -> Expr:
-        """C's conversion: a float that is out of an integer's range gives an undefined value."""
+        """Convert as C does: a float that is out of an integer's range gives an undefined value."""
         if dtype == dtypes.bool_:
             return self if self.dtype == dtype else self != 0
         signed, source, target = self.dtype.kind == "i", self.ir.type, llvm_type(dtype, self.lanes)
@@ -141,7 +141,7 @@ def constant(builder: Any, number: Any, dtype: DType, lanes: int = 1) -> Expr:
 
 
 def unify(*operands: Operand, lanes: int = 1) -> list[Expr]:
-    """The operands with one dtype, which those that are `Expr` must already share, and one number of lanes."""
+    """Convert the operands to one dtype and one number of lanes. Those that are `Expr` must already share a dtype."""
     typed = [x for x in operands if isinstance(x, Expr)]
     assert all(x.dtype == typed[0].dtype for x in typed), [x.dtype for x in typed]
     lanes = max(lanes, *(x.lanes for x in typed))
@@ -159,31 +159,31 @@ def call_by_name(builder: Any, name: str, result_type: Any, *arguments: Any) -> 
 
 
 def suffix(x: Expr) -> str:
-    """How the name of an overloaded intrinsic spells the type of `x`."""
+    """Return the type of `x` as it is spelt in the name of an overloaded intrinsic, such as "v8f32"."""
     element: str = llvm_type(x.dtype).intrinsic_name
     return element if x.lanes == 1 else f"v{x.lanes}{element}"
 
 
 def intrinsic(name: str, *operands: Operand) -> Expr:
-    """`llvm.<name>`, for an intrinsic whose operands and result share one type."""
+    """Call `llvm.<name>`, an intrinsic whose operands and result share one type."""
     x, *others = unify(*operands)
     return x.like(call_by_name(x.builder, f"llvm.{name}.{suffix(x)}", x.ir.type, x.ir, *(y.ir for y in others)))
 
 
 def minimum(x: Operand, y: Operand) -> Expr:
-    """The smaller, or NaN if either is NaN."""
+    """Return the smaller operand, or NaN if either is NaN."""
     x, y = unify(x, y)
     return (((x < y) | (x != x)) if x.dtype.kind == "f" else x < y).where(x, y)
 
 
 def maximum(x: Operand, y: Operand) -> Expr:
-    """The larger, or NaN if either is NaN."""
+    """Return the larger operand, or NaN if either is NaN."""
     x, y = unify(x, y)
     return (((x > y) | (x != x)) if x.dtype.kind == "f" else x > y).where(x, y)
 
 
 def multiply_add(x: Operand, y: Operand, z: Operand) -> Expr:
-    """`x * y + z`, in one instruction and one rounding where the processor has it."""
+    """Compute `x * y + z`, with one rounding if the processor has a fused multiply-add."""
     x, y, z = unify(x, y, z)
     return intrinsic("fmuladd", x, y, z) if x.dtype.kind == "f" else x * y + z
 

@@ -1,6 +1,6 @@
 """Conversions between float32 and the bits of 16-bit floats.
 
-They are integer arithmetic wherever LLVM would call a helper function that the process may not have.
+They use integer arithmetic wherever LLVM would call a helper function that the process may not have.
 """
 
 from llvmlite import ir
@@ -15,7 +15,7 @@ _REBIAS = (127 - 15) << 23
 
 
 def widen(bits: Expr, dtype: DType, target: Target) -> Expr:
-    """The float32 that these 16 bits stand for in `dtype`."""
+    """Convert the 16 bits of a `dtype` value to float32."""
     if dtype == dtypes.bfloat16:
         return (bits.astype(uint32) << 16).view(float32)
     if target.converts_float16:
@@ -29,7 +29,7 @@ def widen(bits: Expr, dtype: DType, target: Target) -> Expr:
 
 
 def narrow(x: Expr, dtype: DType, target: Target) -> Expr:
-    """The 16 bits of the `dtype` nearest to the float32 `x`, with ties to even."""
+    """Round the float32 `x` to the nearest `dtype` value, with ties to even, and return its 16 bits."""
     bits = x.view(uint32)
     if dtype == dtypes.bfloat16:
         return (x != x).where(0x7FC0, _drop_bits(bits, 16)).astype(uint16)

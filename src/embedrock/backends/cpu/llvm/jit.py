@@ -17,7 +17,7 @@ from embedrock.backends.cpu.llvm.kernel import Kernel
 from embedrock.backends.cpu.llvm.target import Target
 from embedrock.locks import Lock
 
-CACHED_FUNCTIONS = 1024  # beyond these, code lives only as long as something holds its Function
+CACHED_FUNCTIONS = 1024  # beyond this many, code stays loaded only while something holds its Function
 _lock = Lock()
 _library_numbers = itertools.count()
 
@@ -48,7 +48,7 @@ class kernel:
         return _load(self, **statics)
 
     def compile(self, target: Target, **statics: Any) -> tuple[bytes, list[object]]:
-        """An object file, and the objects whose addresses it holds."""
+        """Compile the kernel. Return its object file, and the objects whose addresses the code holds."""
         k = Kernel(self.emit.__name__, self.arity, target)
         result = self.emit(k, *k.arguments, **statics)
         k.return_(0 if result is None else result)
@@ -61,7 +61,7 @@ class kernel:
 
 
 class cold_kernel(kernel):
-    """A kernel with no loop over ids or rows. Its machine code is made in a fifth of the time, and runs slower."""
+    """A kernel with no loop over ids or rows. It is compiled with less effort, in a fifth of the time."""
 
     effort = 0
 
@@ -78,7 +78,7 @@ def _load(source: kernel, /, **statics: Any) -> Function:
 
 
 def _optimize(module: Any, machine: Any) -> None:
-    """Kernels are written already vectorised and hoisted, so a few passes do what -O2 would, in less time."""
+    """Run a few passes. Kernels are written vectorised and hoisted, so these do what -O2 would, in less time."""
     with (
         llvm.create_pipeline_tuning_options(speed_level=2) as options,
         llvm.create_pass_builder(machine, options) as builder,
@@ -110,5 +110,5 @@ def _machine(target: Target, effort: int) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    """ORC, because MCJIT crashes the process when a symbol is missing."""
+    """Return the JIT linker. It is ORC, because MCJIT crashes the process when a symbol is missing."""
     return llvm.create_lljit_compiler(use_jit_link=True)

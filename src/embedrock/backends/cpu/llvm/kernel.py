@@ -1,4 +1,4 @@
-"""The function being generated: its control flow, its variables and its calls."""
+"""The builder of one function: its control flow, its variables and its calls."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Columns:
 
 
 class Variable:
-    """A value that loops and branches may assign. It ends up in a register."""
+    """A mutable value, which loops and branches may assign. LLVM promotes it to a register."""
 
     def __init__(self, pointer: Any, initial: Expr) -> None:
         self._pointer, self._initial = pointer, initial
@@ -53,7 +53,7 @@ class Kernel:
         self.module = ir.Module(name)
         self.module.triple = target.triple
         self.dependencies: list[object] = []
-        """What the code holds the address of, and so must outlive it."""
+        """The objects whose addresses the code holds, which must stay alive as long as it does."""
         function = ir.Function(self.module, ir.FunctionType(WORD, [WORD] * arity), name)
         function.attributes.add("nounwind")
         self._entry = ir.IRBuilder(function.append_basic_block())
@@ -72,7 +72,7 @@ class Kernel:
         return x.astype(int64) if isinstance(x, Expr) else self.constant(x)
 
     def iota(self, lanes: int, dtype: DType = int64) -> Expr:
-        """0, 1, 2 and so on, a number a lane."""
+        """Return the vector 0, 1, 2 and so on."""
         numbers = ir.Constant(llvm_type(dtype, lanes), list(range(lanes)) if lanes > 1 else 0)
         return Expr(self.builder, numbers, dtype, lanes)
 
@@ -81,7 +81,7 @@ class Kernel:
         return Variable(self._entry.alloca(initial.ir.type), initial)
 
     def stack(self, size: int) -> Expr:
-        """The address of `size` bytes that last until the function returns."""
+        """Allocate `size` bytes on the stack, until the function returns, and return their address."""
         memory = self._entry.alloca(ir.ArrayType(ir.IntType(8), size))
         memory.align = 64
         return Expr(self.builder, self.builder.ptrtoint(memory, WORD), int64)
@@ -112,7 +112,10 @@ class Kernel:
             index.value += step
 
     def tiles(self, width: int, dtype: DType) -> Iterator[Columns]:
-        """Cover a row with vectors that fit in the registers. Past one tile and a remainder, the body is a loop."""
+        """Split a row into tiles that fit in the registers.
+
+        With two whole tiles or more, the caller's body is a loop.
+        """
         lanes = TILE_REGISTERS * self.target.vector_bytes // max(dtypes.computed_in(dtype).itemsize, 4)
         whole = width - width % lanes
         if whole > lanes:
@@ -124,7 +127,7 @@ class Kernel:
             yield Columns(whole, width - whole)
 
     def strips(self, start: Operand, stop: Expr, lanes: int) -> Iterator[tuple[Columns, Expr | None]]:
-        """Cover a range with vectors: a loop over the whole ones, then the rest with a mask of its lanes in use."""
+        """Split a range into vectors: a loop over the whole ones, with no mask, and then the remainder with a mask."""
         whole = stop - ((stop - start) & lanes - 1)
         with self.loop(start, whole, lanes) as index:
             yield Columns(index, lanes), None
@@ -138,14 +141,14 @@ class Kernel:
         self.builder.ret(self.word(result).ir)
 
     def address_of(self, function: Any) -> Expr:
-        """Of a compiled `Function`, which then stays loaded as long as this one. An address is returned as it is."""
+        """Return the address of a compiled `Function`, and keep it loaded. An address is returned unchanged."""
         if isinstance(function, Expr | int):
             return self.word(function)
         self.dependencies.append(function)
         return self.word(function.address)
 
     def call(self, function: Any, *arguments: Operand) -> Expr:
-        """Call a compiled `Function`, or the function at an address. It takes and returns words."""
+        """Call a compiled `Function`, or the function at an address. Its arguments and result are int64."""
         signature = ir.FunctionType(WORD, [WORD] * len(arguments))
         pointer = self.builder.inttoptr(self.address_of(function).ir, signature.as_pointer())
         return Expr(self.builder, self.builder.call(pointer, [self.word(x).ir for x in arguments]), int64)

@@ -8,17 +8,17 @@ from embedrock.dtypes import DType, int64
 
 
 def bit_mask(flags: Expr) -> Expr:
-    """An int64 whose bit `i` is lane `i` of these booleans."""
+    """Pack a vector of bools into an int64, with lane `i` as bit `i`."""
     bits = flags.builder.bitcast(flags.ir, ir.IntType(flags.lanes))
     return Expr(flags.builder, flags.builder.zext(bits, WORD), int64)
 
 
 def lowest_bit(mask: Expr) -> Expr:
-    """The position of an int64's lowest set bit, or 64."""
+    """Return the position of an int64's lowest set bit, or 64 if it is 0."""
     return mask.like(call_by_name(mask.builder, "llvm.cttz.i64", WORD, mask.ir, ir.IntType(1)(0)))
 
 
 def split_lanes(x: Expr, dtype: DType) -> Expr:
-    """The same bytes as more lanes of a narrower dtype."""
+    """Read the same bytes as more lanes of a narrower dtype."""
     lanes = x.lanes * x.dtype.itemsize // dtype.itemsize
     return Expr(x.builder, x.builder.bitcast(x.ir, llvm_type(dtype, lanes)), dtype, lanes)

@@ -1,4 +1,4 @@
-"""The elementwise ops of `risc`, as instructions. Row rules and fused programs share this one table."""
+"""Lowers the elementwise ops of `risc` to LLVM instructions, for both row rules and fused loops."""
 
 import operator
 from collections.abc import Callable
@@ -43,17 +43,17 @@ def _right_shift(x: Expr, count: Expr) -> Expr:
 
 
 def _divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    """Python's, whose quotient rounds down. As in NumPy, dividing integers by zero gives zeros."""
+    """Compute Python's `divmod`, whose quotient rounds down. As in NumPy, dividing integers by zero gives zeros."""
     if x.dtype.kind == "f":
         rest = x % y
         quotient = (y == 0).where(x / y, (x - rest) / y)
     else:
-        traps = (y == 0) | (y == -1) if x.dtype.kind == "i" else y == 0  # the lowest integer has no negative
+        traps = (y == 0) | (y == -1) if x.dtype.kind == "i" else y == 0  # the lowest integer / -1 overflows
         divisor = traps.where(1, y)
         quotient, rest = traps.where(x * y, x // divisor), x % divisor
     too_high = (rest != 0) & ((rest < 0) != (y < 0))
     quotient = too_high.where(quotient - 1, quotient)
-    if x.dtype.kind == "f":  # the nearest whole number; adding 0.5 first would round a large odd one up
+    if x.dtype.kind == "f":  # round to nearest; adding 0.5 first would round a large odd number up
         whole = intrinsic("floor", quotient)
         quotient = (quotient - whole > 0.5).where(whole + 1, whole)
     return quotient, too_high.where(rest + y, rest)
@@ -64,7 +64,7 @@ def _intrinsic(name: str) -> Callable[..., Expr]:
 
 
 def _libm(name: str) -> Callable[[Expr], Expr]:
-    """One call a lane, for a function that LLVM has no intrinsic for."""
+    """Make a lowering that calls the C library once for each lane, where LLVM has no intrinsic."""
 
     def call(x: Expr) -> Expr:
         symbol, result = name + "f" * (x.dtype == dtypes.float32), x.ir

@@ -26,7 +26,7 @@ class Array:
     def __init__(self, k: Kernel, address: Operand, dtype: DType = int64, *, aligned: bool = False) -> None:
         self.k, self.address, self.dtype = k, k.word(address), dtype
         self.aligned = aligned
-        """Whether it is known to lie across no more cache lines than it must. Only prefetching cares."""
+        """Whether the array is known to span as few cache lines as possible. Only prefetching uses it."""
         self._stored = dtypes.bits_of(dtype) if dtype in dtypes.HALVES | dtypes.BOOL else dtype
 
     @classmethod
@@ -35,7 +35,7 @@ class Array:
         return cls(k, array.ctypes.data, array.dtype)
 
     def __add__(self, count: Operand) -> Array:
-        """The array that starts `count` elements later."""
+        """Return the array that starts `count` elements later."""
         return Array(self.k, self.address + self.k.word(count) * self.dtype.itemsize, self.dtype)
 
     def __getitem__(self, index: Operand | Columns) -> Expr:
@@ -45,7 +45,7 @@ class Array:
         self.store(index if isinstance(index, Columns) else Columns(self.k.word(index), 1), value)
 
     def load(self, columns: Columns, mask: Expr | None = None) -> Expr:
-        """Lanes whose `mask` is false are not read, and are 0."""
+        """Load these columns. Lanes whose `mask` is false are not read, and are 0."""
         builder, pointer = self.k.builder, self._pointer(columns.start)
         bits = self.k.constant(0, self._stored, columns.lanes)
         if mask is None:
@@ -56,7 +56,7 @@ class Array:
         return halves.widen(bits, self.dtype, self.k.target) if self.dtype in dtypes.HALVES else bits.astype(self.dtype)
 
     def store(self, columns: Columns, value: Operand, mask: Expr | None = None) -> None:
-        """Lanes whose `mask` is false are not written."""
+        """Store into these columns. Lanes whose `mask` is false are not written."""
         value, _ = unify(value, self.k.constant(0, dtypes.computed_in(self.dtype)), lanes=columns.lanes)
         is_half = self.dtype in dtypes.HALVES
         bits = halves.narrow(value, self.dtype, self.k.target) if is_half else value.astype(self._stored)
@@ -70,7 +70,7 @@ class Array:
     def prefetch(self, columns: Columns, *, write: bool = False, level: int = 1) -> None:
         """Start to bring these columns into the cache of this level. It cannot fault, whatever the address."""
         offsets = set(range(0, columns.lanes, CACHE_LINE // self.dtype.itemsize))
-        if not self.aligned:  # a large NumPy array starts 16 bytes into a line, so each row reaches into one more
+        if not self.aligned:  # a large NumPy array starts 16 bytes into a line, so each row spans one more
             offsets.add(columns.lanes - 1)
         for offset in sorted(offsets):
             hints = _I32(int(write)), _I32(4 - level), _I32(1)
@@ -109,7 +109,7 @@ class Atomic:
         self._k.builder.atomic_rmw("add", self._pointer, self._k.word(amount).ir, "seq_cst")
 
     def replace(self, old: Operand, new: Operand) -> Expr:
-        """Store `new` if the value is `old`, and say whether it was."""
+        """Compare and swap: store `new` if the value is `old`, and return whether it was."""
         outcome = self._k.builder.cmpxchg(self._pointer, self._k.word(old).ir, self._k.word(new).ir, "seq_cst")
         return Expr(self._k.builder, self._k.builder.extract_value(outcome, 1), dtypes.bool_)
 
@@ -119,7 +119,7 @@ class Field:
 
     def __init__(self, words: int = 1) -> None:
         self.words = words
-        """The room it takes. Eight words keep it off the cache line of the next field."""
+        """The field's size in int64 words. With eight, the next field is on another cache line."""
 
     def __set_name__(self, owner: type[Record], name: str) -> None:
         self.index = owner.words
@@ -133,7 +133,7 @@ class Field:
 
 
 class Record:
-    """A struct of int64 `Field`s, laid out once for Python, which packs it, and for the kernels that read it."""
+    """A struct of int64 `Field`s. One declaration serves Python, which packs it, and the kernels that read it."""
 
     words: ClassVar[int] = 0
 
@@ -146,7 +146,7 @@ class Record:
 
     @classmethod
     def at(cls, k: Kernel, address: Operand, index: Operand) -> Self:
-        """Element `index` of an array of these records."""
+        """Return element `index` of an array of these records."""
         return cls(k, k.word(index) * cls.size() + address)
 
     @classmethod
@@ -155,7 +155,7 @@ class Record:
 
     @classmethod
     def pack(cls, **values: int) -> list[int]:
-        """The words of a record with these fields, and zeros in the others."""
+        """Return the words of a record that has these values, and zeros in its other fields."""
         words = [0] * cls.words
         for name, value in values.items():
             words[cls.index_of(name)] = value
@@ -174,6 +174,6 @@ class Record:
 
     @classmethod
     def index_of(cls, name: str) -> int:
-        """Which of the record's words a field starts at."""
+        """Return the index of a field's first word."""
         field: Field = next(vars(base)[name] for base in cls.__mro__ if name in vars(base))
         return field.index

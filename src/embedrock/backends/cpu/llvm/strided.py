@@ -1,4 +1,4 @@
-"""Ways to fill vectors with elements that do not lie side by side."""
+"""Gathers, scatters and transposes, for vectors whose elements are not contiguous in memory."""
 
 from llvmlite import ir
 
@@ -10,7 +10,7 @@ from embedrock.dtypes import DType
 
 
 def gather(k: Kernel, addresses: Expr, dtype: DType, mask: Expr | None) -> Expr:
-    """Like `Array.load`: lanes whose `mask` is false are not read, and are 0."""
+    """Load one element from each address. Lanes whose `mask` is false are not read, and are 0."""
     bits = k.constant(0, dtypes.bits_of(dtype), addresses.lanes)
     name = f"llvm.masked.gather.{suffix(bits)}.v{bits.lanes}p0"
     bits = bits.like(call_by_name(k.builder, name, bits.ir.type, *_access(k, addresses, mask), bits.ir))
@@ -20,7 +20,7 @@ def gather(k: Kernel, addresses: Expr, dtype: DType, mask: Expr | None) -> Expr:
 
 
 def scatter(k: Kernel, addresses: Expr, dtype: DType, value: Expr, mask: Expr | None) -> None:
-    """Like `Array.store`: lanes whose `mask` is false are not written."""
+    """Store one element at each address. Lanes whose `mask` is false are not written."""
     if dtype in dtypes.HALVES:
         value = halves.narrow(value, dtype, k.target)
     bits = value.astype(dtypes.bits_of(dtype)) if dtype == dtypes.bool_ else value.view(dtypes.bits_of(dtype))
@@ -29,7 +29,7 @@ def scatter(k: Kernel, addresses: Expr, dtype: DType, value: Expr, mask: Expr | 
 
 
 def transpose(rows: list[Expr]) -> list[Expr]:
-    """The columns of a square whose side is a power of two: each round interleaves the two halves of the list."""
+    """Transpose a square of vectors whose side is a power of two. Each round interleaves the two halves of the list."""
     side, half = len(rows), len(rows) // 2
     orders = [[start + i // 2 + i % 2 * side for i in range(side)] for start in (0, half)]
     for _ in range(half.bit_length()):
@@ -42,6 +42,6 @@ def transpose(rows: list[Expr]) -> list[Expr]:
 
 
 def _access(k: Kernel, addresses: Expr, mask: Expr | None) -> tuple[object, object, object]:
-    """The pointers, their alignment and the mask."""
+    """Return the arguments that a gather and a scatter share: the pointers, their alignment and the mask."""
     pointers = k.builder.inttoptr(addresses.ir, ir.VectorType(POINTER, addresses.lanes))
     return pointers, ir.IntType(32)(1), (k.constant(True, dtypes.bool_, addresses.lanes) if mask is None else mask).ir

@@ -1,4 +1,4 @@
-"""A thread's floating-point mode. Each result too small for a normal float costs x86 over a hundred cycles."""
+"""Controls a thread's floating-point mode. On x86, each subnormal result costs over a hundred cycles."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,7 +14,7 @@ FLUSH_TO_ZERO = 1 << 15
 
 
 def float_mode(k: Kernel) -> Expr:
-    """This thread's rounding and flushing, which is 0 on processors other than x86."""
+    """Read this thread's rounding and flushing mode. It is 0 on processors other than x86."""
     word = Array(k, k.stack(4), int32)
     word[0] = 0
     _control_register(k, "stmxcsr", word)
@@ -23,7 +23,7 @@ def float_mode(k: Kernel) -> Expr:
 
 @contextmanager
 def in_float_mode(k: Kernel, mode: Expr) -> Iterator[None]:
-    """For functions called inside: LLVM would move inline arithmetic across the change."""
+    """Set the mode for the functions called inside. Inline arithmetic is not covered, since LLVM may move it out."""
     words = Array(k, k.stack(8), int32)
     words[0], words[1] = mode.astype(int32), float_mode(k).astype(int32)
     _control_register(k, "ldmxcsr", words)
@@ -32,7 +32,7 @@ def in_float_mode(k: Kernel, mode: Expr) -> Iterator[None]:
 
 
 def flushing_subnormals(k: Kernel) -> AbstractContextManager[None]:
-    """Functions called inside give zero instead."""
+    """Make the functions called inside flush subnormal results to zero."""
     return in_float_mode(k, float_mode(k) | FLUSH_TO_ZERO)
 
 

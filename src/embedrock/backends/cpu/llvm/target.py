@@ -8,7 +8,7 @@ class Target:
     triple: str
     cpu: str
     features: str = ""
-    """As LLVM spells them, such as "+avx2,-avx512f"."""
+    """The processor's features as LLVM spells them, such as "+avx2,-avx512f"."""
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

@@ -1,4 +1,4 @@
-"""Walks the bags of a chunk, whatever their format."""
+"""Emits loops over the bags of a chunk, in any format."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,10 @@ class BagWalk:
 
     @contextmanager
     def bags(self) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Each bag's number and the range of its ids. Offsets out of order make it empty, and set `broken`."""
+        """Loop over the bags, and yield each one's number and range of ids.
+
+        Offsets out of order give an empty bag, and set `broken`.
+        """
         k = self.k
         start = k.variable(self.begin)
         with k.loop(0, self.count) as bag:
@@ -46,18 +49,18 @@ class BagWalk:
 
     @contextmanager
     def if_valid(self, i: Expr) -> Iterator[Expr]:
-        """The id at position `i`, if it is a row of the table."""
+        """Yield the id at position `i`. The body runs only if the id is a row of the table."""
         id = self.k.word(self.ids[i])
         with self.k.when(id.below(self.rows), likely=True):
             yield id
 
     def ahead(self, i: Expr, distance: int) -> Expr:
-        """An id to prefetch. Prefetching cannot fault, but reading the id can."""
+        """Return a later id to prefetch. The position is clamped: prefetching cannot fault, but reading the id can."""
         return self.ids[self.k.min(i + distance, self.end - 1)]
 
 
 class Divisor:
-    """What a bag's weighted sum is divided by, gathered id by id."""
+    """Accumulates, id by id, the divisor of a bag's weighted sum under the mean or sqrtn combiner."""
 
     def __init__(self, k: Kernel, combiner: Combiner, dtype: DType, weights: Array | None) -> None:
         self._combiner, self._dtype, self._weights = combiner, dtype, weights
@@ -80,7 +83,7 @@ class Divisor:
 
 @kernel
 def check(k: Kernel, address: Expr, *, format: Format) -> Expr:
-    """The number of a chunk's ids that are out of range, or BROKEN."""
+    """Count a chunk's ids that are out of range. Return BROKEN if its offsets are out of order."""
     walk = BagWalk(k, Chunk(k, address), format)
     lanes = k.target.vector_bytes // 8
     faults = k.variable(k.constant(0, lanes=lanes))

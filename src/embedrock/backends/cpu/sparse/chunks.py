@@ -1,4 +1,4 @@
-"""The start of every driver: cut the routes into chunks, and afterwards judge what their kernels found."""
+"""The parts that all sparse drivers share: cutting routes into chunks, and collecting the chunks' verdicts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,20 +15,20 @@ from embedrock.backends.cpu.sparse.records import (
     TableRecord,
 )
 
-INLINE_BYTES = 64 << 10  # moving fewer takes less time than handing the work to another core
+INLINE_BYTES = 64 << 10  # moving fewer bytes takes less time than handing the work to another core
 
 
 class Call(DriverCall):
-    """A `PartRecord` for each part follows it, and then a `MatrixRecord` for each matrix."""
+    """A driver's argument. It is followed by a `PartRecord` for each part, then a `MatrixRecord` for each matrix."""
 
     plan = Field()
     part_count = Field()
     dropped = Field()  # the `id` of an array with a counter for each route, or of None
-    rates = Field()  # this and the next are an array's `id` too
+    rates = Field()  # this and `counts` also hold an array's `id`
     counts = Field()
-    # What the driver adds for its tasks, which starts as zeros. The chunks are at the start of the scratch memory.
+    # The driver fills in the rest for its tasks, starting from zeros. The chunks are at the start of scratch memory.
     chunk_count = Field()
-    id_count = Field()  # of the tables that are updated
+    id_count = Field()  # the number of ids in the tables that are updated
     jobs = Field()
     workspaces = Field()
 
@@ -100,7 +100,7 @@ def split_or_return(k: Kernel, call: Call) -> None:
 
 
 def verdict(k: Kernel, call: Call) -> Expr:
-    """DONE or DROPPED, with the drops counted. If a chunk may not be used, the driver returns REJECTED."""
+    """Count the dropped ids, and give DONE or DROPPED. If a chunk is invalid, the driver returns REJECTED."""
     status = k.variable(DONE)
     with k.loop(0, call.chunk_count) as number:
         chunk = call.chunk(number)

@@ -1,6 +1,6 @@
-"""Updates a table of which a batch touches few rows: their sums fit in the cache, so nothing needs sorting.
+"""Updates a table of which a batch touches few rows. Their gradient sums fit in the cache, so nothing is sorted.
 
-Gradients are read once, in the order they lie in, and added to a sum that a small hash table finds.
+Gradients are read once, in memory order, and each is added to its row's sum, which a small hash table finds.
 """
 
 from embedrock import dtypes
@@ -23,9 +23,10 @@ _GOLDEN_RATIO = -0x61C8864680B583EB  # 2⁶⁴ / φ, which spreads evenly spaced
 
 
 def capacity(dim: int, dtype: DType, *, long_bags: bool) -> int:
-    """The most distinct rows worth hashing, which is 0 if rows are too wide.
+    """Return the largest number of distinct rows that is worth hashing, or 0 if rows are too wide.
 
-    After a sort, short bags miss the cache at nearly every gradient. Sums of one line cost less, even out of the cache.
+    After a sort, short bags miss the cache at nearly every gradient. Sums that fit in one cache line cost less than
+    that, even when they are not cached.
     """
     size = _sum_bytes(dim, dtype)
     if size <= CACHE_LINE and not long_bags:
@@ -38,7 +39,7 @@ def _sum_bytes(dim: int, dtype: DType) -> int:
 
 
 class Sums(Record):
-    """Sum number 1 to `count`, in the order that their rows first occur. An empty bucket holds 0."""
+    """A hash table of gradient sums, numbered 1 to `count` as their rows first occur. An empty bucket holds 0."""
 
     table = Field()
     buckets = Field()
@@ -50,7 +51,7 @@ class Sums(Record):
 
     @staticmethod
     def start(k: Kernel, table: TableRecord, workspace: Expr, ids: Expr) -> "Sums":
-        """No sums yet, with room for the rows of this many ids."""
+        """Make an empty table in `workspace`, with room for the rows of `ids` ids."""
         row_bits, rows = 63 - table.term_bits, workspace + (2 << _BUCKET_BITS)
         bits = k.min(k.min(k.bit_length(4 * ids), row_bits), _BUCKET_BITS)
         multiplier = (bits == row_bits).where(1 << 64 - bits, _GOLDEN_RATIO)  # a small table has a bucket for each row
@@ -87,7 +88,7 @@ def accumulate(k: Kernel, chunk_address: Expr, sums_address: Expr, *, source: So
         for columns in k.tiles(source.dim, source.dtype):
             walk.gradients[bag.number + rows_ahead(source.dim * source.dtype.itemsize, STREAM_LINES)].prefetch(columns)
         with walk.ids(bag) as (row, term):
-            # The unused sum is made ready for every id, because a branch on whether the row is new is a coin toss.
+            # Prepare the next free sum for every id, because a branch on whether the row is new is unpredictable.
             rows[unused.value] = row
             for columns in k.tiles(source.dim, source.dtype):
                 totals[unused.value][columns] = 0

@@ -75,7 +75,10 @@ def combine(
 def line_up(
     k: Kernel, address: Expr, *, layout: Layout, format: Format, length: int, transform: Rule | None, dtype: DType
 ) -> Expr:
-    """As `combine`, but write the first `length` rows of each bag side by side, and zeros after them."""
+    """Look up sequences: write the first `length` rows of each bag side by side, then zeros.
+
+    Return as `combine` does.
+    """
     chunk = Chunk(k, address)
     walk, out = BagWalk(k, chunk, format), Rows(k, chunk.matrix, chunk.stride, dtype)
     gather = _gatherer(k, chunk, walk, layout, transform)
@@ -96,7 +99,7 @@ def line_up(
 def _gatherer(
     k: Kernel, chunk: Chunk, walk: BagWalk, layout: Layout, transform: Rule | None
 ) -> Callable[[Expr, Expr, Columns], Expr]:
-    """Start to prefetch the chunk's rows. The result reads the row of the `id` at position `i`, and prefetches on."""
+    """Start to prefetch the chunk's rows, and return a function that reads one row and prefetches later ones."""
     (table,) = layout.rows(k, TableRecord(k, chunk.table).arrays)
     emitter = transform and RuleEmitter(k, transform, {})
     distance = rows_ahead(layout.row_bytes, GATHER_LINES)

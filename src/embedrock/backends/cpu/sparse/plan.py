@@ -11,7 +11,8 @@ from embedrock.backends.cpu.sparse import bags, hashed, lookup, runs, update
 from embedrock.backends.cpu.sparse.quantized import QuantizedLayout
 from embedrock.backends.cpu.sparse.records import Layout, PlanRecord, RouteRecord, TableRecord, addresses_of
 from embedrock.backends.cpu.sparse.terms import Source
-from embedrock.backends.protocol import Bags, Route, Table
+from embedrock.backends.occurrences import gradient_norm
+from embedrock.backends.protocol import Bags, Route, TableBuffers
 from embedrock.dtypes import DType, int64
 from embedrock.errors import InvalidArgumentError
 
@@ -28,7 +29,7 @@ class CpuPlan:
         self._routes, self._dtype, self._updates = routes, dtype, update
         self._held: list[object] = []  # all that the records point to
         self._no_matrices = [id(None), 0] * (1 + max(route.matrix for route in routes))
-        by_table: dict[Table, list[int]] = {}
+        by_table: dict[TableBuffers, list[int]] = {}
         for number, route in enumerate(routes):
             by_table.setdefault(route.table, []).append(number)
         self._most_ids = min(MAX_UPDATE_IDS, *(1 << _term_bits(table) for table in by_table))
@@ -51,6 +52,9 @@ class CpuPlan:
             raise InvalidArgumentError(f"One update takes at most {self._most_ids:,} ids, but this one has {count:,}.")
         self._drive(self._driver, parts, _matrix_words(gradients), None, rates, counts)
 
+    def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[np.ndarray], order: float) -> float:
+        return gradient_norm(self._routes, parts, gradients, order)
+
     def _drive(
         self,
         driver: Function,
@@ -66,7 +70,7 @@ class CpuPlan:
             words += size, len(ids), id(ids), id(offsets), id(weights)
         return drive(driver, words + matrices)
 
-    def _table_record(self, table: Table, numbers: list[int]) -> list[int]:
+    def _table_record(self, table: TableBuffers, numbers: list[int]) -> list[int]:
         layout = Layout.of(table, None if self._updates else 1)
         if table.quantized:
             layout = QuantizedLayout.of_codes(table, table.quantized)
@@ -82,7 +86,7 @@ class CpuPlan:
             **self._update_fields(table, layout) if self._updates else {},
         )
 
-    def _update_fields(self, table: Table, layout: Layout) -> dict[str, int]:
+    def _update_fields(self, table: TableBuffers, layout: Layout) -> dict[str, int]:
         if table.rule is None:
             return {}
         statics = {"layout": layout, "rule": table.rule, "dtype": self._dtype}
@@ -132,7 +136,7 @@ class CpuPlan:
             kernels["accumulate"] = hashed.accumulate(source=source)
         return kernels
 
-    def _may_hash(self, table: Table) -> bool:
+    def _may_hash(self, table: TableBuffers) -> bool:
         rule = table.rule
         return rule is not None and not rule.every_row and hashed.capacity(table.dim, self._dtype, long_bags=False) > 0
 
@@ -149,8 +153,8 @@ def _driver(updates: bool) -> Function:
     return update.drive() if updates else lookup.drive(only_check=False)
 
 
-def _term_bits(table: Table) -> int:
-    """What a row's number leaves of a sort key."""
+def _term_bits(table: TableBuffers) -> int:
+    """Return how many bits of a sort key are left beside the row number."""
     return 63 - max(table.rows - 1, 1).bit_length()
 
 

@@ -8,8 +8,8 @@ from embedrock.backends.cpu.llvm import CACHE_LINE
 
 GATHER_LINES = 64
 UPDATE_LINES = 32
-STREAM_LINES = 16  # activations and gradients, which are seldom as far away as a table's rows
-# The first line of such a row is fetched from twice as far, so that the others wait for no page walk. That gains 3%.
+STREAM_LINES = 16  # for activations and gradients, which are usually in a nearer cache than a table's rows
+# The first line of a row this wide is prefetched from twice as far, which hides the page walk. That gains 3%.
 WIDE_ROW_BYTES = 256
 
 

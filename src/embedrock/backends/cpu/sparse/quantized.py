@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, Operand, Rows
 from embedrock.backends.cpu.llvm.lanes import split_lanes
 from embedrock.backends.cpu.sparse.records import Layout
-from embedrock.backends.protocol import Table
+from embedrock.backends.protocol import TableBuffers
 from embedrock.backends.quantized import Quantized
 from embedrock.dtypes import float32, int32, uint8, uint16
 
 
 @dataclass(frozen=True)
 class QuantizedLayout(Layout):
-    """Passes for the layout of one float32 array."""
+    """The layout of a quantized table, which kernels read as if it were one float32 array."""
 
     format: Quantized
 
     @staticmethod
-    def of_codes(table: Table, format: Quantized) -> "QuantizedLayout":
+    def of_codes(table: TableBuffers, format: Quantized) -> "QuantizedLayout":
         return QuantizedLayout(((format.dim, table.arrays[0].strides[0], float32),), False, format)
 
     @property

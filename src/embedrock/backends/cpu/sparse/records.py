@@ -1,4 +1,4 @@
-"""What Python, the drivers and the kernels tell each other."""
+"""The records that Python, the sparse drivers and their kernels share."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from embedrock.backends.cpu.buffers import address_of
 from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, Record, Rows
-from embedrock.backends.protocol import Table
+from embedrock.backends.protocol import TableBuffers
 from embedrock.dtypes import DType
 
 # A kernel returns this in place of a count of invalid ids when offsets are out of order.
@@ -16,15 +16,15 @@ BROKEN = -1
 
 @dataclass(frozen=True)
 class Layout:
-    """All that kernels are specialised on about a table's memory: each array's width, row stride and dtype."""
+    """The memory layout of a table, which kernels are specialised on: each array's width, row stride and dtype."""
 
     arrays: tuple[tuple[int, int, DType], ...]
     aligned: bool
-    """Whether no row lies across more cache lines than it must."""
+    """Whether every row spans as few cache lines as possible."""
 
     @staticmethod
-    def of(table: Table, count: int | None = None) -> "Layout":
-        """Of the table's first `count` arrays, or of all."""
+    def of(table: TableBuffers, count: int | None = None) -> "Layout":
+        """Return the layout of the table's first `count` arrays, by default all."""
         arrays = table.arrays[:count]
         shapes = tuple((array.shape[1], array.strides[0], array.dtype) for array in arrays)
         return Layout(shapes, all(map(_is_aligned, arrays)))
@@ -48,7 +48,7 @@ class Layout:
         ]
 
     def prefetch(self, k: Kernel, arrays: list[Rows], row: Expr) -> None:
-        """A row and its slots, which are about to be written."""
+        """Prefetch a row and its slots for writing."""
         for array, (width, _, dtype) in zip(arrays, self.arrays, strict=True):
             for columns in k.tiles(width, dtype):
                 array[row].prefetch(columns, write=True)
@@ -56,11 +56,11 @@ class Layout:
 
 def _is_aligned(array: np.ndarray) -> bool:
     period, size = math.gcd(array.strides[0], CACHE_LINE), array.shape[1] * array.itemsize
-    latest_start = CACHE_LINE - period + address_of(array) % period  # within a line
+    latest_start = CACHE_LINE - period + address_of(array) % period  # the largest offset of a row in a line
     return bool((latest_start + size - 1) // CACHE_LINE == (size - 1) // CACHE_LINE)
 
 
-def addresses_of(table: Table) -> list[int]:
+def addresses_of(table: TableBuffers) -> list[int]:
     return [address_of(array) for array in table.arrays]
 
 
@@ -71,7 +71,7 @@ class PlanRecord(Record):
 
 class TableRecord(Record):
     rows = Field()
-    arrays = Field()  # the address of each array's address
+    arrays = Field()  # points to a list of the arrays' addresses
     number = Field()
     key = Field()
     row_bytes = Field()
@@ -80,13 +80,13 @@ class TableRecord(Record):
     chunk_ids = Field()
     job_ids = Field()
     apply_runs = Field()  # 0 if the plan does not update this table
-    apply_sums = Field()  # 0 if it is never hashed
+    apply_sums = Field()  # 0 if the table is never updated by hashing
     hashed_rows = Field()
     hashed_rows_if_long = Field()
     gradient_bytes = Field()
     every_row = Field()
     term_bits = Field()  # a sort key is `row << term_bits | term`
-    zeros = Field()  # a gradient of zeros
+    zeros = Field()  # the address of a gradient of zeros
 
 
 class RouteRecord(Record):
@@ -105,9 +105,9 @@ class RouteRecord(Record):
 
 
 class PartRecord(Record):
-    bags = Field()  # of each feature
+    bags = Field()  # the number of bags of each feature
     id_count = Field()
-    ids = Field()  # the `id` of each array: see `data_of`
+    ids = Field()  # this and the next two hold an array's `id`: see `data_of`
     offsets = Field()
     weights = Field()
 
@@ -126,13 +126,13 @@ class Chunk(Record):
     begin = Field()
     end = Field()
     ids = Field()
-    offsets = Field()  # from the chunk's first bag on, as is `matrix`
+    offsets = Field()  # it starts at the chunk's first bag, as `matrix` does
     weights = Field()
     matrix = Field()
     stride = Field()
     invalid = Field()  # what the chunk's kernel returned
-    # Set for an update whose table is shared out.
+    # These are set when a table's update is shared among several jobs.
     group = Field()
     first_key = Field()
-    copies = Field()  # room for the bags' gradients side by side, or 0
-    ends = Field(2)  # the rest of the second cache line, since threads write to neighbouring chunks
+    copies = Field()  # the address of room for a contiguous copy of the bags' gradients, or 0
+    ends = Field(2)  # padded to the end of the cache line, since threads write to neighbouring chunks

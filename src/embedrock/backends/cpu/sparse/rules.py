@@ -1,4 +1,4 @@
-"""Splices a traced rule into a kernel."""
+"""Inlines a traced rule into a kernel."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,10 +19,10 @@ _SINGLE = Columns(0, 1)
 
 
 class RuleEmitter:
-    """Make one before the loop over rows: it emits there whatever is the same for all of them.
+    """Emits the code of a rule. Make it before the loop over rows, where it hoists what is the same for all rows.
 
-    Wide values exist one tile at a time. So a sum over a row of several tiles is a pass of its own, and the wide
-    values that it needs are computed again in the pass that writes the row.
+    Wide values (one number a column) are computed one tile at a time. So a reduction over a row of several tiles is a
+    separate pass, and the wide values that it needs are computed again in the pass that writes the row.
     """
 
     def __init__(self, k: Kernel, rule: Rule, uniform: Known) -> None:
@@ -43,7 +43,7 @@ class RuleEmitter:
         known = self._uniform | {value: read(_SINGLE) for value, read in readers.items() if value.size == 1}
 
         def tile(columns: Columns, wanted: Sequence[Value]) -> list[Expr]:
-            scope = known if columns.lanes == self._rule.dim else dict(known)  # a lone tile's values stay in registers
+            scope = known if columns.lanes == self._rule.dim else dict(known)  # with one tile, values stay in registers
             return self._compute(wanted, scope, readers, columns)
 
         for value, op in graph.nodes:
@@ -67,7 +67,7 @@ class RuleEmitter:
                 array[0] = known[new]
 
     def transform(self, parameters: Expr, columns: Columns) -> Expr:
-        """The result of a rule that is an elementwise function of the parameters alone."""
+        """Apply a rule that is an elementwise function of the parameters alone, and return its result."""
         known = self._uniform | {self._rule.inputs.arrays[0]: parameters}
         return self._compute(self._rule.graph.outputs, known, {}, columns)[0]
 
@@ -122,7 +122,10 @@ class Stepper:
 
     @contextmanager
     def prefetching(self, count: Expr, row_at: Callable[[Expr], Expr]) -> Iterator[Expr]:
-        """A loop up to `count` that has the rows of its coming rounds on their way."""
+        """Emit a loop up to `count` that prefetches the rows of later iterations.
+
+        `row_at(i)` is the row of iteration i.
+        """
         k, distance = self._k, rows_ahead(self._layout.row_bytes, UPDATE_LINES)
         with k.loop(0, k.min(distance, count)) as i:
             self._layout.prefetch(k, self._arrays, row_at(i))

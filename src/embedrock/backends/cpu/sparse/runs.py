@@ -1,4 +1,4 @@
-"""Updates a table of which a batch touches many rows: bags become keys, and sorted keys become new rows."""
+"""Updates a table of which a batch touches many rows, by sorting its ids and summing each row's run of gradients."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,13 +63,13 @@ def make_keys(k: Kernel, address: Expr, out: Expr, terms: Expr, *, source: Sourc
 
 
 class Runs(Record):
-    """Sorted keys, grouped into runs that share a row. A sweep also visits the other rows in its range."""
+    """Sorted keys, grouped into runs of the same row. An `every_row` rule visits all of `first_row` to `last_row`."""
 
     table = Field()
     keys = Field()
     key_count = Field()
     terms = Field()
-    ends = Field()  # an int32 for each run
+    ends = Field()  # the address of an int32 for each run, which says where it ends
     count = Field()
     first_row = Field()
     last_row = Field()
@@ -116,7 +116,7 @@ def apply(k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout
 
 @contextmanager
 def _rows(k: Kernel, runs: Runs, stepper: Stepper, *, every_row: bool) -> Iterator[tuple[Expr, Expr, Expr]]:
-    """Each row to update, with the range of its keys."""
+    """Emit a loop over the rows to update, and yield each with the range of its keys."""
     keys, ends, count = Array(k, runs.keys), Array(k, runs.ends, int32), runs.count
     term_bits = TableRecord(k, runs.table).term_bits
     start = k.variable(0)
@@ -124,7 +124,7 @@ def _rows(k: Kernel, runs: Runs, stepper: Stepper, *, every_row: bool) -> Iterat
     def row_of(run: Expr) -> Expr:
         return keys[k.word(ends[run]) - 1] >> term_bits
 
-    if every_row:  # in order, so the processor prefetches by itself
+    if every_row:  # rows are visited in order, so the hardware prefetcher is enough
         next_run = k.variable(0)
         with k.loop(runs.first_row, runs.last_row) as row:
             first = start.value

@@ -10,7 +10,7 @@ from embedrock.backends.cpu.llvm import Array, Expr, Field, Function, Kernel, Re
 from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.cpu.sparse.records import Layout, addresses_of
 from embedrock.backends.cpu.sparse.rules import RuleEmitter
-from embedrock.backends.protocol import Table
+from embedrock.backends.protocol import TableBuffers
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import float32, int64
 
@@ -18,7 +18,7 @@ BLOCK_BYTES = 256 << 10
 
 
 class Scan(Record):
-    """The rows of `range(start, stop, step)`, `block` of them to a task."""
+    """Describes a pass over the rows `range(start, stop, step)`, with `block` rows for each task."""
 
     start = Field()
     stop = Field()
@@ -43,7 +43,7 @@ def _scan(function: Function, rows: range, row_bytes: int, **fields: int) -> Non
     current_pool().run(function, address_of(record), -(-len(rows) // block))
 
 
-def rewrite(table: Table, rule: Rule, rows: range, learning_rate: float, count: int) -> None:
+def rewrite(table: TableBuffers, rule: Rule, rows: range, learning_rate: float, count: int) -> None:
     layout, addresses = Layout.of(table), np.array(addresses_of(table), int64)
     step = np.array([learning_rate, count], float32)
     function = _rewrite(layout=layout, rule=rule)

@@ -8,7 +8,7 @@ MAX_DIGIT_BITS = 11  # 8 KB of counters, which leaves most of the first-level ca
 
 @kernel
 def distribute(k: Kernel, source: Expr, target: Expr, count: Expr, shift: Expr, bits: Expr, counters: Expr) -> None:
-    """Copy keys in the order of the `bits` bits above `shift`. Leave in `counters` where each digit's keys end."""
+    """Do one radix pass on the `bits` bits above `shift`. Leave in `counters` where each digit's keys end."""
     keys, ordered, places = Array(k, source), Array(k, target), Array(k, counters, int32)
     digits = 1 << bits
     with k.loop(0, digits) as digit:
@@ -23,7 +23,7 @@ def distribute(k: Kernel, source: Expr, target: Expr, count: Expr, shift: Expr, 
         digit = key >> shift & digits - 1
         place = places[digit]
         ordered[place], places[digit] = key, place + 1
-        ordered.prefetch(Columns(k.word(place) + 1, 1), write=True)  # stores would wait for their lines one by one
+        ordered.prefetch(Columns(k.word(place) + 1, 1), write=True)  # or each store would stall on its cache line
 
 
 def sort(k: Kernel, keys: Expr, spare: Expr, count: Expr, shift: Expr, bits: Expr) -> tuple[Expr, Expr]:

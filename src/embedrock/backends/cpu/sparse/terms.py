@@ -1,4 +1,4 @@
-"""Walks a chunk's ids with what each adds to its row's gradient."""
+"""Emits loops over a chunk's ids, with the *term* that each id adds to its row's gradient."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from embedrock.dtypes import DType
 
 @dataclass(frozen=True)
 class Source:
-    """All that kernels are specialised on about where a route's gradients come from."""
+    """Describes where a route's gradients come from. Kernels are specialised on it."""
 
     format: Format
     combiner: Combiner
@@ -25,12 +25,12 @@ class Source:
 
     @property
     def shares_terms(self) -> bool:
-        """Whether all ids of a bag add the same thing."""
+        """Whether all ids of a bag have the same term."""
         return not (self.format.weighted or self.sequence_length)
 
 
 class Term(NamedTuple):
-    """An addend: `scale * gradient`."""
+    """One id's contribution to its row's gradient: `scale * gradient`."""
 
     gradient: Array
     scale: Expr
@@ -41,7 +41,7 @@ class Bag(NamedTuple):
     first: Expr
     last: Expr
     term: Term
-    """That of each of its ids, if they share one."""
+    """The term of each id in the bag, if they share one."""
 
 
 class TermWalk:
@@ -66,7 +66,7 @@ class TermWalk:
 
     @contextmanager
     def ids(self, bag: Bag) -> Iterator[tuple[Expr, Term]]:
-        """Each id of the bag that gets a gradient."""
+        """Emit a loop over the bag's ids that get a gradient, and yield each with its term."""
         k, walk, source = self._k, self._walk, self._source
         place = k.variable(0)
         with walk.positions(bag.first, bag.last) as i, walk.if_valid(i) as id:

@@ -24,15 +24,15 @@ from embedrock.backends.cpu.sparse.sort import distribute, sort
 from embedrock.dtypes import int32
 
 HASHED, WHOLE, SHARED_OUT = range(3)
-WORKSPACE = hashed.WORKSPACE  # for each thread, which also sorts there; only the part that is used takes memory
+WORKSPACE = hashed.WORKSPACE  # bytes for each thread, used for sorting too; untouched pages take no memory
 MAX_JOB_BITS = 8  # each job reads a piece of every chunk, so their number is bounded
 SAMPLES = 64
-LONG_BAG = 4  # ids a bag from which its gradient is worth copying
-_BYTES_AN_ID = 16 + TermRecord.size()  # its key, spare room for the sort, and at most one term
+LONG_BAG = 4  # from this many ids a bag, copying the bags' gradients pays
+_BYTES_AN_ID = 16 + TermRecord.size()  # a key, spare room for the sort, and at most one term
 
 
 class Group(Record):
-    """One table's share of a call. The `job_bits` bits of a row above `job_shift` say which job it belongs to."""
+    """One table's work in a call. The `job_bits` bits of a row above `job_shift` say which job updates it."""
 
     table = Field()
     first_chunk = Field()
@@ -74,7 +74,10 @@ class Group(Record):
 
 
 def _copy_bytes(k: Kernel, chunk: Chunk) -> Expr:
-    """One feature's columns of a wide matrix fall into few of the cache's sets, and would miss at every id."""
+    """Return the bytes for a contiguous copy of a chunk's gradients, or 0 if a copy does not pay.
+
+    One feature's columns of a wide matrix fall into few of the cache's sets, and would miss at every id.
+    """
     row_bytes = TableRecord(k, chunk.table).gradient_bytes
     worth_it = (chunk.end - chunk.begin >= LONG_BAG * chunk.bags) & (chunk.stride > row_bytes)
     return worth_it.where(chunk.bags * row_bytes + CACHE_LINE - 1 & -CACHE_LINE, 0)
@@ -116,7 +119,7 @@ def drive(k: Kernel, address: Expr) -> Expr:
 
     parallel_for(k, call.pool, _prepare(), call.address, call.chunk_count)
     status = verdict(k, call)
-    # Backwards, since the last rows of the lookup before are still in the cache.
+    # Go backwards, because the last rows of the preceding lookup are still in the cache.
     parallel_for(k, call.pool, _run_job(), call.address, job_count.value, backwards=True)
     return status
 
@@ -136,7 +139,7 @@ def _share_out(k: Kernel, call: Call, group: Group) -> None:
     table, ids = TableRecord(k, group.table), group.ids
     size, row_bits = k.max(ids + table.every_row * table.rows, 1), 63 - table.term_bits
     group.job_bits = k.min(k.bit_length((size - 1) // table.job_ids), k.min(row_bits, MAX_JOB_BITS))
-    # Ranges of rows touch fewer pages, and a sweep needs them. But ids numbered by frequency crowd into the first
+    # Ranges of rows touch fewer pages, and `every_row` rules need them. But ids numbered by frequency crowd the first
     # range, so if one range would be more than a thread's share of the work, rows are dealt out by their low bits.
     group.job_shift = row_bits - group.job_bits
     may_crowd = (table.every_row == 0) & (call.threads * ids > call.id_count)
@@ -149,7 +152,7 @@ def _share_out(k: Kernel, call: Call, group: Group) -> None:
 
 
 def _largest_job(k: Kernel, group: Group) -> Expr:
-    """How many of SAMPLES of the table's ids go to the job that gets most. They have not been checked yet."""
+    """Sample SAMPLES of the table's ids, and count those of the busiest job. The ids have not been checked yet."""
     counts, largest = Array(k, k.stack(8 << MAX_JOB_BITS)), k.variable(0)
     k.call_c("memset", counts.address, 0, 8 << group.job_bits)
     chunk_count = (group.last_chunk - group.first_chunk) // Chunk.size()
@@ -166,7 +169,7 @@ def _largest_job(k: Kernel, group: Group) -> Expr:
 
 @cold_kernel
 def _prepare(k: Kernel, address: Expr, number: Expr, thread: Expr) -> None:
-    """Check a chunk. If its table is shared out, also make its keys and deal them."""
+    """Check a chunk. If its table is shared out, also make its keys and partition them by job."""
     call = Call(k, address)
     chunk = call.chunk(number)
     route, group = RouteRecord(k, chunk.route), Group(k, chunk.group)
@@ -219,7 +222,7 @@ def _collect(k: Kernel, group: Group, number: Expr, workspace: Expr) -> tuple[Ex
         ends = Array(k, chunk.ends, int32)
         earlier.value += k.word(ends[number])
         total.value += k.word(ends[number + 1] - ends[number])
-    fits = 16 * total.value <= WORKSPACE  # the thread's own memory is in its cache already
+    fits = 16 * total.value <= WORKSPACE  # prefer the thread's workspace, which is already in its cache
     keys = fits.where(workspace, group.keys() + 8 * earlier.value)
     filled = k.variable(keys)
     with group.chunks() as chunk:

@@ -1,4 +1,4 @@
-"""Programs as torch calls on the device."""
+"""Runs programs on the GPU, as torch calls."""
 
 from embedrock.backends.cuda.dense.executable import Dense
 

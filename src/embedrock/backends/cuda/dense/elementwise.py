@@ -25,7 +25,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def ordered(x: Tensor, dtype: DType) -> Tensor:
-    """Values that compare as those of `dtype` do. It is its own inverse."""
+    """Map values so that torch's signed comparison orders them as `dtype` does. The map is its own inverse."""
     return x ^ torch.iinfo(x.dtype).min if dtype in _DISGUISED else x
 
 
@@ -42,7 +42,7 @@ def cast(x: Tensor, source: DType, target: DType) -> Tensor:
 
 
 def elementwise(name: str, dtype: DType) -> Callable[..., Tensor]:
-    """The op of that name, for operands of `dtype`."""
+    """Return the torch function for the elementwise op `name`, on operands of `dtype`."""
     tables = [_UNSIGNED] * (dtype in _DISGUISED) + [_INTEGER] * (dtype in dtypes.INTEGERS) + [_ANY]
     function = next((table[name] for table in tables if name in table), None) or getattr(torch, name)
     if dtype not in dtypes.HALVES:
@@ -56,8 +56,8 @@ def elementwise(name: str, dtype: DType) -> Callable[..., Tensor]:
 
 
 def _divmod(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """As in NumPy, dividing by zero gives zeros."""
-    traps = (y == 0) | (y == -1) if y.is_signed() else y == 0  # the lowest integer has no negative
+    """Compute the integer quotient and remainder. As in NumPy, dividing by zero gives zeros."""
+    traps = (y == 0) | (y == -1) if y.is_signed() else y == 0  # the lowest integer / -1 overflows
     divisor = y.masked_fill(traps, 1)
     return torch.where(traps, x * y, x // divisor), x % divisor
 
@@ -76,7 +76,10 @@ def _halved(x: Tensor) -> Tensor:
 
 
 def _unsigned_divmod(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Half of `x` has no sign bit, and twice its quotient is at most one too small."""
+    """Divide unsigned integers held as signed.
+
+    `x / 2` has no sign bit, and twice its quotient is at most 1 too small.
+    """
     quotient = torch.where(y > 0, _halved(x) // y.clamp(min=1) * 2, 0)
     quotient = quotient + ~_below(x - quotient * y, y)
     return torch.where(y == 0, 0, quotient), torch.where(y == 0, 0, x - quotient * y)
@@ -90,7 +93,7 @@ _ANY: _Table = {
     "softplus": lambda x: torch.logaddexp(x, x.new_zeros(())),
     "equal": torch.eq,
     "invert": torch.bitwise_not,
-    # torch's own are `a + alpha * b`, in which an infinite part of a complex number makes the other part NaN.
+    # torch computes `a + alpha * b`, in which an infinite part of a complex number makes the other part NaN.
     "add": lambda x, y: torch.complex(x.real + y.real, x.imag + y.imag) if x.is_complex() else x + y,
     "subtract": lambda x, y: torch.complex(x.real - y.real, x.imag - y.imag) if x.is_complex() else x - y,
 }

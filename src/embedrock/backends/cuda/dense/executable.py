@@ -30,7 +30,7 @@ class Executable:
         self._steps = Steps(gpu, device, graph)
 
     def __call__(self, arguments: Sequence[Buffer]) -> list[Any]:
-        """The results are tensors if any argument is on the device, and otherwise arrays."""
+        """Run the graph. The results are tensors if any argument is on the device, and otherwise arrays."""
         doubts: list[Doubt] = []
         with self._gpu.current(), torch.autocast(self._gpu.device.type, enabled=False):
             inputs = [self._gpu.tensor(x).detach().view(held_as(x.dtype)) for x in arguments]

@@ -1,4 +1,4 @@
-"""The ops that arrange, total and multiply arrays, as torch calls. None of them waits for the device."""
+"""The ops that arrange, reduce and multiply arrays, as torch calls. None of them waits for the device."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from embedrock.risc.ops.bundles import Part
 
 
 def _reduce(op: structure.Reduce, value: Value, x: Tensor) -> Tensor:
-    if not op.axes:  # which to torch means all of them
+    if not op.axes:  # torch would reduce all axes
         return x
     if op.kind == "sum":
         return widened(x).sum(op.axes).to(x.dtype)
@@ -23,7 +23,7 @@ def _reduce(op: structure.Reduce, value: Value, x: Tensor) -> Tensor:
 
 
 def _ascending(region: layout.Region) -> tuple[tuple[slice, ...], list[int]]:
-    """torch's slices cannot step backward. So these go forward, and the axes listed are to be flipped."""
+    """Return forward slices for a region, and the axes to flip, because torch's slices cannot step backward."""
     forward = (r if r.step > 0 else r[::-1] for r in region)
     slices = tuple(slice(r.start, r.stop, r.step) if r else slice(0) for r in forward)
     return slices, [axis for axis, r in enumerate(region) if r.step < 0]
@@ -42,16 +42,16 @@ def _pad(op: layout.Pad, value: Value, x: Tensor, fill: Tensor) -> Tensor:
 
 
 def _bitcast(op: layout.Bitcast, value: Value, x: Tensor) -> Tensor:
-    flat = x.new_empty(x.numel())  # new, since a view of a wider dtype must be aligned for it
+    flat = x.new_empty(x.numel())  # a copy, since a view as a wider dtype must be aligned for it
     flat.view(x.shape).copy_(x)
     return flat.view(held_as(op.dtype)).reshape(value.shape)
 
 
 def _rows(op: indexing.Gather, shape: tuple[int, ...], indices: Tensor) -> tuple[Tensor, tuple[int, int]]:
-    """As `Gather.row_numbers`, with the shape of the matrix that they index."""
+    """Compute `Gather.row_numbers` on the device, and return them with the shape of the matrix that they index."""
     batches, outer = math.prod(shape[: op.batch_dims]), math.prod(shape[: op.axis])
     starts = torch.arange(outer, device=indices.device).reshape(batches, -1, 1) * shape[op.axis]
-    rows = starts + indices.long().clamp(0, shape[op.axis] - 1).reshape(batches, 1, -1)  # a bad one is reported later
+    rows = starts + indices.long().clamp(0, shape[op.axis] - 1).reshape(batches, 1, -1)  # a bad index raises later
     return rows.flatten(), (outer * shape[op.axis], math.prod(shape[op.axis + 1 :]))
 
 
@@ -67,7 +67,7 @@ def _scatter(op: indexing.Scatter, value: Value, updates: Tensor, indices: Tenso
         return updates.new_zeros(op.shape)
     rows, matrix = _rows(op.gather, op.shape, indices)
     terms = widened(updates).reshape(len(rows), -1)
-    # Not index_add_, whose atomic additions come in any order.
+    # Avoid index_add_, whose atomic additions come in no fixed order.
     return terms.new_zeros(matrix).index_put_((rows,), terms, accumulate=True).to(updates.dtype).reshape(op.shape)
 
 
@@ -101,7 +101,7 @@ def _cholesky(op: linalg.Cholesky, value: Value, a: Tensor) -> Tensor:
 
 
 def _patches(window: windows.Window, image: Tensor) -> Tensor:
-    """As `Window.view`."""
+    """View the image as patches, as `Window.view` does."""
     view = image.unfold(1, window.extent[0], window.strides[0]).unfold(2, window.extent[1], window.strides[1])
     return view[..., :: window.dilations[0], :: window.dilations[1]].movedim(3, -1)
 
@@ -109,13 +109,13 @@ def _patches(window: windows.Window, image: Tensor) -> Tensor:
 def _fold(op: windows.Fold, value: Value, patches: Tensor) -> Tensor:
     image = patches.new_zeros(op.shape)
     target = _patches(op.window, image)
-    for row, column in np.ndindex(op.window.size):  # one offset within the window covers no cell twice
+    for row, column in np.ndindex(op.window.size):  # for a fixed offset in the window, no cells overlap
         target[:, :, :, row, column] += patches[:, :, :, row, column]
     return image
 
 
 def _conv(op: windows.Conv, value: Value, x: Tensor, filters: Tensor) -> Tensor:
-    """A product for each offset within the window. cuDNN would by default round the operands to TF32."""
+    """Convolve with a matrix product for each offset in the window. cuDNN would by default round operands to TF32."""
     patches, result = _patches(op.window, x), x.new_zeros(value.shape)
     for row, column in np.ndindex(op.window.size):
         result += patches[:, :, :, row, column] @ filters[row, column]
@@ -157,11 +157,11 @@ LOWERINGS: dict[type[Op], Callable[..., Tensor]] = {
     windows.Conv: _conv,
     windows.Pool: _pool,
 }
-"""Each takes the op, its result's `Value` and the operands. The result is not empty."""
+"""Each function takes the op, its result's `Value` and the operands. It is never called for an empty result."""
 
 
 def index_bound(op: Op, value: Value) -> int | tuple[int, ...] | None:
-    """What the op's last operand must stay below, if that holds indices."""
+    """Return the bound on the indices in the op's last operand, or None if the op takes no indices."""
     match op:
         case indexing.Gather():
             return value.operands[0].shape[op.axis]

@@ -1,7 +1,7 @@
-"""A graph as a list of torch calls.
+"""Turns a graph into a list of torch calls.
 
-A check adds a doubt to the call's list and goes on, and every op is safe on what a failed one leaves. Only a branch or
-a loop waits for the device, since the host must know what to queue next.
+A check does not wait for the device: it adds a `Doubt` to the call's list, to be read later. So every op must be safe
+on the values that a failed check leaves. Only a branch or a loop waits, since the host must know what to queue next.
 """
 
 import functools
@@ -24,7 +24,7 @@ from embedrock.risc.ops.indexing import check_indices
 from embedrock.risc.ops.layout import Iota
 
 Step: TypeAlias = Callable[..., Any]
-"""Takes the call's doubts, and then the operands."""
+"""A function that takes the call's list of doubts, and then the operands."""
 
 
 @runtime_checkable
@@ -37,7 +37,7 @@ class SparseOp(Protocol):
 
 
 class Steps:
-    """A graph as a step. Its results may be views of its operands, or of `all_constants`."""
+    """Runs a whole graph as one `Step`. Its results may be views of its operands, or of `all_constants`."""
 
     def __init__(self, gpu: Gpu, device: Device, graph: Graph) -> None:
         self._gpu, self._device, self._graph = gpu, device, graph
@@ -47,7 +47,7 @@ class Steps:
             if isinstance(op, Constant)
         }
         self.all_constants = list(self._constants.values())
-        """With those of its branches and loops."""
+        """The graph's constants, including those of its branches and loops."""
         last_use = {operand: value for value, _ in graph.nodes for operand in value.operands}
         kept, self._steps = set(graph.outputs), []
         for value, op in graph.nodes:
@@ -129,7 +129,7 @@ def _branch(
 
 
 def _loop(device: Device, test: Steps, body: Steps, doubts: list[Doubt], *operands: Tensor) -> Sequence[Tensor]:
-    """The operands are the state, and then what the graphs take from outside."""
+    """Run a while loop. The operands are the state, and then the values that its graphs capture."""
     arrays = list(operands)
     while _decide(device, doubts, *test(doubts, *arrays)):
         state = body(doubts, *arrays)
@@ -138,7 +138,7 @@ def _loop(device: Device, test: Steps, body: Steps, doubts: list[Doubt], *operan
 
 
 def _decide(device: Device, doubts: list[Doubt], pred: Tensor) -> bool:
-    """The doubts so far are read with it: what a bad index gave must not steer the program."""
+    """Wait for `pred`, and return it. Pending checks are read too, so that a bad index cannot steer the program."""
     (answer,) = device.settle(doubts, DeviceArray(pred))
     doubts.clear()
     return bool(answer)

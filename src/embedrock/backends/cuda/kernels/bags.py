@@ -1,4 +1,4 @@
-"""Finding a route's bags and ids, and checking them."""
+"""Kernel functions that find a route's bags and ids, and check them."""
 
 import triton
 import triton.language as tl
@@ -19,7 +19,7 @@ from embedrock.backends.cuda.kernels.records import (
 
 @triton.jit
 def search(values, count, targets):
-    """For each target, how many of `count` ascending values are below it."""
+    """Count, for each target, how many of `count` ascending values are below it, by binary search."""
     found, span = tl.full(targets.shape, 0, tl.int64), count + 1
     while span > 1:
         half = span // 2
@@ -30,7 +30,7 @@ def search(values, count, targets):
 
 @triton.jit
 def start_of(route, bags, OFFSET: tl.constexpr):
-    """Where in their part the ids of these bags start. Bags past the route's last are empty."""
+    """Return the position in their part where the ids of these bags start. Bags past the route's last are empty."""
     address = tl.load(route + OFFSETS)
     bags = tl.load(route + FIRST_BAG) + tl.minimum(bags, tl.load(route + SIZE))
     stored = tl.load(address.to(tl.pointer_type(OFFSET)) + bags, mask=address != 0, other=0)
@@ -47,9 +47,9 @@ def bag_of(route, positions, OFFSET: tl.constexpr):
 
 @triton.jit
 def pass_valid(route, begin, end, limit, ID: tl.constexpr):
-    """Go from `begin` toward `end` until `limit` valid ids are behind. Return how many are, and the position."""
+    """Advance from `begin` toward `end`, past at most `limit` valid ids. Return their count and the new position."""
     ids, rows = tl.load(route + IDS).to(tl.pointer_type(ID)), tl.load(route + ROWS)
-    passed = tl.where(tl.load(route + DROPS) != 0, 0, tl.minimum(end - begin, limit))  # all are valid otherwise
+    passed = tl.where(tl.load(route + DROPS) != 0, 0, tl.minimum(end - begin, limit))  # without drops, all are valid
     position = begin + passed
     going = (passed < limit) & (position < end)
     while tl.max(going.to(tl.int32)) != 0:
@@ -62,9 +62,10 @@ def pass_valid(route, begin, end, limit, ID: tl.constexpr):
 
 @triton.jit
 def check_bags(routes, status, ID: tl.constexpr, OFFSET: tl.constexpr, LANES: tl.constexpr):
-    """Set `status[0]` if anything is wrong, and count in `status[1 + r]` the ids that route `r` drops.
+    """Set `status[0]` if an offset or id is invalid, and count in `status[1 + r]` the ids that route `r` drops.
 
-    Every later kernel returns at once if it is set. So they trust the offsets, and a bad batch changes nothing.
+    Every later kernel returns at once if `status[0]` is set. So they can trust the offsets, and a bad batch changes
+    nothing.
     """
     route = routes + tl.program_id(1) * ROUTE_WORDS
     first, stride = tl.program_id(0).to(tl.int64) * LANES, tl.num_programs(0) * LANES

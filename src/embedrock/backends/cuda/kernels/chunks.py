@@ -1,4 +1,4 @@
-"""How a long sum is shared among lanes.
+"""Splits a long sum among several lanes.
 
 A lookup sums the terms of each bag, and an update those of each row. Either way the terms lie in one list, which is
 cut at the multiples of `CHUNK`. A first pass gives a lane to each chunk that lies wholly within one sum. The lane that
@@ -14,14 +14,14 @@ CHUNK = tl.constexpr(128)
 
 @triton.jit
 def whole_chunks(begin, end):
-    """The first chunk within each range, and how many there are."""
+    """Return the first whole chunk within each range, and the number of whole chunks there."""
     first = (begin + CHUNK - 1) // CHUNK
     return first, tl.maximum(end // CHUNK - first, 0)
 
 
 @triton.jit
 def add_subtotals(total, subtotals, first, count, columns, WIDTH: tl.constexpr):
-    """`subtotals` has a row of `WIDTH` for each chunk."""
+    """Add `count` subtotals, from chunk `first` on, to each lane's total. `subtotals` has `WIDTH` columns a chunk."""
     longest, step = tl.max(count), tl.full((), 0, tl.int64)
     while step < longest:
         for i in tl.static_range(8):  # so that several loads are in flight

@@ -1,4 +1,4 @@
-"""Scanning gradients and weights for NaN and infinity."""
+"""The kernel that scans gradients and weights for NaN and infinity."""
 
 import triton
 import triton.language as tl
@@ -16,7 +16,7 @@ from embedrock.backends.cuda.kernels.records import (
 
 @triton.jit
 def check_finite(matrices, status, LANES: tl.constexpr):
-    """Set `status[0]` if an element is not finite. It follows `check_bags`, whose verdict comes first."""
+    """Set `status[0]` if an element is not finite, unless `check_bags` has already set it."""
     matrix = matrices + tl.program_id(1) * MATRIX_WORDS
     values, dim = tl.load(matrix + VALUES).to(tl.pointer_type(tl.float32)), tl.load(matrix + DIM)
     count, gap = tl.load(matrix + ROWS) * dim, tl.load(matrix + VALUES_STRIDE) - dim

@@ -1,4 +1,4 @@
-"""Combining the rows of each bag."""
+"""The lookup kernel, which combines the rows of each bag."""
 
 import triton
 import triton.language as tl
@@ -28,7 +28,7 @@ from embedrock.backends.cuda.kernels.records import (
 
 @triton.jit
 def chunks_within_bags(route, lanes, OFFSET: tl.constexpr):
-    """The range of each of a route's chunks. It is empty unless the chunk lies within one bag."""
+    """Return the range of ids of each of a route's chunks. It is empty unless the chunk lies within one bag."""
     begin = ((start_of(route, 0, OFFSET) + CHUNK - 1) // CHUNK + lanes) * CHUNK
     whole = start_of(route, bag_of(route, begin, OFFSET) + 1, OFFSET) >= begin + CHUNK
     return begin, tl.where(whole & (tl.load(route + LENGTH) == 0), begin + CHUNK, begin)
@@ -36,7 +36,7 @@ def chunks_within_bags(route, lanes, OFFSET: tl.constexpr):
 
 @triton.jit
 def ranges_of(route, bags, places, ID: tl.constexpr, OFFSET: tl.constexpr):
-    """The ids that each lane combines: a bag, or the one id at a place in a sequence."""
+    """Return the range of ids that each lane combines: a whole bag, or the one id at a position in a sequence."""
     begin, end = start_of(route, bags, OFFSET), start_of(route, bags + 1, OFFSET)
     if tl.load(route + LENGTH) != 0:
         passed, end = pass_valid(route, begin, end, places + 1, ID)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 @triton.jit
 def narrow(x, TYPE: tl.constexpr):
-    """To the nearest value of `TYPE`, with ties to even."""
+    """Round to the nearest value of `TYPE`, with ties to even."""
     if tl.bfloat16 == TYPE:  # by hand, because the interpreter's conversion truncates
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
@@ -21,7 +21,7 @@ def narrow(x, TYPE: tl.constexpr):
 
 @triton.jit
 def saturate(x, TYPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr):
-    """A float as an integer from `LOW` to `HIGH`, and NaN as 0."""
+    """Convert a float to an integer, clamped from `LOW` to `HIGH`. NaN becomes 0."""
     wide = x.to(tl.float64)
     below, above = wide <= tl.full((), LOW * 1.0, tl.float64), wide >= tl.full((), HIGH + 1.0, tl.float64)
     inside = tl.where(below | above | (x != x), 0, x).to(TYPE)
@@ -45,7 +45,7 @@ def sqrt(x):
 
 @triton.jit
 def expm1(x):
-    """Kahan's: the rounding error of `u` cancels in the quotient."""
+    """Compute eˣ - 1 by Kahan's method, in which the rounding error of `u` cancels in the quotient."""
     u = tl.exp(x)
     return tl.where(u == 1, x, tl.where(tl.abs(x) > 1, u - 1, (u - 1) * x / tl.log(u)))
 
@@ -78,7 +78,7 @@ def power(x, y):
 
 @triton.jit
 def floor_divmod(x, y):
-    """Python's `divmod`. As in NumPy, dividing integers by zero gives zeros."""
+    """Compute Python's `divmod`. As in NumPy, dividing integers by zero gives zeros."""
     if x.dtype.is_floating():
         rest = x % y
         quotient = tl.where(y == 0, x / y, (x - rest) / y)
@@ -87,7 +87,7 @@ def floor_divmod(x, y):
         quotient, rest = tl.where(y == 0, 0, x // divisor), x % divisor
     too_high = (rest != 0) & ((rest < 0) != (y < 0))
     quotient = tl.where(too_high, quotient - 1, quotient)
-    if x.dtype.is_floating():  # the nearest whole number; adding 0.5 first would round a large odd one up
+    if x.dtype.is_floating():  # round to nearest; adding 0.5 first would round a large odd number up
         whole = tl.floor(quotient)
         quotient = tl.where(quotient - whole > 0.5, whole + 1, whole)
     return quotient, tl.where(too_high, rest + y, rest)
@@ -95,13 +95,13 @@ def floor_divmod(x, y):
 
 @triton.jit
 def negative(x):
-    """Triton's own is `0 - x`, which never gives -0.0."""
+    """Negate `x`. Triton's own negation is `0 - x`, which never gives -0.0."""
     return x * -1.0 if x.dtype.is_floating() else -x
 
 
 @triton.jit
 def invert(x):
-    """The interpreter's own `~` fails on unsigned integers."""
+    """Invert the bits of `x`. The interpreter's own `~` fails on unsigned integers."""
     return ~x if x.dtype == tl.int1 else -x - 1
 
 
@@ -114,7 +114,7 @@ def right_shift(x, count):
 
 @triton.jit
 def row_max(x, inside):
-    """Along each row, over the columns `inside` it. A NaN wins, which in `tl.max` it does not."""
+    """Take each row's maximum over the columns `inside` it. Unlike `tl.max`, it propagates NaN."""
     filled = tl.where(inside, x, tl.min(x, 1, keep_dims=True))
     return (tl.max(filled, 1, keep_dims=True) + tl.sum(tl.where(filled != filled, x, 0), 1, keep_dims=True)).to(x.dtype)
 

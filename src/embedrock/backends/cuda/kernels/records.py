@@ -1,47 +1,47 @@
-"""Where the fields lie in the records, rows of int64, that tell kernels about routes, tables and matrices.
+"""The field offsets of the int64 records that describe routes, tables and matrices to kernels.
 
 An address is 0 where there is no array. Strides count elements.
 """
 
 import triton.language as tl
 
-# A route's record and a table's start alike.
+# The records of a route and of a table both start with these.
 ROWS = tl.constexpr(0)
 DIM = tl.constexpr(1)
 FIRST_KEY = tl.constexpr(2)  # an update numbers the rows of all its tables in one sequence; -1 if frozen
 
-# A route.
+# The rest of a route's record.
 PARAMETERS = tl.constexpr(3)
 STRIDE = tl.constexpr(4)
 COMBINER = tl.constexpr(5)
-LENGTH = tl.constexpr(6)  # of a sequence, or 0
+LENGTH = tl.constexpr(6)  # the sequence length, or 0
 DROPS = tl.constexpr(7)
-IDS = tl.constexpr(8)  # from here to FIRST_ID: its part, which other routes may share
+IDS = tl.constexpr(8)  # the fields from here to FIRST_ID describe its part, which other routes may share
 OFFSETS = tl.constexpr(9)
 WEIGHTS = tl.constexpr(10)
 ID_COUNT = tl.constexpr(11)
 BAG_COUNT = tl.constexpr(12)
 SIZE = tl.constexpr(13)
-FIRST_ID = tl.constexpr(14)  # among the ids of all parts
-FIRST_BAG = tl.constexpr(15)  # within its part
-MATRIX = tl.constexpr(16)  # the first of its columns
+FIRST_ID = tl.constexpr(14)  # the position of the part's first id among the ids of all parts
+FIRST_BAG = tl.constexpr(15)  # the route's first bag within its part
+MATRIX = tl.constexpr(16)  # the address of the route's first column
 MATRIX_STRIDE = tl.constexpr(17)
 FIRST_DIVISOR = tl.constexpr(18)
 ROUTE_WORDS = tl.constexpr(19)
 
-# A table that a rule is applied to.
+# The rest of the record of a table that a rule is applied to.
 RATE = tl.constexpr(3)  # the bits of a float32
 STEP_COUNT = tl.constexpr(4)
 RANDOM_KEY = tl.constexpr(5)
 CONSTANTS = tl.constexpr(6)
-ARRAYS = tl.constexpr(7)  # then the address and the stride of the parameters and of each slot
+ARRAYS = tl.constexpr(7)  # from here on: the address and the stride of the parameters and of each slot
 
-# A float32 matrix to scan, whose record starts with its ROWS and its DIM.
+# The record of a float32 matrix to scan, which starts with ROWS and DIM.
 VALUES = tl.constexpr(2)
 VALUES_STRIDE = tl.constexpr(3)
 MATRIX_WORDS = tl.constexpr(4)
 
-# The first word of a call's status, if it is not 0.
+# The error codes in the first word of a call's status. 0 means no error.
 BAD_BAGS = tl.constexpr(1)
 NOT_FINITE = tl.constexpr(2)
 

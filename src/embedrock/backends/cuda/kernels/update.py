@@ -1,4 +1,4 @@
-"""Summing each row's gradient and applying a rule to it. A row belongs to one lane, so nothing is atomic."""
+"""The update kernels, which sum each row's gradient and apply a rule. One lane owns a row, so nothing is atomic."""
 
 import triton
 import triton.language as tl
@@ -38,7 +38,7 @@ def list_terms(
     GRADIENT: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """For each id that counts, write its row's key, the address of its bag's gradient, and the factor on that."""
+    """For each id that gets a gradient, write its row's key, the address of its bag's gradient, and its scale."""
     route = routes + tl.program_id(1) * ROUTE_WORDS
     if (tl.load(status) != 0) | (tl.load(route + FIRST_KEY) < 0):
         return
@@ -62,7 +62,7 @@ def list_terms(
         if divisors is not None:
             divided = counts & (tl.load(route + COMBINER) != SUM)
             divisor = tl.load(divisors + tl.load(route + FIRST_DIVISOR) + bags, mask=divided, other=1)
-            source = tl.where(divisor == 0, 0, source)  # the row is touched, but not even a NaN reaches it
+            source = tl.where(divisor == 0, 0, source)  # the row is still updated, but even a NaN gradient is not read
             scale = tl.where(divisor == 0, 0, divide(scale, divisor))
         terms = tl.load(route + FIRST_ID) + positions
         tl.store(keys + terms, tl.load(route + FIRST_KEY) + id, mask=counts)
@@ -73,7 +73,7 @@ def list_terms(
 
 @triton.jit
 def elements(table, NUMBER: tl.constexpr, rows, columns, TYPE: tl.constexpr, VECTOR: tl.constexpr):
-    """Pointers into the parameters (number 0) or a slot, for printed rules."""
+    """Return pointers into the parameters (`NUMBER` 0) or a slot. The code that `printing` generates calls it."""
     array = tl.load(table + ARRAYS + 2 * NUMBER).to(tl.pointer_type(TYPE))
     array = tl.multiple_of(array, VECTOR * TYPE.primitive_bitwidth // 8)
     return array + rows * (tl.load(table + ARRAYS + 2 * NUMBER + 1) // VECTOR * VECTOR) + columns
@@ -81,7 +81,7 @@ def elements(table, NUMBER: tl.constexpr, rows, columns, TYPE: tl.constexpr, VEC
 
 @triton.jit
 def share_of_norm(x, inside, ORDER: tl.constexpr):
-    """For each row, the sum of its magnitudes to the power `ORDER`, or for infinity their maximum."""
+    """Return each row's sum of magnitudes to the power `ORDER`, or its largest magnitude if `ORDER` is infinity."""
     sizes = tl.where(inside, tl.abs(x), 0).to(tl.float64)
     if float("inf") == ORDER:
         result = row_max(sizes, inside)
@@ -119,10 +119,9 @@ def step_rows(
 ):
     """Apply `RULE` to the rows of some tables, or with `CHUNKS` write each chunk's subtotal.
 
-    `keys` are sorted, and `order` says which term each came from. Table `t` has those from `bounds[t]` to
-    `bounds[t + 1]`. A *run* of equal keys is one row's terms.
-
-    Given `shares`, it applies nothing, and writes each tile of each run's share of the norm of that `ORDER`.
+    `keys` are sorted, and `order` says which term each came from. Table `t` has the keys from `bounds[t]` to `bounds[t
+    + 1]`. A *run* of equal keys is one row's terms. Given `shares`, it updates nothing, and writes there what each tile
+    of each run contributes to the gradient's norm of that `ORDER`.
     """
     if tl.load(status) != 0:
         return

@@ -1,0 +1,1 @@
+"""What the bindings to deep-learning frameworks share. Nothing here imports a framework."""

@@ -1,0 +1,47 @@
+"""The user's options for columns. This module imports no PyArrow, so that the command line starts quickly."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from embedrock import arguments
+from embedrock.data.messages import quote
+from embedrock.errors import InvalidArgumentError
+from embedrock.options import Options, option
+
+
+def _name(flag: str, value: Any, described: str = "text") -> Any:
+    arguments.instance(flag, value, str, described)
+    return value
+
+
+def _cell_text(flag: str, value: Any, described: str = "text") -> Any:
+    if _name(flag, value, described).encode(errors="replace").decode() != value:
+        raise InvalidArgumentError(f"--positive and --multi take UTF-8 text, which {quote(value)} is not.")
+    return value
+
+
+def _names(flag: str, value: Any) -> tuple[str, ...]:
+    arguments.instance(flag, value, str | list | tuple, "a list of names")
+    return (value,) if isinstance(value, str) else tuple(_name(f"Each name in {flag}", name) for name in value)
+
+
+def _separators(flag: str, value: Any) -> dict[str, str]:
+    arguments.instance(flag, value, Mapping, "a dict from column to separator")
+    for name in _names(flag, [*value]):
+        if not _cell_text(f"Each separator in {flag}", value[name]):
+            raise InvalidArgumentError(f"--multi: give {quote(name)} a separator, as in --multi 'genres=|'.")
+    return dict(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnChoices(Options):
+    """Says which column is the label, and overrides the kinds of others. Whatever is left open is inferred."""
+
+    label: str | None = option(None, "The column to predict.", _name, "label or click", described="a column's name")
+    positive: str | None = option(None, "The label's value that counts as 1.", _cell_text)
+    numeric: Sequence[str] = option((), "Columns that are numbers.", _names)
+    categorical: Sequence[str] = option((), "Columns that are categories or ids.", _names)
+    ignore: Sequence[str] = option((), "Columns to leave out.", _names)
+    multi: Mapping[str, str] = option({}, "A list column and its separator.", _separators)
+    min_count: int = option(2, "Values seen fewer times share one row.", arguments.integer, at_least=1)

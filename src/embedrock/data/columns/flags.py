@@ -1,0 +1,84 @@
+"""Applies the user's `ColumnChoices` to the columns that the data has."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from embedrock.data.columns.choices import ColumnChoices
+from embedrock.data.columns.kinds.base import Column, Role
+from embedrock.data.columns.kinds.category import CATEGORY
+from embedrock.data.columns.kinds.integer_id import INTEGER_ID
+from embedrock.data.columns.kinds.lists import LIST, split_lists
+from embedrock.data.columns.kinds.number import NUMBER
+from embedrock.data.columns.labels import BinaryLabel, Label, NumericLabel, infer_label
+from embedrock.data.columns.numbers import guess_numbers
+from embedrock.data.messages import Warn, quote, quote_all
+from embedrock.data.sources.chunks import Chunk
+from embedrock.data.sources.names import fold, match_names
+from embedrock.data.sources.text import TextColumn
+from embedrock.errors import InvalidArgumentError
+
+_USUAL_LABELS = (("label",), ("click", "clicked", "is_click", "target"), ("y",))  # in order of preference
+
+
+def flagged_columns(choices: ColumnChoices, chunk: Chunk) -> dict[str, Column]:
+    """Return the columns whose kind or role a flag has set, by their names in the data."""
+    columns: dict[str, Column] = {}
+    for flag, kind, role, separators in (
+        ("--numeric", NUMBER, Role.FEATURE, dict.fromkeys(choices.numeric)),
+        ("--categorical", CATEGORY, Role.FEATURE, dict.fromkeys(choices.categorical)),
+        ("--ignore", CATEGORY, Role.IGNORED, dict.fromkeys(choices.ignore)),
+        ("--multi", LIST, Role.FEATURE, choices.multi),
+    ):
+        for given, separator in separators.items():
+            name = _resolve(flag, given, chunk)
+            if (earlier := columns.get(name)) and (earlier.kind, earlier.role) != (kind, role):
+                made = earlier.to_stored()["kind"]
+                raise InvalidArgumentError(f"{flag}: another flag has already made {quote(name)} {made}.")
+            columns[name] = Column(name, kind, "set by a flag", separator, role)
+    return columns
+
+
+def refine(column: Column, sample: TextColumn, warn: Warn) -> Column:
+    """Make a flagged category of whole numbers an integer id, and warn of a list separator that splits nothing."""
+    if column.kind is CATEGORY:
+        numbers = guess_numbers(sample.values.drop_null())
+        if np.all(numbers == np.rint(numbers)):
+            return replace(column, kind=INTEGER_ID)
+    if column.separator and split_lists(sample.values, column.separator)[1].max(initial=0) == 1:
+        warn(
+            f"--multi: {quote(column.separator)} does not split the values of {quote(column.name)}, "
+            f"such as {quote(sample.commonest(1)[0])}. Each is read as a list of one item."
+        )
+    return column
+
+
+def label_name(choices: ColumnChoices, chunk: Chunk) -> str:
+    """Return the column that --label names, or else the one that has a label's usual name."""
+    if choices.label is not None:
+        return _resolve("--label", choices.label, chunk)
+    for usual in _USUAL_LABELS:
+        if candidates := [name for name in chunk.columns if fold(name) in usual]:
+            break
+    if len(candidates) != 1:
+        names = quote_all(chunk.columns)
+        raise InvalidArgumentError(f"Say with --label which column to predict. {chunk.path} has {names}.")
+    return candidates[0]
+
+
+def choose_label(name: str, sample: TextColumn, flagged: Column | None, positive: str | None) -> Label:
+    """Make the label numeric or binary, as --numeric or --positive says, or else as its values show."""
+    if flagged is None:
+        return infer_label(name, sample) if positive is None else BinaryLabel(name, positive=positive)
+    if flagged.kind is not NUMBER:
+        raise InvalidArgumentError(f"{quote(name)} is the label, so the only other flag that may name it is --numeric.")
+    if positive is not None:
+        raise InvalidArgumentError("--positive is for a binary label, but --numeric names the label.")
+    return NumericLabel(name)
+
+
+def _resolve(flag: str, name: str, chunk: Chunk) -> str:
+    names = list(chunk.columns)
+    if not (found := match_names([name], names, chunk.path)):
+        raise InvalidArgumentError(f"{flag}: {chunk.path} has no column {quote(name)}. It has {quote_all(names)}.")
+    return names[found[name]]

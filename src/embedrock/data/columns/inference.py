@@ -1,0 +1,143 @@
+"""Infers a column's kind from its name and a sample of its rows."""
+
+import re
+
+import numpy as np
+
+from embedrock.data.columns.kinds.base import Column, ColumnKind, Role
+from embedrock.data.columns.kinds.category import CATEGORY
+from embedrock.data.columns.kinds.integer_id import INTEGER_ID, SCIENTIFIC
+from embedrock.data.columns.kinds.lists import LIST, split_lists
+from embedrock.data.columns.kinds.number import BUCKETS, NUMBER
+from embedrock.data.columns.numbers import guess_numbers
+from embedrock.data.messages import Warn, quote
+from embedrock.data.sources.decimal_marks import MOSTLY
+from embedrock.data.sources.names import CRITEO_NUMBERS, ROW_NAMES
+from embedrock.data.sources.text import ITEM_END, TextColumn, matches
+
+ONE_PER_ROW = "one value per row"
+_MEASUREMENT = "named like a measurement"
+
+# A data frame's index restarts in each file, so it is recognised by its name. The last two names are pandas'.
+_INDEX_NAMES = {ROW_NAMES, "Unnamed: 0", "__index_level_0__"}
+_ID_WORDS = {"id", "ids", "idx", "uid", "key", "code", "zip", "hash", "sku", "user", "item", "userid", "itemid"}
+_CODE_ENDINGS = {"id", "uid", "userid", "itemid", "code", "ip", "sku", "version", "zip"}  # even `1.10` is no number
+_MEASURE_WORDS = {"age", "amount", "count", "days", "duration", "num", "price", "score", "seconds", "total", "year"}
+_LIST_SEPARATORS = "|;,^ "
+_PLACEHOLDER = r"(?i)^([?.\p{Pd}]+|n[./]?a\.?|nan|none|null|missing|unknown)$"
+
+# The mean squared difference between the counts of neighbouring integers, in standard deviations and capped at 9.
+# It is about 1 where counts vary smoothly, as those of a measurement do.
+_ROUGH = 2.5
+
+
+def infer_column(name: str, sample: TextColumn, rows: int, warn: Warn) -> Column:
+    """Choose a column's kind, with a reason. `sample` is drawn evenly from all `rows` training rows."""
+    if name in _INDEX_NAMES:
+        return Column(name, CATEGORY, "a data frame's index", role=Role.IGNORED)
+    column = _infer_from_values(name, sample, warn)
+    if column.kind is not LIST and column.reason != _MEASUREMENT and _is_row_number(sample, rows):
+        return Column(name, column.kind, ONE_PER_ROW, role=Role.IGNORED)
+    return column
+
+
+def _infer_from_values(name: str, sample: TextColumn, warn: Warn) -> Column:
+    counts = sample.counts() * ~sample.missing
+    numbers = guess_numbers(sample.values)
+    is_number = ~np.isnan(numbers)
+    if is_number.sum() > BUCKETS:  # however many rows say `?`, it stands for a number that is missing
+        counts = counts * ~matches(sample.values, _PLACEHOLDER)
+    filled, numeric = counts.sum(), counts[is_number].sum()
+    words = np.count_nonzero(counts[~is_number])
+    if numeric and filled - numeric <= max(1, (1 - MOSTLY) * filled) and words < is_number.sum():
+        kind, reason = _infer_from_numbers(name, sample, numbers, counts * is_number)
+        if kind is INTEGER_ID and len(sample.values) < MOSTLY * filled:  # else it will be ignored
+            _warn_of_rounded_ids(name, sample, numbers, warn)
+        return Column(name, kind, reason)
+    if separator := _find_list_separator(sample, counts):
+        return Column(name, LIST, f"items joined by {separator!r}", separator)
+    if 2 * numeric > filled and is_number.sum() > max(BUCKETS, 2 * words) and _ID_WORDS.isdisjoint(_words(name)):
+        warn(
+            f"Column {quote(name)} is {numeric / filled:.0%} numbers and otherwise words, so it is read as a category. "
+            f"Pass --numeric {quote(name)} to count the words as missing."
+        )
+    return Column(name, CATEGORY, "text")
+
+
+def _warn_of_rounded_ids(name: str, sample: TextColumn, numbers: np.ndarray, warn: Warn) -> None:
+    """Warn of ids that lost digits: a float keeps 53 bits, and Excel, which writes a capital E, keeps six digits."""
+    lossy = (np.abs(numbers) >= 2**53) | matches(sample.values, "E")
+    if (rounded := lossy & matches(sample.values, SCIENTIFIC)).any():
+        warn(
+            f"Column {quote(name)} has ids such as {quote(sample.values[int(rounded.argmax())].as_py())}, which were "
+            "rounded when the file was written, so different ids may have become one. Save them as text or integers."
+        )
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _infer_from_numbers(
+    name: str, sample: TextColumn, numbers: np.ndarray, counts: np.ndarray
+) -> tuple[ColumnKind, str]:
+    present = counts > 0
+    values, positions = np.unique(numbers[present], return_inverse=True)
+    if np.any(values != np.rint(values)):
+        is_code = _CODE_ENDINGS.intersection(_words(name)[-1:])
+        return (CATEGORY, "named like a code") if is_code else (NUMBER, "has fractions")
+    if np.abs(values).max() >= 2**53:
+        return INTEGER_ID, "too long for a number"
+    words = set(_words(name))
+    if name.upper() in CRITEO_NUMBERS or (words & _MEASURE_WORDS and not name.lower().endswith("id")):
+        return NUMBER, _MEASUREMENT
+    if words & _ID_WORDS or "ip" in _words(name)[-1:]:
+        return INTEGER_ID, "named like an id"
+    if matches(sample.values, r"^0\d+$")[present].any():
+        return INTEGER_ID, "has leading zeros"
+    if len(values) <= BUCKETS:
+        return NUMBER, "a few integers"
+    return _infer_from_histogram(values.astype(np.int64), np.bincount(positions, counts[present]))
+
+
+def _infer_from_histogram(values: np.ndarray, counts: np.ndarray) -> tuple[ColumnKind, str]:
+    """Tell measurements, whose histogram is smooth and sloped, from ids, whose histogram is rough or flat."""
+    gaps = np.diff(values)
+    steps = gaps // np.gcd.reduce(gaps)
+    following = np.where(steps == 1, counts[1:], 0)
+    pairs = counts[:-1] + following
+    telling = pairs >= 6
+    deviations = np.minimum((counts[:-1] - following) ** 2 / pairs, 9)[telling]
+    if len(deviations) >= 10 and deviations.mean() > _ROUGH:
+        return INTEGER_ID, "neighbouring values are unrelated"
+    quarters = np.histogram(values, bins=4, weights=counts)[0]
+    if len(values) > 4 * BUCKETS and np.median(gaps) == 1 and quarters.max() < 1.5 * quarters.min():
+        return INTEGER_ID, "evenly fills a range"
+    return NUMBER, "integers on a scale"
+
+
+def _is_row_number(sample: TextColumn, rows: int) -> bool:
+    """Tell whether a column could be the numbering of `rows` rows, which would leak the label of a sorted file."""
+    if len(sample.values) < len(sample.codes) or len(sample.codes) < 10:
+        return False
+    numbers = guess_numbers(sample.values)
+    return bool(np.all(numbers == np.rint(numbers)) and np.ptp(numbers) < 2 * rows)
+
+
+def _find_list_separator(sample: TextColumn, counts: np.ndarray) -> str | None:
+    """Return the separator between items, if the values are lists."""
+
+    def share(pattern: str) -> float:
+        return float(counts[matches(sample.values, pattern)].sum() / max(1, counts.sum()))
+
+    if share(ITEM_END) > 0 or share(r"^(\[.*\]|\{.*\})$") >= MOSTLY:
+        return "|"
+    distinct = np.count_nonzero(counts)
+    for separator in _LIST_SEPARATORS:
+        if share(re.escape(separator)) >= 1 - MOSTLY:
+            items, lengths = split_lists(sample.values, separator)
+            # Lists are many combinations of few items. Names and dates have separators too, but a fixed length.
+            varied = len(np.unique(lengths[counts > 0])) > 1
+            if separator == "|" or (varied and 2 * len(items.values) <= distinct):
+                return separator
+    return None

@@ -1,0 +1,103 @@
+"""Reads a label column as float32 targets, and infers whether it is binary or numeric."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedrock.data.columns.numbers import guess_numbers, read_numbers
+from embedrock.data.messages import quote, quote_all
+from embedrock.data.sources.chunks import Chunk
+from embedrock.data.sources.decimal_marks import MOSTLY
+from embedrock.data.sources.text import TextColumn, to_mask
+from embedrock.errors import InvalidArgumentError
+
+TaskName = Literal["binary", "regression"]
+
+_YES = pa.array(["yes", "y", "true", "t"])
+_NO = pa.array(["no", "n", "false", "f"])
+
+
+@dataclass(frozen=True)
+class Label(ABC):
+    """Describes a column to predict, and reads its targets."""
+
+    name: str
+    task: TaskName
+    positive: str | None = None  # if set, this value is 1 and any other is 0
+
+    @abstractmethod
+    def read(self, chunk: Chunk) -> np.ndarray:
+        """Return a float32 for each row. A row without a valid label is an error: it is never dropped."""
+
+    def _checked(self, chunk: Chunk, targets: np.ndarray, expected: str) -> np.ndarray:
+        """Return the targets as float32, or refuse the first row whose label is missing or NaN."""
+        if found := chunk.find(self.name, chunk.missing(self.name)):
+            raise InvalidArgumentError(f"{found}, and every row needs a label. Fill it in, or remove the row.")
+        if found := chunk.find(self.name, np.isnan(targets)):
+            raise InvalidArgumentError(f"{found}, but the label must be {expected}.")
+        return targets.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class BinaryLabel(Label):
+    task: TaskName = "binary"
+
+    def read(self, chunk: Chunk) -> np.ndarray:
+        text = chunk.text(self.name)
+        expected = f"0/1, -1/1, yes/no or true/false. For a numeric label, pass --numeric {quote(self.name)}"
+        targets = self._checked(chunk, _classes(text, self.positive).take(text.codes), expected)
+        if self.positive is None:
+            numbers = guess_numbers(text.values).take(text.codes)
+            if np.any(numbers == 0) and (found := chunk.find(self.name, numbers == -1)):
+                raise InvalidArgumentError(f"{found}, and other rows have 0. A binary label is 0/1 or -1/1.")
+        return targets
+
+
+@dataclass(frozen=True)
+class NumericLabel(Label):
+    task: TaskName = "regression"
+
+    def read(self, chunk: Chunk) -> np.ndarray:
+        numbers, codes = read_numbers(chunk, self.name)
+        numbers = np.where(np.abs(numbers) <= np.finfo(np.float32).max, numbers, np.nan)
+        return self._checked(chunk, numbers.take(codes), "a number")
+
+
+LABELS: dict[str, type[Label]] = {label.task: label for label in (BinaryLabel, NumericLabel)}
+
+
+def infer_label(name: str, sample: TextColumn) -> Label:
+    """Decide from a sample of its values whether a label is binary or numeric."""
+    counts = sample.counts() * ~sample.missing
+    numbers = guess_numbers(sample.values)
+    is_number = ~np.isnan(numbers)
+    others = counts[np.isnan(_classes(sample, None))].sum()
+    if not others and {-1, 0} <= set(numbers):
+        raise InvalidArgumentError(
+            f"The label {quote(name)} has both -1 and 0. Pass --numeric {quote(name)} to predict it as a number, "
+            "or --positive 1 to predict 1 against the rest."
+        )
+    if others <= max(1, (1 - MOSTLY) * counts.sum()):
+        return BinaryLabel(name)  # reading it names the line of any stray value
+    if len(np.unique(numbers[is_number])) > 2 and 2 * counts[is_number].sum() > counts.sum():
+        return NumericLabel(name)
+    raise InvalidArgumentError(
+        f"The label {quote(name)} has values such as {quote_all(sample.commonest(5))}. Pass --positive VALUE to say "
+        f"which one counts as 1, or --numeric {quote(name)} to predict a number."
+    )
+
+
+def _classes(text: TextColumn, positive: str | None) -> np.ndarray:
+    """Return 1 or 0 for each of `text.values`, or NaN where it is neither class."""
+    words, numbers = pc.utf8_lower(text.values), guess_numbers(text.values)
+    if positive is not None:
+        wanted = pa.array([positive.strip()])
+        same = to_mask(pc.is_in(words, pc.utf8_lower(wanted))) | (numbers == guess_numbers(wanted)[0])
+        return np.where(text.missing, np.nan, same)
+    yes = to_mask(pc.is_in(words, _YES)) | (numbers == 1)
+    no = to_mask(pc.is_in(words, _NO)) | (numbers == 0) | (numbers == -1)
+    return np.where(yes | no, yes, np.nan)

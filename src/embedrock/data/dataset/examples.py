@@ -1,0 +1,67 @@
+"""Holds encoded rows in memory, and cuts them into batches."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from embedrock.data.runs import take_runs, transpose_runs
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Holds each example's labels, and its bag of ids for each feature. Features with one id precede the lists."""
+
+    labels: np.ndarray  # float32 [examples, labels]
+    ids: np.ndarray  # int32 [examples, features with one id]
+    lengths: np.ndarray  # int32 [examples, lists]
+    items: np.ndarray  # int32: the lists' ids, example after example
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.labels, self.ids, self.lengths, self.items
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+    @classmethod
+    def join(cls, parts: Sequence["Examples"]) -> "Examples":
+        return cls(*(np.concatenate(arrays) for arrays in zip(*(part.arrays for part in parts), strict=True)))
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        items = take_runs(self.items, self.lengths.sum(axis=1), rows) if self.items.size else self.items
+        return Examples(self.labels[rows], self.ids.take(rows, axis=0), self.lengths.take(rows, axis=0), items)
+
+    def cut(self, bounds: Sequence[int] | np.ndarray) -> Iterator["Examples"]:
+        """Yield views of the rows between each bound and the next."""
+        offsets = np.concatenate([[0], np.cumsum(self.lengths.sum(axis=1))])
+        for start, stop in itertools.pairwise(bounds):
+            rows = slice(start, stop)
+            items = self.items[offsets[start] : offsets[stop]]
+            yield Examples(self.labels[rows], self.ids[rows], self.lengths[rows], items)
+
+    def bags(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and the length of every bag, feature after feature, as `er.Batch` takes them."""
+        values = np.concatenate([self.ids.T.ravel(), transpose_runs(self.items, self.lengths)])
+        return values, np.concatenate([np.ones(self.ids.size, np.int32), self.lengths.T.ravel()])
+
+
+def in_batches(parts: Iterable[Examples], size: int) -> Iterator[Examples]:
+    """Regroup examples into batches of `size`. Only the last batch may be smaller."""
+    rest = None
+    for part in parts:
+        if rest is not None:
+            head, part = part.cut([0, min(size - len(rest), len(part)), len(part)])
+            rest = Examples.join([rest, head])
+            if len(rest) < size:
+                continue
+            yield rest
+        *whole, rest = part.cut([*range(0, len(part) + 1, size), len(part)])
+        yield from whole
+    if rest:
+        yield rest

@@ -1,0 +1,230 @@
+"""Infers the separator and the header of a delimited file from its first lines."""
+
+import csv
+import dataclasses
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from embedrock.data.sources.lines import MAX_LINE_BYTES
+from embedrock.data.sources.names import (
+    CRITEO_CATEGORIES,
+    CRITEO_NUMBERS,
+    ROW_NAMES,
+    check_distinct,
+    check_width,
+    fold,
+    numbered_names,
+)
+from embedrock.errors import InvalidArgumentError
+
+_SEPARATORS = "\t;,|\x01"  # a tie goes to the earlier: commas and bars also occur inside values
+_LINES_SEEN = 200
+_CHARACTERS_SEEN = 1 << 20
+_ENOUGH_ROW_NAMES = 10  # fewer distinct first fields, without quotes, could be chance
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a delimited file separates its fields, and where its header and data start."""
+
+    separator: str
+    names: list[str]
+    width: int  # fields in a row: more than `names` if rows end with a separator
+    title_lines: int  # lines of text above the header
+    body_start: int  # lines before the first row of data
+    header: list[str]  # as it was written; empty if there is none
+    short_header: bool = False  # the file has no heading for its row names, so `header` starts with one of ours
+
+
+@dataclass(frozen=True)
+class ParsedRow:
+    """The fields of one row, which covers `lines[start:end]`."""
+
+    fields: list[str]
+    start: int
+    end: int
+    padded: bool = False  # a first field was added, for the row names
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(field.strip()) for field in self.fields)
+
+
+def split_rows(lines: Iterable[str], separator: str, *, strict: bool = False) -> Iterator[ParsedRow]:
+    if csv.field_size_limit() < 2 * MAX_LINE_BYTES:
+        csv.field_size_limit(2 * MAX_LINE_BYTES)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    start = 0
+    for fields in reader:
+        yield ParsedRow(fields, start, reader.line_num)
+        start = reader.line_num
+
+
+def find_dialect(data: bytes, path: str, expected: Collection[str]) -> Dialect:
+    """Infer the dialect from a file's start. The header is the row with the `expected` names, or the first full one."""
+    lines = _first_lines(data)
+    declared = re.fullmatch(r'"?sep=([^"\w\n])"?\s*', lines[0])  # Excel's way to name the separator
+    if declared:
+        lines[0] = "\n"
+    separator, rows = _split_best(lines, declared[1] if declared else _SEPARATORS, expected)
+    if not rows:
+        raise InvalidArgumentError(f"{path} is empty.")
+    widest = max(rows, key=lambda row: len(row.fields))
+    check_width(len(widest.fields), f"{path}, line {widest.start + 1}")
+    width = _usual_width(rows)[0]
+
+    header = _find_named(rows, expected)
+    if header is None:
+        used = max(_used_width(row) for row in rows if len(row.fields) == width)
+        full = (r for r in rows if len(r.fields) >= used and 2 * r.filled > used and not _is_comment(r, rows))
+        header = next(full, rows[0])
+        if _criteo_names([header]) or _is_data(header, [r for r in rows if r.start > header.start]):
+            titles = list(itertools.takewhile(lambda r: r is not header and _is_title(r, width), rows))
+            names = _criteo_names([r for r in rows if len(r.fields) == width]) or numbered_names(width)
+            return Dialect(separator, names, width, len(titles), titles[-1].end if titles else bool(declared), [])
+
+    where = f"{path}, line {header.start + 1}"
+    if header.fields[-1].endswith("\n") and header.end == len(lines):
+        raise InvalidArgumentError(f"{where}: a quote opens and never closes.")
+    body = [row for row in rows if row.start >= header.start and len(row.fields) == len(header.fields)]
+    fields = header.fields[: max(map(_used_width, body))]
+    names = _names_in(fields)
+    check_distinct(names, where)
+    return Dialect(separator, names, max(width, len(names)), rows.index(header), header.end, fields, header.padded)
+
+
+def _names_in(header: list[str]) -> list[str]:
+    unnamed = [ROW_NAMES, *numbered_names(len(header))[1:]]
+    names = [" ".join(field.split()) or default for field, default in zip(header, unnamed, strict=True)]
+    names[0] = names[0].lstrip("# ") or names[0]  # NumPy writes a header as a comment
+    return names
+
+
+def _first_lines(data: bytes) -> list[str]:
+    end = data.find(b"\n", _CHARACTERS_SEEN) + 1 or len(data)
+    text = data[:end].decode()
+    leading = len(text) - len(text.lstrip("\n"))
+    return [line + "\n" for line in text.split("\n", leading + _LINES_SEEN)[:-1]]
+
+
+def _split_best(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, list[ParsedRow]]:
+    """Split by the separator that reveals the expected names, or else that makes the most rows equally wide."""
+
+    def split(separator: str) -> tuple[str, list[ParsedRow]]:
+        rows = [row for row in split_rows(lines, separator) if row.filled]
+        return separator, _pad_short_header(rows, lines, separator)
+
+    def merit(candidate: tuple[str, list[ParsedRow]]) -> tuple[bool, int, int]:
+        rows = candidate[1]
+        width, regular = _usual_width(rows)
+        header = _find_named(rows, expected)
+        named = header is not None and (len(header.fields) > 1) == (width > 1)
+        return named, regular if width > 1 else 0, width
+
+    best = max(map(split, separators), key=merit)
+    named, regular, _ = merit(best)
+    if regular < len(best[1]):  # spaces are the last resort, because they occur inside so many values
+        lines = [line.strip(" \n") + "\n" for line in lines]
+        spaced = split(" ")
+        spaced_named, spaced_regular, _ = merit(spaced)
+        if spaced_named >= named and spaced_regular == len(spaced[1]) > max(regular, 1):
+            return spaced
+    return best
+
+
+def _pad_short_header(rows: list[ParsedRow], lines: list[str], separator: str) -> list[ParsedRow]:
+    """Add a heading for row names if the header lacks one, as it does in the output of R's `write.table`.
+
+    A stray separator also makes a row too wide. So row names must all differ, and be either quoted or many.
+    """
+    width = _usual_width(rows)[0]
+    body = [row for row in rows if len(row.fields) == width]
+    if not body or body[0] is rows[0]:
+        return rows
+    position = rows.index(body[0]) - 1
+    header = rows[position]
+    is_short = header.filled == len(header.fields) == width - 1 and max(map(_used_width, body)) == width
+    if not is_short or header.fields[0].startswith("#") or _is_data(header, []) or not _is_data(body[0], body[1:]):
+        return rows
+    are_quoted = all(lines[row.start].startswith(f'"{row.fields[0]}"{separator}') for row in body)
+    are_many = len(body) >= _ENOUGH_ROW_NAMES and width > 2
+    if len({row.fields[0] for row in body}) < len(body) or not (are_quoted or are_many):
+        return rows
+    padded = dataclasses.replace(header, fields=[ROW_NAMES, *header.fields], padded=True)
+    return [*rows[:position], padded, *rows[position + 1 :]]
+
+
+def _usual_width(rows: list[ParsedRow]) -> tuple[int, int]:
+    """Return the commonest number of fields, and how many rows have it."""
+    widths = Counter(len(row.fields) for row in rows)
+    return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
+
+
+def _used_width(row: ParsedRow) -> int:
+    """Count a row's fields up to the last one that is not empty."""
+    return max(position for position, field in enumerate(row.fields, 1) if field.strip())
+
+
+def _find_named(rows: list[ParsedRow], expected: Collection[str]) -> ParsedRow | None:
+    """Return the first well-filled row that holds more than half of the expected names, if any."""
+    names = set(map(fold, expected))
+    if not names:
+        return None
+    matches = [r for r in rows if 2 * len(names.intersection(map(fold, r.fields[:20_000]))) > len(names)]
+    fullest = max((row.filled for row in matches), default=0)
+    return next((row for row in matches if 2 * row.filled > fullest), None)  # a title may name the label too
+
+
+def _is_title(row: ParsedRow, width: int) -> bool:
+    """Tell whether a line at the top of a file without a header is a title, rather than a sparse or short row."""
+    first, *rest = (field.strip() for field in row.fields)
+    return first.startswith("#") or not (_NUMBER.fullmatch(first) or (len(row.fields) == width and any(rest)))
+
+
+def _is_comment(row: ParsedRow, rows: list[ParsedRow]) -> bool:
+    """Tell whether a line that starts with `#` is a comment above the header, rather than the header itself."""
+    if not row.fields[0].startswith("#"):
+        return False
+    below = rows[rows.index(row) + 1 :]
+    return bool(below) and not _is_data(below[0], below[1:])
+
+
+def _is_data(first: ParsedRow, below: list[ParsedRow]) -> bool:
+    """Tell whether a row resembles the data below it, rather than a header."""
+    fields = [field.strip() for field in first.fields]
+    if len(fields) > 2 and fields == [str(position) for position in range(len(fields))]:
+        return False  # pandas numbers the columns that have no names
+    rows = [[field.strip() for field in row.fields] for row in below if len(row.fields) == len(fields)]
+    columns = list(zip(*(row for row in rows if row != fields), strict=True))
+    if any(_NUMBER.fullmatch(field) for field in fields):
+        words_over_numbers = [
+            field[:1].isalpha() and fold(field) not in ("na", "n/a", "nan", "null", "none")
+            for field, column in zip(fields, columns, strict=False)
+            if _all_numbers(column)
+        ]
+        return len(rows) < 5 or 2 * sum(words_over_numbers) <= len(words_over_numbers)
+    return 2 * sum(field in column for field, column in zip(fields, columns, strict=False)) > len(fields)
+
+
+def _all_numbers(column: Iterable[str]) -> bool:
+    matches = [_NUMBER.fullmatch(field) for field in column if field]
+    return bool(matches) and all(matches)
+
+
+def _criteo_names(rows: list[ParsedRow]) -> list[str] | None:
+    """Return Criteo's column names if the rows have its layout, with or without the label and a last separator."""
+
+    def are_hashes(start: int, stop: int) -> bool:
+        cells = [field.strip() for row in rows for field in row.fields[start:stop] if field.strip()]
+        return 2 * sum(bool(re.fullmatch("[0-9a-f]{8}", cell)) for cell in cells) > len(cells)
+
+    for names in (["label", *CRITEO_NUMBERS, *CRITEO_CATEGORIES], [*CRITEO_NUMBERS, *CRITEO_CATEGORIES]):
+        end, start = len(names), len(names) - len(CRITEO_CATEGORIES)
+        fits = all(len(row.fields) in (end, end + 1) and _used_width(row) <= end for row in rows)
+        if fits and are_hashes(start, end) and not are_hashes(start - 1, start):
+            return names
+    return None

@@ -1,0 +1,45 @@
+"""Turns bytes into text: chardet names the encoding, and Python decodes it strictly."""
+
+import codecs
+import re
+
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+
+_PLAIN_ASCII = re.compile(rb"[\x01-\x7f]*")
+_EVIDENCE_BYTES = 256  # with much more, UTF-8 that has one bad byte would pass for Windows-1252
+_WIDE_LETTERS = re.compile(rb"(?<=\0)(?:[^\0][\x01-\x1f])+")  # in UTF-16, Cyrillic or Thai has bytes like controls
+_CONTROLS_TO_TABS = bytes.maketrans(bytes([*range(1, 9), *range(14, 32)]), b"\t" * 26)
+
+
+class Decoder:
+    """Decodes a stream piece by piece. The encoding is chosen once, at the first zero or non-ASCII byte."""
+
+    def __init__(self) -> None:
+        self.encoding: str | None = None
+        self._decoder: codecs.IncrementalDecoder | None = None
+
+    def decode(self, piece: bytes, following: bytes = b"") -> str:
+        """Return the text of `piece`, or raise `UnicodeDecodeError`. `following` is the next piece, if there is one."""
+        if self._decoder is None:
+            if piece.isascii() and 0 not in piece:
+                return piece.decode()
+            self.encoding = _detect(piece + following[:_EVIDENCE_BYTES])
+            self._decoder = codecs.getincrementaldecoder(self.encoding)()
+        return self._decoder.decode(piece, final=not following)
+
+
+def ascii_length(data: bytes) -> int:
+    """Count the bytes before the first zero or non-ASCII one."""
+    return next(_PLAIN_ASCII.finditer(data)).end()
+
+
+def _detect(data: bytes) -> str:
+    import chardet  # it takes a tenth of a second, which an ASCII file need not pay
+
+    start = ascii_length(data)
+    # Control characters (Hive separates fields with Ctrl-A), or a header such as "ID3", would look like a binary file.
+    sample = _WIDE_LETTERS.sub(b"", data[: start + _EVIDENCE_BYTES]).translate(_CONTROLS_TO_TABS).lower()
+    found = chardet.detect(sample, include_encodings=ENCODINGS, max_bytes=len(sample), compat_names=False)
+    if (encoding := found["encoding"]) is None:
+        raise UnicodeDecodeError("text", data, start, start + 1, "no encoding fits")
+    return encoding

@@ -1,0 +1,98 @@
+"""`Engine`, the interface that `er.Embedding`, the framework bindings and the trainer all work through."""
+
+import abc
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
+
+import numpy as np
+
+from embedrock.backends.protocol import Buffer, Host, Scalar, Shares
+from embedrock.embedding.batch import AnyBatch
+from embedrock.embedding.config import FeatureConfig
+from embedrock.embedding.inputs import Inputs, read_batch, simplified
+from embedrock.embedding.keys import with_integer_keys
+from embedrock.embedding.state.engine_state import EngineState
+from embedrock.embedding.step.exchange import Call, Exchange, deliver
+from embedrock.embedding.step.routing import Arrangement, Router
+
+NO_TABLES: frozenset[str] = frozenset()
+
+
+class Prepared(NamedTuple):
+    """A batch that has been read and routed, for its lookup and its update. It may refer to the caller's arrays."""
+
+    inputs: Inputs
+    arrangement: Arrangement
+    shares: Shares | None = None
+    """The batch cut up by rank, in a sharded engine."""
+
+
+Term: TypeAlias = tuple[Prepared, Any, Scalar]
+"""A batch, the gradients of its activations (one matrix, or one for each feature by name), and a factor for them."""
+
+
+class Engine(abc.ABC):
+    """Looks up and updates the tables of a state.
+
+    `lookup`, `update` and `gradient_norm` are collective: all ranks of `exchange` call them in the same order, each
+    with batches of its own. If one raises, no table has changed. `features` default to the state's own; others may
+    read the same tables with different combiners.
+    """
+
+    def __init__(
+        self, state: EngineState, exchange: Exchange, features: Mapping[str, FeatureConfig] | None = None
+    ) -> None:
+        self.state, self.exchange, self.features = state, exchange, features or state.spec.features
+        self.keyed = frozenset(name for name, feature in self.features.items() if feature.table.keys is not None)
+        """The features whose ids are raw keys."""
+        self._router = Router(self.features, state)
+        self._simplifies = not any(feature.max_sequence_length for feature in self.features.values())
+
+    def prepare(self, batch: AnyBatch) -> Prepared:
+        """Check a batch's form and route its features. Host ids are copied to a device here, once."""
+        backend = self.state.backend
+        if self.keyed:
+            self.state.storage.check_keys_readable()
+            batch = with_integer_keys(batch, self.keyed)
+        inputs = read_batch(batch, backend)
+        if not backend.on_host:
+            inputs = inputs.placed()
+        elif self._simplifies:
+            inputs = simplified(inputs, cast(Host, backend))
+        return Prepared(inputs, self._router.arrange(inputs.signature))
+
+    def select(self, prepared: Prepared, features: Collection[str]) -> Prepared:
+        """Narrow a prepared batch to some of its features."""
+        return Prepared(prepared.inputs, self._router.arrange(prepared.inputs.signature, frozenset(features)))
+
+    def abort(self, call: Call, error: Exception) -> NoReturn:
+        """Raise an error that keeps this rank from a collective `call`, and make that call raise on the other ranks."""
+        deliver(self.exchange, call, [np.empty(0)] * self.exchange.size, error)
+        raise error
+
+    @abc.abstractmethod
+    def lookup(self, prepared: Prepared, out: Buffer | None = None) -> Buffer:
+        """Combine each bag's rows, into `out` or into a new matrix. The arrangement's spans name its columns."""
+
+    @abc.abstractmethod
+    def update(
+        self,
+        terms: Sequence[Term],
+        rates: np.ndarray,
+        *,
+        paused: frozenset[str] = NO_TABLES,
+        skip_nonfinite: bool = False,
+    ) -> bool:
+        """Sum each row's gradient over all ranks' terms, apply the optimizers once, and return whether it did.
+
+        `rates` has a float32 for each table. Tables named in `paused` are treated as frozen.
+        """
+
+    @abc.abstractmethod
+    def gradient_norm(self, terms: Sequence[Term], order: float, *, paused: frozenset[str] = NO_TABLES) -> Scalar:
+        """Compute the norm of all the row gradients that `update` would apply. The batches were looked up before."""
+
+    def _are_finite(self, terms: Sequence[Term], matrices: list[Buffer]) -> bool:
+        """Return whether the gradient matrices and the terms' per-id weights are all finite. Only for the host."""
+        weights = [b.weights[None] for prepared, _, _ in terms for b in prepared.inputs.parts if b.weights is not None]
+        return cast(Host, self.state.backend).all_finite(matrices + weights)

@@ -1,0 +1,93 @@
+"""`LocalEngine`, the engine whose tables are all in this process, on any device."""
+
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import numpy as np
+
+from embedrock import machine
+from embedrock.backends.devices import Device
+from embedrock.backends.protocol import Bags, Buffer, NotFinite, RejectedBags, Scalar
+from embedrock.dtypes import float32
+from embedrock.embedding.config import FeatureConfig
+from embedrock.embedding.state.engine_state import EngineState
+from embedrock.embedding.step.diagnosis import explain
+from embedrock.embedding.step.exchange import ALONE
+from embedrock.embedding.step.interface import NO_TABLES, Engine, Prepared, Term
+from embedrock.embedding.step.routing import Update, read_gradients
+
+
+class LocalEngine(Engine):
+    def __init__(self, state: EngineState, features: Mapping[str, FeatureConfig] | None = None) -> None:
+        super().__init__(state, ALONE, features)
+
+    def check(self, prepared: Prepared) -> None:
+        """Raise now if a lookup would find a bad id or offset."""
+        try:
+            self._router.lookup_plan(prepared.arrangement).check(prepared.inputs.parts)
+        except RejectedBags:
+            raise explain([prepared.inputs], self.features, self.state.backend) from None
+
+    def lookup(self, prepared: Prepared, out: Buffer | None = None) -> Buffer:
+        (inputs, arrangement, _), state = prepared, self.state
+        array, plan = out, self._router.lookup_plan(arrangement)
+        if array is None:
+            machine.check_fits(shape := (inputs.size, arrangement.width), float32.itemsize, "The batch")
+            array = state.backend.empty(*shape, float32)
+        try:
+            with state.lock:
+                if out is not None and state.backend.on_host:  # there, a bad id is found after earlier bags are written
+                    plan.check(inputs.parts)
+                if (dropped := plan.lookup(inputs.parts, [array])) is not None:
+                    state.count_dropped(arrangement.spans, dropped)
+        except RejectedBags:
+            raise explain([inputs], self.features, state.backend) from None
+        return array
+
+    def update(
+        self,
+        terms: Sequence[Term],
+        rates: np.ndarray,
+        *,
+        paused: frozenset[str] = NO_TABLES,
+        skip_nonfinite: bool = False,
+    ) -> bool:
+        if not terms:
+            return False
+        state = self.state
+        state.storage.check_writable()
+        update, parts, matrices = self._read(terms, paused)
+        plan = self._router.update_plan(update)
+        state.rates.check(rates, update.steps)
+        try:
+            if skip_nonfinite and not state.backend.on_host:  # to ask beforehand would be a second wait
+                plan = cast(Device, state.backend).finite_only(plan)
+            elif skip_nonfinite and not self._are_finite(terms, matrices):
+                with state.lock:
+                    plan.check(parts)
+                return False
+            state.step(plan, parts, matrices, rates, update.steps)
+        except NotFinite:
+            return False
+        except RejectedBags:
+            raise explain((prepared.inputs for prepared, _, _ in terms), self.features, state.backend) from None
+        return True
+
+    def gradient_norm(self, terms: Sequence[Term], order: float, *, paused: frozenset[str] = NO_TABLES) -> Scalar:
+        if not terms:
+            return 0.0
+        update, parts, matrices = self._read(terms, paused)
+        return self._router.update_plan(update).gradient_norm(parts, matrices, order)
+
+    def _read(self, terms: Sequence[Term], paused: frozenset[str]) -> tuple[Update, list[Bags], list[Buffer]]:
+        """Route the one update for all terms, and list the parts and scaled gradient matrices that its plan takes."""
+        sources = []
+        parts: list[Bags] = []
+        matrices: list[Buffer] = []
+        for (inputs, arrangement, _), gradients, factor in terms:
+            found, features = read_gradients(inputs.adopt(gradients), arrangement, inputs.size)
+            sources.append((arrangement, features))
+            parts += inputs.parts
+            # Comparing a device's scalar with 1 would wait for the device.
+            matrices += found if isinstance(factor, float) and factor == 1 else [matrix * factor for matrix in found]
+        return self._router.route_update(tuple(sources), paused), parts, matrices

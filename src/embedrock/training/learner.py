@@ -1,0 +1,57 @@
+"""Defines the `Learner`, which trains a model one batch at a time, on any engine."""
+
+from collections.abc import Iterable
+
+from embedrock.data.dataset.examples import Examples
+from embedrock.data.dataset.preparation import Dataset
+from embedrock.embedding.site import Site
+from embedrock.embedding.state.snapshot import EngineSpec
+from embedrock.embedding.step.exchange import all_or_none
+from embedrock.models.dense import DenseVariables
+from embedrock.models.layout import TableLayout
+from embedrock.models.metrics import Scored
+from embedrock.models.parts import ModelParts
+from embedrock.models.scorer import Scorer
+from embedrock.models.tasks import TASKS
+from embedrock.training.recipe import Recipe
+from embedrock.training.replica import step_together
+
+
+class Learner:
+    """Trains `parts` in place.
+
+    With several ranks, all pass the same batches and each works on its own part of them. So no rank runs out of data
+    before another, and their number changes the result only through rounding, dropout and batch norm.
+    """
+
+    def __init__(self, parts: ModelParts, recipe: Recipe) -> None:
+        self.parts, self.recipe = parts, recipe
+
+    @classmethod
+    def new(cls, dataset: Dataset, recipe: Recipe, site: Site) -> "Learner":
+        """Start from a model that makes the best constant prediction."""
+        encoder, settings, (moments,) = dataset.encoder, recipe.settings, dataset.moments
+        task, bias = TASKS[encoder.labels[0].task].initial(moments.mean, moments.deviation)
+        features = TableLayout(encoder, settings).features(recipe.table_optimizers())
+        engine = site.create(EngineSpec(features, settings.seed))
+        with all_or_none(site.exchange):
+            dense = DenseVariables(settings, task, len(encoder.features), site.device, bias)
+        return cls(ModelParts(encoder, settings, task, dense, engine), recipe)
+
+    def step(self, examples: Examples, count: int, rate_scale: float) -> float:
+        """Train on one batch, as step number `count` from 1. Return its summed loss, in the label's units."""
+        parts, engine = self.parts, self.parts.engine
+        (own, prepared), (rate, table_rates) = parts.prepare(examples), self.recipe.rates(rate_scale)
+        inputs = engine.lookup(prepared), parts.task.targets(own.labels[:, 0]), count, rate
+        if engine.exchange.size == 1:
+            loss, gradient = parts.dense.step(*inputs)
+        else:
+            loss, gradient = step_together(parts.dense, engine.exchange, len(own) / len(examples), *inputs)
+        engine.update([(prepared, gradient, 1.0)], engine.state.rates.resolve(table_rates))
+        return parts.task.in_label_units(loss)
+
+    def validate(self, examples: Iterable[Examples]) -> Scored:
+        """Calibrate the predictions on these examples, and then score them."""
+        labels, outputs = Scorer(self.parts).outputs(examples)
+        self.parts.task = self.parts.task.calibrated(labels, outputs)
+        return Scored(labels, self.parts.task.predict(outputs))

@@ -1,0 +1,105 @@
+"""The training loop: epochs, falling rates, early stopping and checkpoints."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from embedrock.data.dataset.examples import in_batches
+from embedrock.data.dataset.preparation import Dataset
+from embedrock.errors import InvalidArgumentError
+from embedrock.models.folder import RunFolder
+from embedrock.models.listener import Listener
+from embedrock.models.metrics import Metrics, merit
+from embedrock.models.settings import Settings
+from embedrock.training.learner import Learner
+from embedrock.training.ranks import from_first
+
+
+@dataclass
+class Progress:
+    """Records how far a run has come. Resuming needs only this and the model."""
+
+    steps: int = 0
+    examples: int = 0
+    seconds: float = 0.0  # in training steps and in fetching their batches
+    epoch_steps: int = 0  # of the epoch under way
+    epoch_loss: float = 0.0
+    rate_scale: float = 1.0
+    best_epoch: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def stalls(self) -> int:
+        """The epochs since the best one."""
+        return len(self.history) - self.best_epoch
+
+    @property
+    def best_valid(self) -> Metrics:
+        metrics: Metrics = self.history[self.best_epoch - 1]["valid"]
+        return metrics
+
+    def limits_reached(self, settings: Settings) -> list[str]:
+        """List the settings whose limits training has reached."""
+        reached = {"epochs": len(self.history) >= settings.epochs, "patience": self.stalls >= settings.patience}
+        return [name for name in reached if reached[name]]
+
+
+@dataclass(frozen=True)
+class Loop:
+    dataset: Dataset
+    folder: RunFolder
+    listener: Listener
+    save: Callable[[Path, Learner, Progress], None]
+    checkpoint_every: float | None  # seconds; None keeps no checkpoint but that of the best epoch
+
+    def run(self, learner: Learner, progress: Progress) -> None:
+        """Train until the epochs or the patience run out. The best epoch is then in `folder.best`."""
+        while not progress.limits_reached(learner.recipe.settings):
+            self._train_epoch(learner, progress)
+            self._end_epoch(learner, progress)
+            if progress.stalls == 0:
+                self.save(self.folder.best, learner, progress)
+            elif self.checkpoint_every is not None:
+                self.save(self.folder.latest, learner, progress)
+            self.listener.epoch(progress.history[-1])
+
+    def _train_epoch(self, learner: Learner, progress: Progress) -> None:
+        epoch, size = len(progress.history) + 1, learner.recipe.batch_size
+        batches = in_batches(self.dataset.train.epoch(epoch), size)
+        total = math.ceil(len(self.dataset.train) / size)
+        every, exchange = self.checkpoint_every, learner.parts.engine.exchange
+        saved = clock = time.perf_counter()
+        for examples in itertools.islice(batches, progress.epoch_steps, None):
+            loss = learner.step(examples, progress.steps + 1, progress.rate_scale)
+            _check_finite(loss, epoch)
+            progress.steps += 1
+            progress.examples += len(examples)
+            progress.epoch_steps += 1
+            progress.epoch_loss += loss
+            progress.seconds += time.perf_counter() - clock
+            if every is not None and from_first(exchange, clock - saved >= every):
+                self.save(self.folder.latest, learner, progress)
+                saved = time.perf_counter()
+            self.listener.progress(f"epoch {epoch}", progress.epoch_steps / total)
+            clock = time.perf_counter()
+
+    def _end_epoch(self, learner: Learner, progress: Progress) -> None:
+        epoch, loss = len(progress.history) + 1, progress.epoch_loss / len(self.dataset.train)
+        scored = learner.validate(self.dataset.valid)
+        _check_finite(scored.predictions.sum(), epoch)
+        train, valid = learner.parts.task.training_metrics(loss), learner.parts.task.measure(scored)
+        if epoch == 1 or merit(valid) > merit(progress.best_valid):
+            progress.best_epoch = epoch
+        progress.history.append({"epoch": epoch, "train": train, "valid": valid})
+        progress.epoch_steps, progress.epoch_loss = 0, 0.0
+        if progress.stalls:
+            progress.rate_scale *= learner.recipe.decay
+
+
+def _check_finite(value: float, epoch: int) -> None:
+    if not math.isfinite(value):
+        raise InvalidArgumentError(f"Training diverged in epoch {epoch}. Lower --table-rate or --learning-rate.")
