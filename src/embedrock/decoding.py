@@ -3,11 +3,10 @@
 import codecs
 import re
 
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 _PLAIN_ASCII = re.compile(rb"[\x01-\x7f]*")
 _EVIDENCE_BYTES = 256  # with much more, UTF-8 that has one bad byte would pass for Windows-1252
-_WIDE_LETTERS = re.compile(rb"(?<=\0)(?:[^\0][\x01-\x1f])+")  # in UTF-16, Cyrillic or Thai has bytes like controls
 _CONTROLS_TO_TABS = bytes.maketrans(bytes([*range(1, 9), *range(14, 32)]), b"\t" * 26)
 
 
@@ -21,6 +20,7 @@ class Decoder:
     def decode(self, piece: bytes, following: bytes = b"") -> str:
         """Return the text of `piece`, or raise `UnicodeDecodeError`. `following` is the next piece, if there is one."""
         if self._decoder is None:
+            piece = piece.removeprefix(codecs.BOM_UTF8)  # some programs write it before Windows-1252 too
             if piece.isascii() and 0 not in piece:
                 return piece.decode()
             self.encoding = _detect(piece + following[:_EVIDENCE_BYTES])
@@ -36,9 +36,13 @@ def ascii_length(data: bytes) -> int:
 def _detect(data: bytes) -> str:
     import chardet  # it takes a tenth of a second, which an ASCII file need not pay
 
-    start = ascii_length(data)
+    start, width = ascii_length(data), 4 if b"\0\0" in data[:4] else 2  # so that no wide character is cut
+    first = start - start % width
     # Control characters (Hive separates fields with Ctrl-A), or a header such as "ID3", would look like a binary file.
-    sample = _WIDE_LETTERS.sub(b"", data[: start + _EVIDENCE_BYTES]).translate(_CONTROLS_TO_TABS).lower()
+    context = data[:first].translate(_CONTROLS_TO_TABS).lower()
+    # In UTF-16, Hindi or a run of dashes has the bytes of plain ASCII, among which the zeros would pass for separators.
+    units = (data[at : at + width] for at in range(first, start + _EVIDENCE_BYTES, width))
+    sample = context + b"".join(unit for unit in units if ascii_length(unit) < len(unit)).replace(b"\x01", b"\t")
     found = chardet.detect(sample, include_encodings=ENCODINGS, max_bytes=len(sample), compat_names=False)
     if (encoding := found["encoding"]) is None:
         raise UnicodeDecodeError("text", data, start, start + 1, "no encoding fits")

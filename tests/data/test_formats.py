@@ -1,4 +1,5 @@
 import bz2
+import codecs
 import csv
 import gzip
 import io
@@ -62,6 +63,7 @@ SAME_TABLE = {
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "Windows-1252": CLEAN.encode("cp1252"),
+    "Windows-1252 after the mark of UTF-8": codecs.BOM_UTF8 + CLEAN.encode("cp1252"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
     "title": "Clicks, by day\nExported on Monday\n\n" + CLEAN,
     "padded title": "Clicks,,,,\n,,,,\n" + CLEAN,
@@ -106,12 +108,13 @@ def test_every_way_to_save_a_table_gives_the_same_examples(load, form):
     assert other.fingerprint == clean.fingerprint
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("city", ["Москва", "Ελλάδα", "القاهرة", "दिल्ली", "ภูเก็ต", "東京"])
-def test_utf_16_without_a_mark_may_be_in_any_script(load, city, encoding):
+@pytest.mark.parametrize("order", ["le", "be"])
+@pytest.mark.parametrize(("mark", "encoding"), [("", "utf-16"), ("\ufeff", "utf-16"), ("\ufeff", "utf-32")])
+@pytest.mark.parametrize("city", ["Łódź", "Москва", "Ελλάδα", "القاهرة", "दिल्ली", "ภูเก็ต", "東京", "😀😀😀", "™™™"])
+def test_wide_encodings_may_hold_any_script(load, city, mark, encoding, order):
     rows = [{"city": city + row["city"][:1], "label": row["label"]} for row in ROWS]
     for text in to_csv(rows), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows):
-        clean, wide = load(text), load(text.encode(encoding))
+        clean, wide = load(text), load((mark + text).encode(f"{encoding}-{order}"))
         assert wide.encoder.columns == clean.encoder.columns
         assert wide.fingerprint == clean.fingerprint
 
@@ -186,6 +189,14 @@ def test_a_title_that_names_the_label_is_not_the_header(load, title):
 
 def test_windows_1252_is_recognised_whatever_its_first_accent(load):
     assert load(CLEAN.replace("tags", "naïve", 1).encode("cp1252")).encoder.columns[-1].name == "naïve"
+
+
+@pytest.mark.parametrize("padding", range(4))
+@pytest.mark.parametrize("separator", [",", "\x01"])
+@pytest.mark.parametrize("accent", ["é", "Ã", "ÿ", "€"])
+def test_one_accent_at_the_very_end_shows_windows_1252(load, accent, separator, padding):
+    text = ("ID3,label,city\n" + "7,1,a\n8,0,b\n" * 20 + "7,1," + "x" * padding + accent).replace(",", separator)
+    assert load(text.encode("cp1252"), min_count=1).fingerprint == load(text, min_count=1).fingerprint
 
 
 def test_a_header_with_a_nameless_column_may_repeat(load):

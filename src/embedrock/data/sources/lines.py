@@ -107,6 +107,5 @@ def _refusal(path: str, where: str, byte: int, encoding: str | None) -> InvalidA
     if encoding.startswith(("utf-16", "utf-32")):  # their lines cannot be counted without decoding them
         return InvalidArgumentError(f"{path} starts as {encoding}, but is cut short or damaged.")
     return InvalidArgumentError(
-        f"{where}: byte {byte:#04x} is not valid {encoding.removesuffix('-sig')}, as the text before it is. "
-        "Save the whole file as UTF-8."
+        f"{where}: byte {byte:#04x} is not valid {encoding}, as the text before it is. Save the whole file as UTF-8."
     )
