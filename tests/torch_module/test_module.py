@@ -107,6 +107,16 @@ def test_parameters_alone_load_without_strict_and_reset_the_rest():
     assert (state["t.momenta"].any(), state["t.step_count"], state["u.step_count"]) == (False, 0, 1)
 
 
+def test_tables_with_a_layer_inside_load_their_own_state_dict():
+    tables, other = Model().tables, Model(seed=1).tables
+    tables.projection, other.projection = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    other.load_state_dict(tables.state_dict())
+    assert_same_state(other, tables)
+    assert torch.equal(other.projection.weight, tables.projection.weight)
+    stray = tables.state_dict() | {"projection.scale": torch.ones(1)}
+    assert other.load_state_dict(stray, strict=False).unexpected_keys == ["projection.scale"]
+
+
 def test_the_optimizers_state_dict_carries_the_rates():
     first, second = Model().tables.optimizer(), Model().tables.optimizer()
     first.param_groups[1]["lr"] = 0.25

@@ -404,7 +404,8 @@ class Embedding(nn.Module, Joinable):
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         missing, unexpected = flat.load(self._engine.state, state_dict, prefix, _to_host)
         missing_keys += missing
-        unexpected_keys += unexpected
+        children = tuple(f"{prefix}{name}." for name in self._modules)  # a subclass's layers load their own keys
+        unexpected_keys += [key for key in unexpected if not key.startswith(children)]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled_call_impl": None, "_steps": (self._embedding, self._steps.recorder.frozen)}
