@@ -39,5 +39,5 @@ def to_host(tensor):
     if isinstance(tensor, tuple):
         return tuple(map(to_host, tensor))
     assert isinstance(tensor, torch.Tensor)
-    assert tensor.device == get_backend("cuda").torch_device
+    assert tensor.device == get_backend("cuda").gpu.device
     return np.asarray(DeviceArray(tensor))

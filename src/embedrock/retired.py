@@ -7,14 +7,6 @@ import types
 class Retired:
     """Holds the attributes of such an object, until the `__setstate__` of its owner takes what it needs."""
 
-    __slots__ = ("__dict__", "fields")
-    fields: tuple[object, ...]  # of a named tuple
-
-    def __new__(cls, *fields: object) -> "Retired":
-        self = super().__new__(cls)
-        self.fields = fields
-        return self
-
 
 def register(*names: str) -> None:
     """Let pickle find a stand-in under each of these names. A module that still exists must be imported first."""

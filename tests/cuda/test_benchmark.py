@@ -12,7 +12,7 @@ from embedrock.backends import get_backend
 @pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "row-wise Adagrad", "Adam"])
 def test_the_sides_agree_and_fill_a_table(optimizer, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    gpu, device = importlib.import_module("gpu"), get_backend("cuda").torch_device
+    gpu, device = importlib.import_module("gpu"), get_backend("cuda").gpu.device
     data = gpu.Data(gpu.Workload((50, 9), dim=8, batch_size=4, bag_length=2), device)
     data.ids = data.ids[:2]
     with_fbgemm = gpu.has_cuda_fbgemm() if device.type == "cuda" else bool(importlib.util.find_spec("fbgemm_gpu"))

@@ -92,7 +92,7 @@ def test_every_function_that_a_rule_may_use_agrees_with_numpy():
 def test_rows_and_keys_past_32_bits_are_reached():
     """No page is touched but the last. An engine would fill them all, so this goes to the back end itself."""
     backend, last = get_backend("cuda"), 2**31 + 5
-    rows = DeviceArray(torch.empty(last + 1, 1, dtype=torch.float16, device=backend.torch_device))
+    rows = DeviceArray(torch.empty(last + 1, 1, dtype=torch.float16, device=backend.gpu.device))
     bags, out = Bags(2, np.array([last, last]), None, None), backend.empty(2, 1, float16)
     routes = [Route(TableBuffers((rows,), Rule.trace(lambda row: [row.gradient], [1], float16)), bags.format, "sum")]
 

@@ -121,8 +121,6 @@ class Device(Backend, Protocol):
     Of these methods, only `settle` and the result of `fetch` wait for the device.
     """
 
-    torch_device: Any
-
     def adopt(self, x: Any) -> Any:
         """Wrap a tensor of this device in a `DeviceArray`, without copying. Return anything else as it is."""
 

@@ -26,7 +26,6 @@ class CudaBackend:
 
     def __init__(self) -> None:
         self.gpu = Gpu()
-        self.torch_device = self.gpu.device
 
     @functools.cached_property
     def dense(self) -> Dense:
