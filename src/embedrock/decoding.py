@@ -11,21 +11,21 @@ _CONTROLS_TO_TABS = bytes.maketrans(bytes([*range(1, 9), *range(14, 32)]), b"\t"
 
 
 class Decoder:
-    """Decodes a stream piece by piece. The encoding is chosen once, at the first zero or non-ASCII byte."""
+    """Decodes a stream piece by piece. Unless given, the encoding is chosen at the first zero or non-ASCII byte."""
 
-    def __init__(self) -> None:
-        self.encoding: str | None = None
+    def __init__(self, encoding: str | None = None) -> None:
+        self.encoding = encoding
         self._decoder: codecs.IncrementalDecoder | None = None
 
-    def decode(self, piece: bytes, following: bytes = b"") -> str:
-        """Return the text of `piece`, or raise `UnicodeDecodeError`. `following` is the next piece, if there is one."""
+    def to_utf8(self, piece: bytes, following: bytes = b"") -> bytes:
+        """Convert `piece`, or raise `UnicodeError`. `following` is the next piece, if there is one."""
         if self._decoder is None:
             piece = piece.removeprefix(codecs.BOM_UTF8)  # some programs write it before Windows-1252 too
-            if piece.isascii() and 0 not in piece:
-                return piece.decode()
-            self.encoding = _detect(piece + following[:_EVIDENCE_BYTES])
+            if self.encoding is None and piece.isascii() and 0 not in piece:
+                return piece
+            self.encoding = self.encoding or _detect(piece + following[:_EVIDENCE_BYTES])
             self._decoder = codecs.getincrementaldecoder(self.encoding)()
-        return self._decoder.decode(piece, final=not following)
+        return self._decoder.decode(piece, final=not following).removeprefix("\ufeff").encode()
 
 
 def ascii_length(data: bytes) -> int:

@@ -3,10 +3,17 @@
 `er.train` takes the fields as keywords, and the command line makes a flag from each.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
+
+from embedrock.errors import InvalidArgumentError
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_FLAG = re.compile(rf"(?<!\S)--([a-z][a-z\d-]+)(?: ({_QUOTED}|-?\d[\d.e-]*(?<!\.)|VALUE|[.,](?= )|[dmy]{{3}}\b))?")
 
 
 def option(default: Any, help: str, check: Callable[..., Any], shown: str = "", **limits: Any) -> Any:
@@ -24,8 +31,39 @@ class Options:
                 object.__setattr__(self, field.name, field.metadata["check"](flag(field.name), value))
 
 
+def check_known(given: Iterable[str], known: Collection[str]) -> None:
+    if unknown := sorted(set(given).difference(known)):
+        raise InvalidArgumentError(f"There is no option {unknown[0]!r}. There are {', '.join(sorted(known))}.")
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_keywords(message: str) -> str:
+    """Rewrite the flags in a message as the keywords that a Python caller passes: `--l2 0` becomes `l2=0`."""
+
+    def keyword(found: re.Match[str]) -> str:
+        name, value = found[1].replace("-", "_"), found[2] or ""
+        if name in ("numeric", "categorical", "ignore") and value:
+            value = f"[{value}]"
+        elif name == "multi" and value:
+            value = "{" + value.replace("=", "': '") + "}"
+        elif name in ("decimal", "date_order", "positive") and value[:1] not in "'\"V":
+            value = repr(value)
+        return f"{name}={value}"
+
+    return _FLAG.sub(keyword, message)
+
+
+@contextlib.contextmanager
+def naming_keywords() -> Iterator[None]:
+    """Have the errors that are raised inside name keywords instead of flags."""
+    try:
+        yield
+    except InvalidArgumentError as error:
+        error.args = (as_keywords(str(error)),)
+        raise
 
 
 def show_option(value: Any) -> str:

@@ -8,15 +8,16 @@ import pytest
 from click_logs import changed, make_rows, to_csv, write
 
 import embedrock as er
-from embedrock.data.columns.hashing import hash_text
-from embedrock.data.columns.kinds.lists import split_lists
+from embedrock.data.columns.hashing import NO_VALUE, hash_text
+from embedrock.data.columns.kinds.lists import list_items
 from embedrock.data.columns.numbers import read_numbers
 from embedrock.data.columns.vocabulary import MISSING, RARE
-from embedrock.data.dataset.encoding import EncodingStats, read_examples
+from embedrock.data.dataset.encoding import read_examples
 from embedrock.data.dataset.examples import Examples
+from embedrock.data.dataset.findings import Findings
+from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
-from embedrock.data.sources.opening import open_source
-from embedrock.data.sources.text import TextColumn
+from embedrock.data.sources.source import open_source
 from embedrock.data.synthetic import write_click_log
 
 COUNT = 5000
@@ -32,9 +33,9 @@ def table(**columns):
 
 
 def encode(dataset, path, content):
-    stats = EncodingStats()
+    stats = Findings()
     files = open_source(write(path, content), warn=print)
-    return Examples.join(list(read_examples(files, dataset.encoder, stats, labelled=False))), stats
+    return Examples.join([x for _, x in read_examples(files, dataset.encoder, stats, labelled=False)]), stats
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_a_column_is_typed_by_looking_at_it(load, name, values, kind):
 
 
 def test_types_come_from_the_whole_file_and_not_its_start(load, monkeypatch):
-    monkeypatch.setattr("embedrock.data.columns.fitting._SAMPLE_ROWS", 200)
+    monkeypatch.setattr("embedrock.data.columns.sampling._ROWS", 200)
     late = [""] * 4000 + list(random.normal(size=1000))
     assert load(table(x=late)).encoder.columns[0].to_stored()["kind"] == "number"
 
@@ -141,12 +142,14 @@ def test_a_column_with_many_words_is_not_retyped_silently(load, warned):
         (["1.234", "2"], ",", [1234, 2]),
         (["1,234"], ".", [1234]),
         (["1.234.567,5", "1 234 567,5", "1'234", "0,123"], None, [1234567.5, 1234567.5, 1234, 0.123]),
-        (["(5)", "5-", "\u22125", "12 %", "€3", "1e3", "inf", "x"], None, [-5, -5, -5, 12, 3, 1000, np.nan, np.nan]),
+        (["(5)", "5-", "\u22125", "12 %", "€3", "1e3", "inf", "x"], None, [-5, -5, -5, 12, 3, 1000, np.inf, np.nan]),
     ],
 )
 def test_numbers_are_read_as_people_write_them(texts, decimal, numbers):
-    chunk = Chunk("file", "line", np.arange(len(texts)), {"x": TextColumn.of(pa.array(texts))}, decimal)
-    np.testing.assert_equal(np.take(*read_numbers(chunk, "x")), numbers)
+    chunk = Chunk("file", "line", np.arange(len(texts)), {"x": pa.array(texts)}, decimal)
+    with Tasks() as tasks:
+        found = read_numbers(chunk, "x", tasks)
+    np.testing.assert_equal(found, numbers)
 
 
 def test_a_comma_that_could_mean_either_needs_a_flag(load):
@@ -222,7 +225,7 @@ def test_bytes_keep_their_row_whatever_rows_are_beside_them(load, tmp_path):
     ],
 )
 def test_a_list_is_split_at_its_items_alone(text, items):
-    assert split_lists(pa.array([text]), "|")[0].texts().to_pylist() == items
+    assert list_items(pa.array([text]), "|")[0].texts().to_pylist() == items
 
 
 @pytest.mark.parametrize("trailer", ["", "\t"])
@@ -268,12 +271,12 @@ def test_a_model_remembers_its_decimal_mark(load, tmp_path):
 def test_rows_to_measure_on_cannot_mix_minus_one_with_zero(load, tmp_path):
     files = open_source(write(tmp_path / "new", "label,x\n0,a\n-1,b\n"), warn=print)
     with pytest.raises(er.InvalidArgumentError, match="line 3: column 'label' has '-1', and other rows have 0"):
-        list(read_examples(files, load(table(x=["a", "b"] * 20)).encoder, EncodingStats(), labelled=True))
+        list(read_examples(files, load(table(x=["a", "b"] * 20)).encoder, Findings(), labelled=True))
 
 
 def test_the_hash_of_a_value_never_changes():
     hashes = hash_text(pa.array(["skipped", "", "a", "68fd1e64", "a value of several words, in UTF-8: é"])[1:])
-    assert hashes.tolist() == [5197578548964807871, 596260461360497411, 4053209112150613901, 17117310203797748242]
+    assert hashes.tolist() == [NO_VALUE, 596260461360497411, 4053209112150613901, 17117310203797748242]
 
 
 def test_similar_values_have_different_hashes():

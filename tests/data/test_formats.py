@@ -13,7 +13,7 @@ from click_logs import changed, make_rows, to_csv, write
 import embedrock as er
 from embedrock.data.sources import lines
 from embedrock.data.sources.chunks import Selection
-from embedrock.data.sources.opening import open_source
+from embedrock.data.sources.source import open_source
 from embedrock.data.synthetic import write_click_log
 
 ROWS = make_rows()

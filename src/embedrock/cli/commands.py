@@ -7,10 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from embedrock.cli.flags import check_one_word_a_flag, read_options, with_option_flags
+from embedrock.cli.flags import check_one_word_a_flag, names, read_options, with_flags
 from embedrock.cli.terminal import Terminal, print_json, print_results, say
-from embedrock.data.messages import plural
+from embedrock.data.columns.choices import ColumnChoices
+from embedrock.data.messages import plural, quote_all
+from embedrock.data.sources.options import FileOptions
 from embedrock.errors import InvalidArgumentError
+from embedrock.models.settings import Settings
 from embedrock.report.text import show_metrics
 from embedrock.training.options import CHECKPOINT_EVERY, Job
 
@@ -22,12 +25,16 @@ app = typer.Typer(
 )
 
 
-Data = Annotated[list[str], typer.Argument(metavar="FILE", help="CSV, TSV, Parquet or JSON Lines, or a folder.")]
+Data = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="FILE", help="CSV, TSV, JSON Lines, Parquet, Feather or ORC; a folder; or - for standard input."
+    ),
+]
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A folder that train --out or export wrote.")]
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="Save the model and an HTML report here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, or reference for the slow NumPy back end.")]
-Decimal = Annotated[str | None, typer.Option(metavar="MARK", help="The decimal mark, where a file leaves it open.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -44,7 +51,7 @@ def embedrock(
 
 
 @app.command()
-@with_option_flags
+@with_flags(FileOptions, ColumnChoices, Settings)
 def train(
     files: Data,
     valid: Annotated[
@@ -59,7 +66,6 @@ def train(
     rank_timeout: Annotated[float, typer.Option(help="Under torchrun, seconds to wait for another rank.")] = 600,
     device: Device = "cpu",
     as_json: Json = False,
-    decimal: Decimal = None,
     **flags: Any,
 ) -> None:
     """Train a model. Columns are typed by looking at them."""
@@ -67,7 +73,7 @@ def train(
     from embedrock.training.run import run
 
     check_one_word_a_flag(sys.argv, files)
-    job = Job(files, valid or None, test or None, out, resume, checkpoint_every, decimal, device, read_options(flags))
+    job = Job(files, valid or None, test or None, out, resume, checkpoint_every, device, read_options(flags))
     with launched(device, rank_timeout) as exchange, Terminal() as terminal:
         if exchange.rank != 0:
             try:
@@ -86,14 +92,13 @@ def train(
 
 
 @app.command()
-def evaluate(
-    folder: Folder, files: Data, decimal: Decimal = None, device: Device = "cpu", as_json: Json = False
-) -> None:
+@with_flags(FileOptions)
+def evaluate(folder: Folder, files: Data, device: Device = "cpu", as_json: Json = False, **flags: Any) -> None:
     """Measure a model on labelled rows."""
-    from embedrock.models.model import load_model
+    from embedrock.models.model import load_model, measure
 
     with Terminal() as terminal:
-        results = load_model(folder, device, terminal).evaluate(files, decimal=decimal)
+        results = measure(load_model(folder, device, terminal), files, flags)
     if as_json:
         print_json(results)
     else:
@@ -102,17 +107,24 @@ def evaluate(
 
 
 @app.command()
-def predict(folder: Folder, files: Data, decimal: Decimal = None, device: Device = "cpu") -> None:
+@with_flags(FileOptions)
+def predict(
+    folder: Folder,
+    files: Data,
+    keep: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to copy to the output.")] = None,
+    device: Device = "cpu",
+    **flags: Any,
+) -> None:
     """Write one prediction for each row, in order, as CSV on standard output."""
+    from embedrock.cli.predictions import write_predictions
     from embedrock.models.model import load_model, parts_of, stream_predictions
 
     with Terminal(bar=not sys.stdout.isatty()) as terminal:  # a bar would get among the predictions
-        model = load_model(folder, device, terminal)
-        header = parts_of(model).task.prediction_name + "\n"
-        for predictions in stream_predictions(model, files, decimal):
-            sys.stdout.write(header + "\n".join(map(repr, predictions.tolist())) + "\n")
-            header = ""  # it waits for the first rows, so that a file that is refused prints nothing
-        print(header, end="", flush=True)
+        model, kept = load_model(folder, device, terminal), names(keep or ()) or []
+        header = [*kept, parts_of(model).task.prediction_name]
+        if len(set(header)) < len(header):
+            raise InvalidArgumentError(f"--keep: the output would have two columns of one name: {quote_all(header)}.")
+        write_predictions(sys.stdout, header, stream_predictions(model, files, flags, kept), terminal.warn)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Makes the flags of `embedrock train` from the declared options, and reads their text."""
+"""Makes the commands' flags from the declared options, and reads their text."""
 
 import csv
 import dataclasses
@@ -10,19 +10,25 @@ from typing import Annotated, Any
 import typer
 
 from embedrock.data.columns.choices import ColumnChoices
+from embedrock.data.sources.options import FileOptions
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.settings import Settings, Shape
 from embedrock.options import flag, show_option
 
-_PANELS = {"Columns": ColumnChoices, "Model": Shape, "Training": Settings}  # each with the options that it declares
-_FIELDS = {field.name: field for options in (ColumnChoices, Settings) for field in dataclasses.fields(options)}
+_PANELS = {
+    "Files": FileOptions,
+    "Columns": ColumnChoices,
+    "Model": Shape,
+    "Training": Settings,
+}  # each with the options that it declares
+_FIELDS = {field.name: field for options in _PANELS.values() for field in dataclasses.fields(options)}
 
 
-def _names(values: Iterable[str]) -> list[str] | None:
+def names(values: Iterable[str]) -> list[str] | None:
     """Split at commas. A name that holds a comma is quoted, as in CSV."""
     lines = (line for value in values for line in value.splitlines())
-    names = [name.strip() for row in csv.reader(lines, skipinitialspace=True) for name in row]
-    return list(filter(None, names)) or None
+    found = [name.strip() for row in csv.reader(lines, skipinitialspace=True) for name in row]
+    return list(filter(None, found)) or None
 
 
 def _separators(values: Iterable[str]) -> dict[str, str] | None:
@@ -38,19 +44,23 @@ def _widths(text: str) -> list[int]:
 
 
 _AS_TEXT: dict[Any, tuple[Any, str, Callable[[Any], Any]]] = {
-    Sequence[str]: (list[str], "A,B", _names),
+    Sequence[str]: (list[str], "A,B", names),
     Mapping[str, str]: (list[str], "'A=|'", _separators),
     Sequence[int]: (str, "N,N", _widths),
 }
 """For an option's type that Typer cannot read: the type that it reads instead, a placeholder, and a parser."""
 
 
-def with_option_flags(command: Any) -> Any:
-    """Give a command a flag for each option. A flag that is not given is None, so that `--resume` can tell."""
-    *own, _ = inspect.signature(command).parameters.values()
-    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
-    command.__signature__ = inspect.Signature([*map(_parameter, _FIELDS.values()), *keywords])
-    return command
+def with_flags(*options: Any) -> Callable[[Any], Any]:
+    """Give a command a flag for each field of `options`. One that is not given is None, so `--resume` can tell."""
+
+    def decorate(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [_parameter(field) for each in options for field in dataclasses.fields(each)]
+        command.__signature__ = inspect.Signature([*added, *(x.replace(kind=x.KEYWORD_ONLY) for x in own)])
+        return command
+
+    return decorate
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -61,7 +71,11 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     )
     shown = field.metadata["shown"] or (show_option(default) if default or type(default) in (int, float) else False)
     option = typer.Option(
-        flag(field.name), help=field.metadata["help"], metavar=metavar, show_default=shown, rich_help_panel=panels[0]
+        flag(field.name) + (f"/--no-{field.name}" if field.type == bool | None else ""),
+        help=field.metadata["help"],
+        metavar=metavar,
+        show_default=shown,
+        rich_help_panel=panels[0],
     )
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -97,6 +97,9 @@ class Terminal(Listener):
     def tell(self, message: str) -> None:
         say(message, to=self._console)
 
+    def phrase(self, message: str) -> str:
+        return message
+
     def warn(self, message: str) -> None:
         say(f"warning: {message}", to=self._console, style="yellow")
 

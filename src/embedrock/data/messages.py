@@ -1,5 +1,6 @@
 """Formats the names, values and counts in warnings and errors."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 Warn = Callable[[str], None]
@@ -21,3 +22,8 @@ def quote_all(texts: Iterable[str]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def once(warn: Warn) -> Warn:
+    """Wrap `warn` so that it says nothing twice, though data may be read twice."""
+    return functools.cache(warn)

@@ -1,16 +1,23 @@
-"""Processes several chunks at once on threads. Arrow and NumPy release the GIL for most of that work."""
+"""Runs the work on chunks in parallel: Arrow's on Python threads, and our own kernels on the native pool."""
 
+import array
 import collections
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Self, TypeVar
 
+import numpy as np
+
+from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.llvm import Array, Expr, Function, Kernel, cold_kernel
+from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.threads import get_num_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_THREADS = 4  # each holds a chunk in memory
+_MOST_THREADS = 8  # each holds a chunk in memory
+_TASK_WORDS = 8  # a kernel's address, and up to seven arguments
 
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -24,3 +31,37 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+class Tasks:
+    """Collects calls of kernels, usually one for each column, and runs them as one job when the `with` block ends."""
+
+    def __init__(self) -> None:
+        self._words = array.array("q")
+        self._held: list[object] = []
+        self._afterwards: list[Callable[[], None]] = []
+
+    def add(self, function: Function, *arguments: np.ndarray | int) -> None:
+        """Add a call. An array is passed as its address, and is kept alive until the job has run."""
+        self._held += [function, arguments]
+        words = [function.address, *(address_of(x) if isinstance(x, np.ndarray) else x for x in arguments)]
+        self._words.extend(words + [0] * (_TASK_WORDS - len(words)))
+
+    def afterwards(self, function: Callable[[], None]) -> None:
+        """Have `function` called once the job has run."""
+        self._afterwards.append(function)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            current_pool().run(_run_task(), self._words.buffer_info()[0], len(self._words) // _TASK_WORDS)
+            for function in self._afterwards:
+                function()
+
+
+@cold_kernel
+def _run_task(k: Kernel, tasks: Expr, task: Expr, thread: Expr) -> None:
+    words = Array(k, tasks) + task * _TASK_WORDS
+    k.call(*(words[index] for index in range(_TASK_WORDS)))  # C's convention lets a kernel ignore spare arguments

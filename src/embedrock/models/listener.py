@@ -4,12 +4,18 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from embedrock.options import as_keywords
+
 
 class Listener:
     """Issues warnings through Python's `warnings`, and ignores the rest. The command line overrides every method."""
 
+    def phrase(self, message: str) -> str:
+        """Put a message, which names flags, in the terms of whoever listens."""
+        return as_keywords(message)
+
     def warn(self, message: str) -> None:
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(self.phrase(message), stacklevel=2)
 
     def progress(self, stage: str, share: float) -> None:
         """Report that `share` of the work of `stage` is done."""

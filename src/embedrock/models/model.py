@@ -1,24 +1,28 @@
 """Defines `er.Model`, a trained model as Python callers and the command line use it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from embedrock.data.dataset.encoding import EncodingStats, read_examples, read_labelled
-from embedrock.data.sources.chunks import Source
-from embedrock.data.sources.opening import open_source
-from embedrock.data.sources.paths import Paths
+from embedrock.data.dataset.encoding import read_examples
+from embedrock.data.dataset.findings import Findings
+from embedrock.data.sources.options import Data
+from embedrock.data.sources.source import Source, open_source
 from embedrock.embedding.site import Site
 from embedrock.models import folder, pickles, stored
 from embedrock.models.listener import Listener
 from embedrock.models.parts import ModelParts
 from embedrock.models.scorer import Scorer
+from embedrock.options import naming_keywords
 
 
 class Model:
-    """A trained model, which `train` returns and `Model.load` opens. It reads files exactly as training did.
+    """A trained model, which `train` returns and `Model.load` opens. It reads data exactly as training did.
+
+    It can be pickled and copied.
 
     Example:
         >>> with open("clicks.csv", "w") as file:
@@ -52,41 +56,43 @@ class Model:
         """
         return load_model(path, device, Listener())
 
-    def predict(self, files: Paths, *, decimal: str | None = None) -> np.ndarray:
+    def predict(self, files: Data, *, decimal: str | None = None, **reading: Any) -> np.ndarray:
         """Predict the label of every row. Values that training did not see are counted in a warning.
 
         Args:
-            files: A file, a folder or a list of them, with the columns that the model uses. They need no label.
+            files: Data in any form that `train` takes, with the columns that the model uses. It needs no label.
             decimal: The decimal mark, "." or ",", for files that leave it open.
+            **reading: `encoding`, `separator`, `header` and `date_order`, as for `train`.
         Returns:
             A float64 for each row, in order: the probability of a 1, or the value of a numeric label.
         Raises:
-            InvalidArgumentError: A file cannot be read, or lacks a column.
+            InvalidArgumentError: The data cannot be read, or lacks a column.
         Example:
             >>> (model.predict("clicks.csv")[:4] > 0.5).tolist()
             [False, True, False, True]
+            >>> (model.predict([{"site": "site3"}]) > 0.5).tolist()
+            [True]
         """
-        return np.concatenate([np.empty(0), *stream_predictions(self, files, decimal)])
+        with naming_keywords():
+            parts = stream_predictions(self, files, reading | {"decimal": decimal})
+            return np.concatenate([np.empty(0), *(predictions for _, predictions in parts)])
 
-    def evaluate(self, files: Paths, *, decimal: str | None = None) -> dict[str, Any]:
+    def evaluate(self, files: Data, *, decimal: str | None = None, **reading: Any) -> dict[str, Any]:
         """Measure the model on labelled rows.
 
         Args:
-            files, decimal: As for `predict`, but every row needs a label.
+            files, decimal, **reading: As for `predict`, but every row needs a label.
         Returns:
             `auc` and `logloss`, or `rmse` for a numeric label; `rows`; and `unseen`, which counts by column the values
             that were unseen or rare in training. `auc` is None if all rows have the same label.
         Raises:
-            InvalidArgumentError: A file cannot be read, or lacks a column or a label, or there are no rows.
+            InvalidArgumentError: The data cannot be read, or lacks a column or a label, or there are no rows.
         Example:
             >>> model.evaluate("clicks.csv")["rows"]
             400
         """
-        stats, parts, listener = EncodingStats(), self._parts, self._listener
-        scored = Scorer(parts).score(
-            read_labelled(_open(files, decimal, listener), parts.encoder, stats, listener.warn)
-        )
-        return {**parts.task.measure(scored), "rows": len(scored.labels), "unseen": dict(stats.unseen)}
+        with naming_keywords():
+            return measure(self, files, reading | {"decimal": decimal})
 
     def export(self, path: str | os.PathLike[str], *, dtype: str = "int8") -> None:
         """Write a small copy of the model, which `load` opens but training cannot resume.
@@ -121,15 +127,23 @@ def parts_of(model: Model) -> ModelParts:
     return model._parts  # noqa: SLF001
 
 
-def stream_predictions(model: Model, files: Paths, decimal: str | None) -> Iterator[np.ndarray]:
-    """Yield what `Model.predict` returns a batch at a time, for files of any size."""
-    stats, parts, listener = EncodingStats(), parts_of(model), model._listener  # noqa: SLF001
-    yield from Scorer(parts).predict(
-        read_examples(_open(files, decimal, listener), parts.encoder, stats, labelled=False)
-    )
-    stats.warn_of_strays(listener.warn)
-    stats.warn_of_unseen(listener.warn)
+def stream_predictions(
+    model: Model, data: Data, reading: dict[str, Any], kept: Sequence[str] = ()
+) -> Iterator[tuple[Sequence[pa.Array], np.ndarray]]:
+    """Yield the columns `kept` and the predictions, a chunk at a time, for data of any size."""
+    findings, parts, source = Findings(), parts_of(model), _open(model, data, reading)
+    for chunk, examples in read_examples(source, parts.encoder, findings, labelled=False, copied=kept):
+        yield chunk.copied, Scorer(parts).predict(examples)
+    findings.warn_of_unseen(source.warn)
 
 
-def _open(files: Paths, decimal: str | None, listener: Listener) -> Source:
-    return open_source(files, warn=listener.warn, decimal=decimal, advance=lambda x: listener.progress("reading", x))
+def measure(model: Model, data: Data, reading: dict[str, Any]) -> dict[str, Any]:
+    findings, parts = Findings(), parts_of(model)
+    read = read_examples(_open(model, data, reading), parts.encoder, findings, labelled=True)
+    scored = Scorer(parts).score(examples for _, examples in read)
+    return {**parts.task.measure(scored), "rows": len(scored.labels), "unseen": dict(findings.unseen)}
+
+
+def _open(model: Model, data: Data, reading: dict[str, Any]) -> Source:
+    listener = model._listener  # noqa: SLF001
+    return open_source(data, warn=listener.warn, advance=lambda share: listener.progress("reading", share), **reading)

@@ -18,9 +18,9 @@ class Scorer:
     def __init__(self, parts: ModelParts) -> None:
         self._parts = parts
 
-    def predict(self, examples: Iterable[Examples]) -> Iterator[np.ndarray]:
-        """Yield float64 predictions, a batch at a time."""
-        return (self._parts.task.predict(outputs) for _, outputs in self._batches(examples))
+    def predict(self, examples: Examples) -> np.ndarray:
+        """Return a float64 for each example."""
+        return self._parts.task.predict(np.concatenate([outputs for _, outputs in self._batches([examples])]))
 
     def score(self, examples: Iterable[Examples]) -> Scored:
         labels, outputs = self.outputs(examples)

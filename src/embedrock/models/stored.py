@@ -10,6 +10,7 @@ from embedrock import checkpoint
 from embedrock.backends import get_backend
 from embedrock.checkpoint.folder import AnyPath
 from embedrock.data.columns.encoder import Encoder
+from embedrock.data.columns.rules import Rules
 from embedrock.embedding.formats import checkpoints
 from embedrock.embedding.site import Site
 from embedrock.models.dense import DenseVariables
@@ -19,7 +20,7 @@ from embedrock.models.tasks import TASKS, Task
 
 SECTION, RUN_SECTION = "model", "training"
 EXPORTED = "exported_as"  # the dtype, which is all that an export has in `RUN_SECTION`
-_VERSION = 1
+_VERSION = 2  # which adds the rules of reading. 0.1.0 must refuse such a model, since it would misread its data
 
 
 def save(path: AnyPath, parts: ModelParts, run: Mapping[str, Any]) -> None:
@@ -62,7 +63,7 @@ def rebuild(
     section: Mapping[str, Any], read: Callable[[str], np.ndarray], device: str, *, slots: bool
 ) -> tuple[Encoder, Settings, Task, DenseVariables]:
     """Invert `describe`. `read` returns an array by name."""
-    encoder = Encoder.from_stored(section, lambda name: read(f"columns/{name}"))
+    encoder = Encoder.restore(section, lambda name: read(f"columns/{name}"))
     settings, output = Settings(**section["settings"]), {**section["output"]}
     task = TASKS[output.pop("task")](**output)
     dense = DenseVariables(settings, task, len(encoder.features), device)
@@ -77,6 +78,8 @@ def read_section(reader: checkpoint.Reader) -> Any:
     if SECTION not in reader.sections:
         raise reader.error("it holds tables alone, and not a model that `embedrock train` made")
     section = reader.section(SECTION)
-    if section.get("version") != _VERSION:
-        raise reader.error(f"its model has version {section.get('version')}, not {_VERSION}. Upgrade Embedrock")
+    if section.get("version") not in range(1, _VERSION + 1) or section.get("rules", Rules.FIRST) not in list(Rules):
+        raise reader.error(
+            f"its model, of version {section.get('version')}, is from a later release. Upgrade Embedrock"
+        )
     return section

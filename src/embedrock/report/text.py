@@ -50,7 +50,7 @@ def show_column(column: Mapping[str, Any]) -> list[str]:
         column["kind"],
         column["reason"],
         f"{column['table_rows']:,}" if used else "",
-        _show_share(column["missing"]),
+        _show_share(column["missing"]) if used or column["missing"] else "",
         _show_share(column["rare"]) if used and column["kind"] != "number" else "",
         ", ".join(column["commonest"]),
     ]

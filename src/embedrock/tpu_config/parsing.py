@@ -60,7 +60,7 @@ def _parse_binary(data: bytes) -> Any:
 
 def _parse_text(data: bytes) -> Any:
     try:
-        text = Decoder().decode(data)
+        text = Decoder().to_utf8(data).decode()
     except UnicodeDecodeError as error:
         raise refusal(f"it does not parse as binary, nor is it text in UTF-8 or UTF-16 (byte {error.start})") from None
     text = re.sub(r"\r\n?", "\n", text)  # or one comment would run to the end of a file with bare returns

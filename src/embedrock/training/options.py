@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.sources.paths import Paths
+from embedrock.data.sources.options import Data, FileOptions
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.settings import Settings
-from embedrock.options import flag, show_option
+from embedrock.options import check_known, flag, show_option
 
 CHECKPOINT_EVERY = 300  # seconds
 _COLUMN_OPTIONS = {field.name for field in dataclasses.fields(ColumnChoices)}
-OPTIONS = _COLUMN_OPTIONS | {field.name for field in dataclasses.fields(Settings)}
+_SETTINGS = {field.name for field in dataclasses.fields(Settings)}
+FILE_OPTIONS = {field.name for field in dataclasses.fields(FileOptions)}
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience")
 
 
@@ -22,22 +23,20 @@ _MAY_CHANGE_ON_RESUME = ("epochs", "patience")
 class Job:
     """The arguments of `train`."""
 
-    files: Paths
-    valid: Paths | None = None
-    test: Paths | None = None
+    files: Data
+    valid: Data = None
+    test: Data = None
     out: str | os.PathLike[str] | None = None
     resume: bool = False
     checkpoint_every: float = CHECKPOINT_EVERY
-    decimal: str | None = None
     device: str = "cpu"
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[ColumnChoices, Settings]:
-    if unknown := sorted(options.keys() - OPTIONS):
-        raise InvalidArgumentError(f"There is no option {unknown[0]!r}. There are {', '.join(sorted(OPTIONS))}.")
+    check_known(options, _COLUMN_OPTIONS | _SETTINGS | FILE_OPTIONS)
     choices = ColumnChoices(**{name: value for name, value in options.items() if name in _COLUMN_OPTIONS})
-    return choices, Settings(**{name: value for name, value in options.items() if name not in _COLUMN_OPTIONS})
+    return choices, Settings(**{name: value for name, value in options.items() if name in _SETTINGS})
 
 
 def resume_options(stored: Mapping[str, Any], given: Mapping[str, Any], run: Path) -> tuple[ColumnChoices, Settings]:

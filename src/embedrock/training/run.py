@@ -1,8 +1,7 @@
-"""Runs a training job from files to a saved model."""
+"""Runs a training job from data to a saved model."""
 
 import dataclasses
 import functools
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,13 @@ from typing import Any
 from embedrock import arguments, backends, checkpoint
 from embedrock.checkpoint.folder import AnyPath
 from embedrock.data.columns.choices import ColumnChoices
+from embedrock.data.columns.encoder import Schema
+from embedrock.data.columns.rules import LATEST
 from embedrock.data.dataset.encoding import spool_labelled
 from embedrock.data.dataset.preparation import prepare
 from embedrock.data.sources.decimal_marks import ASK
-from embedrock.data.sources.opening import open_source
-from embedrock.data.sources.paths import Paths
+from embedrock.data.sources.options import Data
+from embedrock.data.sources.source import Source, open_source
 from embedrock.embedding.site import Site
 from embedrock.embedding.step.exchange import ALONE, Exchange, all_or_none
 from embedrock.errors import InvalidArgumentError
@@ -26,21 +27,21 @@ from embedrock.models.metrics import AUC, Metrics
 from embedrock.models.model import Model
 from embedrock.models.scorer import Scorer
 from embedrock.models.settings import Settings
-from embedrock.options import flag
+from embedrock.options import flag, naming_keywords
 from embedrock.training import ranks
 from embedrock.training.learner import Learner
 from embedrock.training.loop import Loop, Progress
-from embedrock.training.options import CHECKPOINT_EVERY, Job, resume_options, split_options
+from embedrock.training.options import CHECKPOINT_EVERY, FILE_OPTIONS, Job, resume_options, split_options
 from embedrock.training.recipe import Recipe
 
 _NEAR_CHANCE = 0.55  # an AUC
 
 
 def train(
-    files: Paths,
+    files: Data,
     *,
-    valid: Paths | None = None,
-    test: Paths | None = None,
+    valid: Data = None,
+    test: Data = None,
     out: AnyPath | None = None,
     resume: bool = False,
     checkpoint_every: float = CHECKPOINT_EVERY,
@@ -48,25 +49,26 @@ def train(
     device: str = "cpu",
     **options: Any,
 ) -> Model:
-    """Train a model on one file or many, as `embedrock train` does.
+    """Train a model on files or on data in memory, as `embedrock train` does.
 
     Nothing is printed. What the command would warn of is a Python warning, and is listed in `results["warnings"]`.
 
     Args:
-        files: A CSV, TSV, Parquet or JSON Lines file, a folder of them, or a list of either.
-        valid: Rows for early stopping and calibration. By default, a tenth of `files` is held out.
+        files: A file, a folder of them, or a list of either. Or a pandas or Polars frame, an Arrow table or stream, a
+            dict of columns, or a list of dicts.
+        valid: Rows in any of those forms, for early stopping and calibration. By default, a tenth of `files` is held out.
         test: Rows to measure the final model on.
         out: A folder for the model, its checkpoints and an HTML report. By default, nothing is saved.
         resume: Whether to continue the run in `out`, with the options that it had.
         checkpoint_every: The seconds between checkpoints within an epoch.
         decimal: The decimal mark, "." or ",", for files that leave it open.
         device: "cpu", "cuda" or "reference".
-        **options: The command's flags for columns, the model and training, with underscores: `label="click"`,
-            `ignore=["id"]`, `multi={"genres": "|"}`, `model="dcnv2"`, `layers=[400, 400]`.
+        **options: The command's flags for files, columns, the model and training, with underscores: `header=False`,
+            `label="click"`, `ignore=["id"]`, `multi={"genres": "|"}`, `model="dcnv2"`, `layers=[400, 400]`.
     Returns:
         The model of the epoch that did best on the validation rows.
     Raises:
-        InvalidArgumentError: An option or a file is bad, `out` holds something else, or training diverged.
+        InvalidArgumentError: An option or the data is bad, `out` holds something else, or training diverged.
         OSError: The model cannot be saved.
     Example:
         >>> with open("clicks.csv", "w") as file:
@@ -74,7 +76,9 @@ def train(
         >>> er.train("clicks.csv", model="fm", dim=4, epochs=2).results["epochs"]
         2
     """
-    return run(Job(files, valid, test, out, resume, checkpoint_every, decimal, device, options), Listener())
+    with naming_keywords():
+        job = Job(files, valid, test, out, resume, checkpoint_every, device, options | {"decimal": decimal})
+        return run(job, Listener())
 
 
 def run(job: Job, listener: Listener, exchange: Exchange = ALONE) -> Model:
@@ -101,17 +105,17 @@ class _Run:
         if job.resume and self._source is None:
             self._warn(f"{run_folder.path} holds no run to resume, so training starts from the beginning.")
         self._must_discard = self._source is None  # whatever an earlier run left unfinished
-        self._choices, settings, decimal = self._read_options()
+        self._choices, settings, self._reading, earlier = self._read_options()
 
         reading, encoding = (functools.partial(listener.progress, stage) for stage in ("reading", "encoding"))
-        open_files = functools.partial(open_source, warn=self._warn, decimal=decimal, advance=reading)
+        open_files = functools.partial(open_source, warn=self._warn, advance=reading, **self._reading)
         train = open_files(job.files)
         valid, test = (None if paths is None else open_files(paths) for paths in (job.valid, job.test))
         self._paths = {"train": train.paths, "valid": valid.paths if valid else [], "test": test.paths if test else []}
-        self._warn_of_leaks()
+        self._warn_of_leaks(train, [source for source in (valid, test) if source])
 
-        self._dataset = prepare(train, valid, self._choices, seed=settings.seed, warn=self._warn, advance=encoding)
-        self._test = None if test is None else spool_labelled(test, self._dataset.encoder, self._warn)
+        self._dataset = prepare(train, valid, self._choices, seed=settings.seed, advance=encoding, earlier=earlier)
+        self._test = None if test is None else spool_labelled(test, self._dataset.encoder)
         self._rows = {
             "train": len(self._dataset.train),
             "valid": sum(map(len, self._dataset.valid)),
@@ -123,31 +127,31 @@ class _Run:
         listener.columns(dataclasses.asdict(self._dataset.encoder.labels[0]), self._dataset.summaries)
         listener.splits(self._paths, self._rows)
 
-    def _read_options(self) -> tuple[ColumnChoices, Settings, str | None]:
-        """Return the options and the decimal mark: those that were given, or those of the run that is resumed."""
+    def _read_options(self) -> tuple[ColumnChoices, Settings, dict[str, Any], Schema | None]:
+        """Return the options that were given, or those of the run that is resumed, with its schema if that is old."""
         given = {name: value for name, value in self._job.options.items() if value is not None}
+        reading = {name: given[name] for name in given.keys() & FILE_OPTIONS}
         if self._source is None:
             choices, settings = split_options(given)
             for name in sorted(given.keys() & ARCHITECTURES[settings.model].idle_settings):
                 self._warn(f"{flag(name)} has no effect on --model {settings.model}.")
-            return choices, settings, self._job.decimal
+            return choices, settings, reading, None
         with checkpoint.reading(self._source) as reader:
-            model = stored.read_section(reader)
-            before = model["settings"] | reader.section(stored.RUN_SECTION)["choices"]
+            model, run = stored.read_section(reader), reader.section(stored.RUN_SECTION)
+        before, schema = model["settings"] | run["choices"], Schema.from_stored(model)
         if "label" in given:
             before["label"] = before["label"] or model["label"]["name"]  # naming what was guessed changes nothing
-        flagged_mark = None if model["decimal"] == ASK else model["decimal"]
-        return *resume_options(before, given, self._folder.path), self._job.decimal or flagged_mark
+        reading = run.get("reading", {"decimal": None if model["decimal"] == ASK else model["decimal"]}) | reading
+        return *resume_options(before, given, self._folder.path), reading, None if schema.rules is LATEST else schema
 
-    def _warn_of_leaks(self) -> None:
+    def _warn_of_leaks(self, train: Source, measured: list[Source]) -> None:
         trained_on = set()
-        for path in self._paths["train"]:
-            if os.path.realpath(path) in trained_on and not self._paths["valid"]:
-                self._warn(f"{path} is given twice, so the rows that are held out are also trained on.")
-            trained_on.add(os.path.realpath(path))
-        for path in self._paths["valid"] + self._paths["test"]:
-            if os.path.realpath(path) in trained_on:
-                self._warn(f"{path} is also a training file, so what is measured on it is too good.")
+        for part in train.parts:
+            if part.identity in trained_on and self._job.valid is None:
+                self._warn(f"{part.path} is given twice, so the rows that are held out are also trained on.")
+            trained_on.add(part.identity)
+        for part in (part for source in measured for part in source.parts if part.identity in trained_on):
+            self._warn(f"{part.path} is also a training file, so what is measured on it is too good.")
 
     def finish(self) -> Model:
         ranks.check_same(self._exchange, "rows", [self._dataset.fingerprint, self._rows["test"]])
@@ -245,6 +249,7 @@ class _Run:
                     self._folder.discard_unfinished()
             self._must_discard = False
         parts = {"progress": dataclasses.asdict(progress), "choices": dataclasses.asdict(self._choices)}
+        parts["reading"] = self._reading
         stored.save(path, learner.parts, {"fingerprint": self._dataset.fingerprint, **parts, **more})
 
     def _load(self, path: Path) -> Learner:
@@ -253,5 +258,5 @@ class _Run:
         return Learner(parts, self._recipe)
 
     def _warn(self, message: str) -> None:
-        self._warnings.append(message)
+        self._warnings.append(self._listener.phrase(message))
         self._listener.warn(message)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from embedrock.data.columns.choices import ColumnChoices
+from embedrock.data.columns.inference import as_dates
 from embedrock.data.columns.kinds.base import Column, Role
-from embedrock.data.columns.kinds.category import CATEGORY
-from embedrock.data.columns.kinds.integer_id import INTEGER_ID
-from embedrock.data.columns.kinds.lists import LIST, split_lists
+from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
+from embedrock.data.columns.kinds.lists import LIST, list_items
 from embedrock.data.columns.kinds.number import NUMBER
 from embedrock.data.columns.labels import BinaryLabel, Label, NumericLabel, infer_label
 from embedrock.data.columns.numbers import guess_numbers
@@ -39,13 +39,15 @@ def flagged_columns(choices: ColumnChoices, chunk: Chunk) -> dict[str, Column]:
     return columns
 
 
-def refine(column: Column, sample: TextColumn, warn: Warn) -> Column:
-    """Make a flagged category of whole numbers an integer id, and warn of a list separator that splits nothing."""
-    if column.kind is CATEGORY:
+def refine(column: Column, sample: TextColumn, date_order: str | None, warn: Warn) -> Column:
+    """Make a flagged category a date or an integer id if it is one, and warn of a separator that splits nothing."""
+    if column.kind is CATEGORY and column.role is Role.FEATURE:
+        if found := as_dates(column.name, sample, date_order, warn):
+            return replace(found[0], reason=column.reason)
         numbers = guess_numbers(sample.values.drop_null())
         if np.all(numbers == np.rint(numbers)):
             return replace(column, kind=INTEGER_ID)
-    if column.separator and split_lists(sample.values, column.separator)[1].max(initial=0) == 1:
+    if column.separator and list_items(sample.values, column.separator)[1].max(initial=0) == 1:
         warn(
             f"--multi: {quote(column.separator)} does not split the values of {quote(column.name)}, "
             f"such as {quote(sample.commonest(1)[0])}. Each is read as a list of one item."

@@ -1,38 +1,107 @@
-"""Fixed 64-bit hashes of text and of row numbers. Saved vocabularies hold these hashes, so they never change."""
+"""Fixed 64-bit hashes of text and of rows. Saved vocabularies hold these hashes, so they never change."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm.lanes import bit_mask, split_lanes
+from embedrock.data.columns.cells import Cells, scan
+from embedrock.data.columns.spelling import BOOLEANS
+from embedrock.data.parallel import Tasks
+from embedrock.data.sources.text import MISSING_WORDS, TextColumn
+from embedrock.dtypes import uint8, uint64
+
+NO_VALUE = 0
+"""The key of a missing value."""
+
+_GOLDEN = 0x9E3779B97F4A7C15
+_WORDS = [*MISSING_WORDS, *BOOLEANS]
+_PACKED_WORDS = np.resize(np.array(_WORDS, "S8").view(np.uint64), 24)  # whole vectors
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def _mix(x: Any) -> Any:
     """Apply SplitMix64's finaliser, a bijection in which every input bit reaches every output bit."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(x ^ (x >> np.uint64(31)))
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
 
 
 def hash_rows(rows: np.ndarray, seed: int) -> np.ndarray:
     """Hash each row number to a uint64, for random choices that do not depend on how a file was cut into chunks."""
-    return _mix(rows.astype(np.uint64) * _GOLDEN + _mix(np.array([seed % 2**64], np.uint64) + _GOLDEN))
+    return np.asarray(_mix(rows.astype(np.uint64) * _GOLDEN + _mix(np.array([seed % 2**64], np.uint64) + _GOLDEN)))
 
 
 def hash_text(texts: pa.StringArray) -> np.ndarray:
     """Hash each string to a uint64: `mix(length + sum(mix(mix(word) + golden * place)))` over its 8-byte words."""
-    if len(texts) == 0:
-        return np.empty(0, np.uint64)
-    _, offset_buffer, data_buffer = texts.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int32)[texts.offset : texts.offset + len(texts) + 1].astype(np.int64)
-    padded = (data_buffer.to_pybytes() if data_buffer else b"") + bytes(8)
-    word_at = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+    keys = np.empty(len(texts), np.uint64)
+    with Tasks() as tasks:
+        scan(_hash_cells(), texts, keys, tasks)
+    return keys
 
-    lengths = np.diff(offsets)
-    counts = np.maximum((lengths + 7) // 8, 1)
-    firsts = np.cumsum(counts) - counts
-    owners = np.repeat(np.arange(len(texts)), counts)
-    places = np.arange(len(owners)) - firsts[owners]
-    words = word_at[offsets[owners] + 8 * places] & _LOW_BYTES[np.minimum(lengths[owners] - 8 * places, 8)]
-    terms = _mix(_mix(words) + _GOLDEN * (places + 1).astype(np.uint64))
-    return _mix(np.add.reduceat(terms, firsts) + lengths.astype(np.uint64))
+
+def read_keys(array: pa.Array, spell: Callable[[pa.StringArray], pa.StringArray], tasks: Tasks) -> np.ndarray:
+    """Return the key of each value, once `tasks` have run: the hash of its text, normalised and then `spell`ed.
+
+    Most cells are spelled that way already, and a kernel hashes them. It marks the others, which are left to Arrow.
+    """
+
+    def respell(values: pa.Array) -> np.ndarray:
+        text = TextColumn.of(values)
+        return hash_text(spell(text.values)).take(text.codes)
+
+    if not (pa.types.is_integer(array.type) or pa.types.is_string(array.type)):
+        return respell(array)
+    keys = np.empty(len(array), np.uint64)
+    scan(_hash_cells(), array.cast(pa.string()), keys, tasks, lambda texts, _: respell(texts))
+    return keys
+
+
+def hash_columns(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
+    """Combine columns of 8-byte values into one hash for each row."""
+    hashes, addresses = np.zeros(rows, np.uint64), np.array([*map(address_of, columns)], np.int64)
+    _hash_columns().call(address_of(addresses), len(columns), rows, address_of(hashes))
+    return hashes
+
+
+@kernel
+def _hash_cells(k: Kernel, offsets: Expr, data: Expr, count: Expr, out: Expr, marks: Expr) -> None:
+    cells, keys = Cells(k, offsets, data, count, marks), Array(k, out, uint64)
+    words = Array.constant(k, _PACKED_WORDS)[Columns(0, len(_PACKED_WORDS))]
+    with k.loop(0, count) as i:
+        start, length = cells.span(i)
+        first = cells.word(start, length)
+        total, bits = k.variable(_mix(_mix(first) + _GOLDEN)), k.variable(first)
+        punctuation = k.variable(_punctuation(first))
+        with k.loop(8, length, 8) as at:
+            word = cells.word(start + at, length - at)
+            total.value += _mix(_mix(word) + ((at >> 3) + 1).astype(uint64) * _GOLDEN)
+            bits.value |= word
+            punctuation.value |= _punctuation(word)
+        keys[i] = (length == 0).where(NO_VALUE, _mix(total.value + length.astype(uint64)))
+
+        last = k.word(cells.bytes[k.max(start + length - 1, 0)])
+        is_padded = ((first & 0xFF) <= ord(" ")) | (last <= ord(" "))
+        is_number_or_time = ((first & 0xFF) <= ord("9")) & (punctuation.value != 0)
+        is_word = (length <= max(map(len, _WORDS))) & (bit_mask(words == first) != 0)
+        is_foreign = (bits.value & 0x8080808080808080) != 0
+        cells.marks[i] = (length > 0) & (is_padded | is_number_or_time | is_word | is_foreign)
+
+
+def _punctuation(word: Expr) -> Expr:
+    """Return a mask of the bytes that `spell` looks for after a digit."""
+    characters = split_lanes(word, uint8)
+    return bit_mask((characters - ord("+")).below(2) | (characters == ord(".")) | (characters == ord(":")))
+
+
+@kernel
+def _hash_columns(k: Kernel, addresses: Expr, count: Expr, rows: Expr, out: Expr) -> None:
+    hashes = Array(k, out, uint64)
+    with k.loop(0, count) as column:
+        values = Array(k, Array(k, addresses)[column], uint64)
+        for strip, mask in k.strips(0, rows, k.target.vector_bytes // 8):
+            product = (hashes.load(strip, mask) ^ values.load(strip, mask)) * _GOLDEN
+            hashes.store(strip, product ^ (product >> 32), mask)

@@ -1,4 +1,4 @@
-"""Reads a label column as float32 targets, and infers whether it is binary or numeric."""
+"""Reads a label column as targets, and infers whether it is binary or numeric."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -9,8 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedrock.data.columns.numbers import guess_numbers, read_numbers
+from embedrock.data.columns.rules import LATEST
+from embedrock.data.columns.spelling import spell
 from embedrock.data.messages import quote, quote_all
-from embedrock.data.sources.chunks import Chunk
+from embedrock.data.parallel import Tasks
+from embedrock.data.sources.chunks import Chunk, is_missing
 from embedrock.data.sources.decimal_marks import MOSTLY
 from embedrock.data.sources.text import TextColumn, to_mask
 from embedrock.errors import InvalidArgumentError
@@ -31,15 +34,22 @@ class Label(ABC):
 
     @abstractmethod
     def read(self, chunk: Chunk) -> np.ndarray:
-        """Return a float32 for each row. A row without a valid label is an error: it is never dropped."""
+        """Return a float for each row. A row without a valid label is an error: it is never dropped."""
+
+    def negatives(self, chunk: Chunk) -> set[str]:
+        """Return the values that count as 0 only because they are not `positive`."""
+        if self.positive is None:
+            return set()
+        text = chunk.text(self.name)
+        return set(pc.utf8_lower(spell(text.values.filter(_classes(text, self.positive) == 0), LATEST)).to_pylist())
 
     def _checked(self, chunk: Chunk, targets: np.ndarray, expected: str) -> np.ndarray:
-        """Return the targets as float32, or refuse the first row whose label is missing or NaN."""
-        if found := chunk.find(self.name, chunk.missing(self.name)):
+        """Return the targets, or refuse the first row whose label is missing, or else the first that is NaN."""
+        if not np.isnan(targets).any():
+            return targets
+        if found := chunk.find(self.name, is_missing(chunk.columns[self.name])):
             raise InvalidArgumentError(f"{found}, and every row needs a label. Fill it in, or remove the row.")
-        if found := chunk.find(self.name, np.isnan(targets)):
-            raise InvalidArgumentError(f"{found}, but the label must be {expected}.")
-        return targets.astype(np.float32)
+        raise InvalidArgumentError(f"{chunk.find(self.name, np.isnan(targets))}, but the label must be {expected}.")
 
 
 @dataclass(frozen=True)
@@ -49,10 +59,10 @@ class BinaryLabel(Label):
     def read(self, chunk: Chunk) -> np.ndarray:
         text = chunk.text(self.name)
         expected = f"0/1, -1/1, yes/no or true/false. For a numeric label, pass --numeric {quote(self.name)}"
-        targets = self._checked(chunk, _classes(text, self.positive).take(text.codes), expected)
+        targets = self._checked(chunk, _classes(text, self.positive).astype(np.float32).take(text.codes), expected)
         if self.positive is None:
-            numbers = guess_numbers(text.values).take(text.codes)
-            if np.any(numbers == 0) and (found := chunk.find(self.name, numbers == -1)):
+            numbers = guess_numbers(text.values)
+            if np.any(numbers == 0) and (found := chunk.find(self.name, (numbers == -1).take(text.codes))):
                 raise InvalidArgumentError(f"{found}, and other rows have 0. A binary label is 0/1 or -1/1.")
         return targets
 
@@ -62,9 +72,10 @@ class NumericLabel(Label):
     task: TaskName = "regression"
 
     def read(self, chunk: Chunk) -> np.ndarray:
-        numbers, codes = read_numbers(chunk, self.name)
+        with Tasks() as tasks:
+            numbers = read_numbers(chunk, self.name, tasks)
         numbers = np.where(np.abs(numbers) <= np.finfo(np.float32).max, numbers, np.nan)
-        return self._checked(chunk, numbers.take(codes), "a number")
+        return self._checked(chunk, numbers, "a finite number")
 
 
 LABELS: dict[str, type[Label]] = {label.task: label for label in (BinaryLabel, NumericLabel)}
@@ -96,7 +107,9 @@ def _classes(text: TextColumn, positive: str | None) -> np.ndarray:
     words, numbers = pc.utf8_lower(text.values), guess_numbers(text.values)
     if positive is not None:
         wanted = pa.array([positive.strip()])
-        same = to_mask(pc.is_in(words, pc.utf8_lower(wanted))) | (numbers == guess_numbers(wanted)[0])
+        spelled, wanted_spelled = (pc.utf8_lower(spell(x, LATEST)) for x in (text.values, wanted))
+        same = to_mask(pc.is_in(words, pc.utf8_lower(wanted))) | to_mask(pc.is_in(spelled, wanted_spelled))
+        same |= numbers == guess_numbers(wanted)[0]
         return np.where(text.missing, np.nan, same)
     yes = to_mask(pc.is_in(words, _YES)) | (numbers == 1)
     no = to_mask(pc.is_in(words, _NO)) | (numbers == 0) | (numbers == -1)

@@ -1,46 +1,122 @@
-"""Reads a column's text as numbers."""
+"""Reads a column as numbers."""
+
+import contextlib
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedrock.data.sources.chunks import Chunk
+from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
+from embedrock.data.columns.cells import Cells, scan
+from embedrock.data.columns.rules import LATEST, Rules
+from embedrock.data.columns.spelling import spell_booleans, without_units
+from embedrock.data.parallel import Tasks
+from embedrock.data.sources.chunks import Chunk, is_missing
 from embedrock.data.sources.decimal_marks import ASK, cast_numbers, marks_shown, readings
-from embedrock.data.sources.text import matches, to_mask
+from embedrock.data.sources.text import TextColumn, matches, to_text
+from embedrock.dtypes import float64, uint64
 from embedrock.errors import InvalidArgumentError
+
+INFINITY = r"(?i)^[-+]?(inf|infinity|∞)$"
+
+_CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|JPY|CHF|CNY|INR|CAD|AUD|BRL|SEK|NOK|DKK|PLN|RUB|kr|zł)"
+_ONES = 0x0101010101010101
 
 
 def guess_numbers(values: pa.StringArray) -> np.ndarray:
-    """Parse each value as a float64, or NaN, to infer a column's kind. `1,234` may get either of its readings."""
-    try:
-        cast_numbers(values[:100])  # Arrow tries every value before it fails, and a failure is slow
-        return cast_numbers(values)
-    except pa.ArrowInvalid:
-        point, comma = readings(values)
-        return np.where(np.isnan(point), comma, point)
+    """Parse each value as a finite float64, or NaN, to infer a column's kind. `1,234` may get either reading."""
+    if (numbers := _cast(values)) is None:
+        numbers = np.full(len(values), np.nan)
+        if len(rows := np.flatnonzero(matches(values, r"^[^a-y]*\d([^a-z]|e[-+]?\d+$|kr|zł)*$|^kr"))):
+            point, comma = readings(_without_currency(values.take(rows)))
+            numbers[rows] = np.where(np.isnan(point), comma, point)
+    return np.where(np.isinf(numbers), np.nan, numbers)
 
 
-def read_numbers(chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Parse a column as float64, with NaN for what is no number. Row `i` holds `numbers[codes[i]]` of the result.
+def read_numbers(
+    chunk: Chunk, name: str, tasks: Tasks, rules: Rules = LATEST, note: Callable[[np.ndarray], None] | None = None
+) -> np.ndarray:
+    """Return a column as float64, once `tasks` have run. `note` gets the rows that have a value but get NaN, if any."""
 
-    The column, or else its file, must show whether the comma of `1,234` starts decimals. Otherwise it is an error.
-    """
-    text = chunk.text(name)
+    def parse(values: pa.Array, rows: np.ndarray) -> np.ndarray:
+        numbers = _parse(chunk, name, values, rows, rules)
+        numbers = np.where(np.isinf(numbers), np.nan, numbers) if rules is Rules.FIRST else numbers
+        unread = np.flatnonzero(np.isnan(numbers))
+        if note and len(unread) and len(strays := unread[~is_missing(values.take(unread))]):
+            note(rows[strays])
+        return numbers
+
+    array, types = chunk.columns[name], pa.types
+    if rules is Rules.FIRST:  # which read a float32 as the number that its shortest text is
+        is_number = types.is_integer(array.type) or (
+            array.type == pa.float64() and not pc.any(pc.is_inf(array)).as_py()
+        )
+    else:
+        array = without_units(array) if types.is_duration(array.type) else array
+        is_number = any(
+            x(array.type) for x in (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean)
+        )
+    if is_number:
+        return np.asarray(array.cast(pa.float64(), safe=False))
+    if not types.is_string(array.type):
+        return parse(array, np.arange(len(chunk)))
+    numbers = np.empty(len(array))
+    scan(_read_digits(), array, numbers, tasks, parse)
+    return numbers
+
+
+def _parse(chunk: Chunk, name: str, array: pa.Array, rows: np.ndarray, rules: Rules) -> np.ndarray:
+    """Parse these `rows` of a column. They, or else their file, must show whether `1,234` has decimals."""
+
+    def cast(texts: pa.StringArray) -> np.ndarray | None:
+        may_group = chunk.decimal in (",", ASK) and pc.any(pc.match_substring(texts, ".")).as_py()
+        return None if may_group else _cast(texts)
+
+    if not pa.types.is_dictionary(array.type) and (numbers := cast(to_text(array))) is not None:
+        return numbers
+    text = TextColumn.of(array)
     values = text.values
-    if chunk.decimal not in (",", ASK) or not to_mask(pc.match_substring(values, ".")).any():
-        try:
-            return cast_numbers(values), text.codes
-        except pa.ArrowInvalid:
-            pass
-    point, comma = readings(values)
+    if (numbers := cast(values)) is not None:
+        return numbers.take(text.codes)
+    point, comma = readings(values if rules is Rules.FIRST else _without_currency(spell_booleans(values, rules)))
     shown = marks_shown(point, comma)
     mark = shown.pop() if len(shown) == 1 else chunk.decimal
     if mark in (None, ASK):
-        doubtful = matches(values, "[.,]" if mark else ",") & ~np.isnan(point) & ~np.isnan(comma)
-        if found := chunk.find(name, doubtful[text.codes]):
+        doubtful = np.zeros(len(chunk), bool)
+        doubtful[rows] = (matches(values, "[.,]" if mark else ",") & ~np.isnan(point) & ~np.isnan(comma))[text.codes]
+        if found := chunk.find(name, doubtful):
             raise InvalidArgumentError(
                 f"{found}, where the mark could start decimals or group thousands. "
                 "Pass --decimal , or --decimal . to name the one that starts decimals."
             )
     preferred, other = (comma, point) if mark == "," else (point, comma)
-    return np.where(np.isnan(preferred), other, preferred), text.codes
+    numbers = np.where(np.isnan(preferred), other, preferred)
+    numbers = np.where(matches(values, INFINITY), np.where(matches(values, "^-"), -np.inf, np.inf), numbers)
+    return numbers.take(text.codes)
+
+
+def _cast(texts: pa.StringArray) -> np.ndarray | None:
+    """Parse plain numbers, or return None if there is any other text."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        cast_numbers(texts[:100])  # Arrow tries every value before it fails, and a failure is slow
+        return cast_numbers(texts)
+    return None
+
+
+def _without_currency(values: pa.StringArray) -> pa.StringArray:
+    return pc.replace_substring_regex(values, rf"^([-+(\x{{2212}}]?) ?{_CURRENCY} ?| ?{_CURRENCY}(\)?)$", r"\1\2")
+
+
+@kernel
+def _read_digits(k: Kernel, offsets: Expr, data: Expr, count: Expr, out: Expr, marks: Expr) -> None:
+    """Read the cells that are empty or have up to eight digits, and mark the others. No branch depends on a length."""
+    cells, numbers = Cells(k, offsets, data, count, marks), Array(k, out, float64)
+    with k.loop(0, count) as i:
+        start, length = cells.span(i)
+        digits = (cells.word(start, length) ^ ord("0") * _ONES) << (64 - 8 * length & 63).astype(uint64)
+        cells.marks[i] = (length > 8) | (length > 0) & (((digits + 0x76 * _ONES) | digits) & 0x80 * _ONES != 0)
+        pairs = (digits * 10 + (digits >> 8)) & 0x00FF00FF00FF00FF
+        fours = (pairs * 100 + (pairs >> 16)) & 0x0000FFFF0000FFFF
+        number = k.word((fours * 10_000 + (fours >> 32)) & 0xFFFFFFFF)
+        numbers[i] = (length == 0).where(np.nan, number.astype(float64))

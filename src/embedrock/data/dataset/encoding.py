@@ -1,98 +1,58 @@
-"""Applies an `Encoder` to chunks or to a whole source, and yields `Examples`."""
+"""Applies an `Encoder` to tokens or to a whole source, and yields `Examples`."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from embedrock.data.columns.encoder import Encoder
-from embedrock.data.columns.kinds.base import Encoded
-from embedrock.data.columns.vocabulary import RARE
+from embedrock.data.columns.encoder import Encoder, Rows
 from embedrock.data.dataset.examples import Examples
+from embedrock.data.dataset.findings import Findings
 from embedrock.data.dataset.storage import Spool
-from embedrock.data.messages import Warn, plural, quote
-from embedrock.data.parallel import map_ahead
+from embedrock.data.parallel import Tasks, map_ahead
 from embedrock.data.runs import transpose_runs
-from embedrock.data.sources.chunks import Chunk, Selection, Source
+from embedrock.data.sources.chunks import Chunk
+from embedrock.data.sources.source import Source
 from embedrock.errors import InvalidArgumentError
 
-_MOST_NAMED = 5  # columns in one warning
+
+def encode(encoder: Encoder, rows: Rows) -> tuple[Examples, list[np.ndarray]]:
+    """Return the examples, and each feature's ids. Several threads may call this at once."""
+    tokens = [rows.columns[codec.column.name] for codec in encoder.features]
+    lengths = np.array([x.lengths for x in tokens if x.lengths is not None], np.int32).reshape(-1, len(rows))
+    bounds = np.cumsum([0, *(len(x.values) for x in tokens)])
+    joined = np.empty(bounds[-1], np.int32)
+    parts = np.split(joined, bounds[1:-1])
+    with Tasks() as tasks:
+        for codec, column, ids in zip(encoder.features, tokens, parts, strict=True):
+            codec.encode(column.values, ids, tasks)
+    single, items = np.split(joined, [bounds[len(tokens) - len(lengths)]])
+    return Examples(
+        rows.labels, single.reshape(-1, len(rows)).T.copy(), lengths.T.copy(), transpose_runs(items, lengths)
+    ), parts
 
 
-class EncodingStats:
-    """Counts, by column, the values that have no row of their own (`unseen`) and the words among numbers (`strays`)."""
+def read_examples(
+    source: Source, encoder: Encoder, findings: Findings, *, labelled: bool, copied: Sequence[str] = ()
+) -> Iterator[tuple[Chunk, Examples]]:
+    """Encode a source as it is read, and warn of how it differs from the training data."""
 
-    def __init__(self) -> None:
-        self.unseen, self.strays = Counter[str](), Counter[str]()
-        self._first_stray: dict[str, str | None] = {}
+    def read(chunk: Chunk) -> tuple[Chunk, Rows, Examples, list[np.ndarray]]:
+        rows = encoder.read(chunk, labelled=labelled)
+        return chunk, rows, *encode(encoder, rows)
 
-    def add(self, chunk: Chunk, name: str, encoded: Encoded) -> None:
-        if unseen := int(np.count_nonzero(encoded.ids == RARE)):
-            self.unseen[name] += unseen
-        if encoded.strays is not None and encoded.strays.any():
-            self.strays[name] += int(encoded.strays.sum())
-            self._first_stray[name] = self._first_stray.get(name) or chunk.find(name, encoded.strays)
-
-    def warn_of_strays(self, warn: Warn) -> None:
-        for name, count in self.strays.items():
-            warn(f"{self._first_stray[name]}, which is not a number. It counts as missing ({count:,} such in all).")
-
-    def warn_of_unseen(self, warn: Warn) -> None:
-        if self.unseen:
-            columns = ", ".join(f"{count:,} in {quote(name)}" for name, count in self.unseen.most_common(_MOST_NAMED))
-            end = ", ..." if len(self.unseen) > _MOST_NAMED else "."
-            warn(f"{plural(self.unseen.total(), 'value')} unseen or rare in training: {columns}{end}")
-
-
-def encode_chunk(encoder: Encoder, chunk: Chunk) -> tuple[Examples, dict[str, Encoded]]:
-    """Return a chunk's examples, and each feature's part of them. An absent label is all zeros. It is thread-safe."""
-
-    def matrix(columns: Sequence[np.ndarray], dtype: type) -> np.ndarray:
-        return np.array(columns, dtype).reshape(len(columns), len(chunk)).T.copy()
-
-    labels = [label.read(chunk) if label.name in chunk.columns else np.zeros(len(chunk)) for label in encoder.labels]
-    encoded = {codec.column.name: codec.encode(chunk) for codec in encoder.features}
-    ids = matrix([part.ids for part in encoded.values() if part.lengths is None], np.int32)
-    lengths = matrix([part.lengths for part in encoded.values() if part.lengths is not None], np.int32)
-    items = np.concatenate(
-        [np.empty(0, np.int32), *(part.ids for part in encoded.values() if part.lengths is not None)]
-    )
-    return Examples(matrix(labels, np.float32), ids, lengths, transpose_runs(items, lengths.T)), encoded
-
-
-def encode_chunks(encoder: Encoder, chunks: Iterable[Chunk], stats: EncodingStats) -> Iterator[Examples]:
-    """Encode chunks on several threads, in order, and add their counts to `stats`."""
-    for chunk, (examples, encoded) in map_ahead(lambda chunk: (chunk, encode_chunk(encoder, chunk)), chunks):
-        for name, part in encoded.items():
-            stats.add(chunk, name, part)
-        yield examples
-
-
-def read_examples(source: Source, encoder: Encoder, stats: EncodingStats, *, labelled: bool) -> Iterator[Examples]:
-    """Encode a source as it is read. Unless `labelled`, it needs no labels, and they come back as zeros."""
-    labels = [label.name for label in encoder.labels]
-    columns = Selection(
-        names=[codec.column.name for codec in encoder.features] + (labels if labelled else []),
-        label=labels[0],
-        trained=labels + [column.name for column in encoder.columns],
-        decimal=encoder.decimal,
-    )
-    return encode_chunks(encoder, source.chunks(columns), stats)
-
-
-def read_labelled(source: Source, encoder: Encoder, stats: EncodingStats, warn: Warn) -> Iterator[Examples]:
-    """Encode rows to evaluate a model on. A source without any is an error."""
-    examples = None
-    for examples in read_examples(source, encoder, stats, labelled=True):
-        yield examples
-    if examples is None:
+    for chunk, rows, examples, parts in map_ahead(read, source.chunks(encoder.selection(*copied, labelled=labelled))):
+        findings.add_rows(rows)
+        for (name, tokens), ids in zip(rows.columns.items(), parts, strict=True):
+            findings.add_ids(name, ids, tokens.lengths)
+        yield chunk, examples
+    if labelled and not findings.rows:
         raise InvalidArgumentError(f"{source} has no rows of data.")
-    stats.warn_of_strays(warn)
+    findings.warn_of_changes(source, encoder, source.warn)
 
 
-def spool_labelled(source: Source, encoder: Encoder, warn: Warn) -> Spool[Examples]:
+def spool_labelled(source: Source, encoder: Encoder) -> Spool[Examples]:
     """Encode rows to evaluate a model on, and keep them on disk."""
     spool = Spool[Examples]()
-    for examples in read_labelled(source, encoder, EncodingStats(), warn):
+    for _, examples in read_examples(source, encoder, Findings(), labelled=True):
         spool.append(examples)
     return spool

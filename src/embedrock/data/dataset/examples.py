@@ -13,7 +13,7 @@ from embedrock.data.runs import take_runs, transpose_runs
 class Examples:
     """Holds each example's labels, and its bag of ids for each feature. Features with one id precede the lists."""
 
-    labels: np.ndarray  # float32 [examples, labels]
+    labels: np.ndarray  # [examples, labels]: float32 if binary, and otherwise float64
     ids: np.ndarray  # int32 [examples, features with one id]
     lengths: np.ndarray  # int32 [examples, lists]
     items: np.ndarray  # int32: the lists' ids, example after example

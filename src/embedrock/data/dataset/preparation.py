@@ -1,28 +1,25 @@
-"""Turns training data into examples on disk. The source is parsed once, and later passes read its chunks back."""
+"""Turns training data into examples on disk, shuffled, with some held out for validation."""
 
-import itertools
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.columns.encoder import Encoder
-from embedrock.data.columns.fitting import fit_encoder
+from embedrock.data.columns.encoder import Encoder, Rows, Schema
 from embedrock.data.columns.labels import Label
-from embedrock.data.dataset.encoding import EncodingStats, encode_chunks, spool_labelled
+from embedrock.data.columns.rules import Rules
+from embedrock.data.dataset.encoding import encode, spool_labelled
 from embedrock.data.dataset.examples import Examples
-from embedrock.data.dataset.splits import TENTH, Split
+from embedrock.data.dataset.fitting import fit_encoder
 from embedrock.data.dataset.storage import ShuffledStore, Spool
-from embedrock.data.messages import Advance, Warn, plural, quote
-from embedrock.data.sources.chunks import Chunk, Selection, Source
-from embedrock.data.sources.decimal_marks import ASK
+from embedrock.data.messages import Advance, quote
+from embedrock.data.parallel import map_ahead
+from embedrock.data.sources.source import Source
 from embedrock.errors import InvalidArgumentError
 
-_PASSES = 3  # over the parsed rows: to sample, to count and to encode them
-_LIST_IDS = 16  # a guess at the length of a list, to size the piles of the shuffled store
+_LIST_IDS = 16  # the length of any list, when the first rules size the piles of the shuffled store
 
 
 class Moments:
@@ -61,52 +58,52 @@ class Dataset:
 
 
 def prepare(
-    train: Source, valid: Source | None, choices: ColumnChoices, *, seed: int, warn: Warn, advance: Advance
+    train: Source,
+    valid: Source | None,
+    choices: ColumnChoices,
+    *,
+    seed: int,
+    advance: Advance = lambda share: None,
+    earlier: Schema | None = None,
 ) -> Dataset:
     """Fit an encoder to `train`, and encode both sources. `advance` follows the work that comes after parsing."""
-    parsed, rows, decimal = Spool[Chunk](), 0, train.decimal
-    for chunk in train.chunks(Selection(label=choices.label)):
-        parsed.append(chunk)
-        rows += len(chunk)
-        decimal = decimal or (ASK if chunk.decimal == "," else None)
-    if rows < (TENTH if valid is None else 1):
-        needed = f", too few to keep a tenth for validation. Give {TENTH} or more, or --valid" if rows else ""
-        raise InvalidArgumentError(f"{train} has {plural(rows, 'row')} of data{needed}.")
-    split = Split(rows // TENTH if valid is None else 0, seed)
-    train_rows = rows - split.held_rows
-    visits = itertools.count(1)
+    encoder, summaries, survey = fit_encoder(train, choices, earlier, holds_out=valid is None, seed=seed)
 
-    def revisit() -> Iterator[Chunk]:
-        for chunk in parsed:
-            advance(min(1, next(visits) / (_PASSES * len(parsed))))
-            yield chunk
+    def narrowed(examples: Examples) -> Examples:
+        return (
+            replace(examples, labels=examples.labels.astype(np.float32)) if encoder.rules is Rules.FIRST else examples
+        )
 
-    def training_chunks() -> Iterator[Chunk]:
-        return (chunk.take(np.flatnonzero(~held)) if held.any() else chunk for chunk, held in split.mark(revisit()))
+    def split(part: tuple[Rows, np.ndarray]) -> tuple[Examples, Examples | None]:
+        examples, held = narrowed(encode(encoder, part[0])[0]), part[1]
+        return (
+            (examples.take(np.flatnonzero(~held)), examples.take(np.flatnonzero(held)))
+            if held.any()
+            else (examples, None)
+        )
 
-    encoder, summaries = fit_encoder(training_chunks, train_rows, choices, decimal, warn)
-
-    row_words = len(encoder.labels) + sum(_LIST_IDS if codec.column.kind.is_list else 1 for codec in encoder.features)
-    store, held_out = ShuffledStore(4 * row_words * train_rows, seed + 1), Spool[Examples]()
-    stats, checksums, moments = EncodingStats(), [0, 0, 0, 0], [Moments() for _ in encoder.labels]
-    for examples, held in split.mark(encode_chunks(encoder, revisit(), stats)):
-        if held.any():
-            held_out.append(examples.take(np.flatnonzero(held)))
-            examples = examples.take(np.flatnonzero(~held))
+    lists = sum(column.kind.is_list for column in encoder.used)
+    items = (_LIST_IDS - 1) * lists * survey.train_rows if encoder.rules is Rules.FIRST else survey.items
+    words = (len(encoder.labels) + len(encoder.features)) * survey.train_rows + items
+    store, held_out = ShuffledStore(4 * words, seed + 1), Spool[Examples]()
+    checksums, moments = [0, 0, 0, 0], [Moments() for _ in encoder.labels]
+    for done, (examples, held) in enumerate(map_ahead(split, survey.spool), 1):
+        if held:
+            held_out.append(held)
         store.add(examples)
         checksums = _extend_checksums(checksums, examples)
         for moment, labels in zip(moments, examples.labels.T, strict=True):
             moment.add(labels)
+        advance(done / len(survey.spool))
     store.flush()
-    parsed.close()
-    stats.warn_of_strays(warn)
+    survey.spool.close()
     for label, moment in zip(encoder.labels, moments, strict=True):
         if moment.deviation == 0:
             raise InvalidArgumentError(f"{train}: {_constant(label, moment.mean)}, so there is nothing to learn.")
     if valid is not None:
-        held_out = spool_labelled(valid, encoder, warn)
+        held_out = spool_labelled(valid, encoder)
         for examples in held_out:
-            checksums = _extend_checksums(checksums, examples)
+            checksums = _extend_checksums(checksums, narrowed(examples))
     return Dataset(encoder, summaries, store, held_out, moments, "".join(f"{crc:08x}" for crc in checksums))
 
 

@@ -1,29 +1,38 @@
 """Chooses the rows of the training data that are held out for validation."""
 
-from collections.abc import Iterable, Iterator, Sized
-from dataclasses import dataclass
-from typing import TypeVar
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from embedrock.data.columns.encoder import Rows
 from embedrock.data.columns.hashing import hash_rows
 
-Part = TypeVar("Part", bound=Sized)
+Split = Callable[[Iterable[Rows], int], Iterator[tuple[Rows, np.ndarray]]]
+"""Takes consecutive parts of the data and a seed, and yields each part with the mask of its validation rows."""
 
 TENTH = 10
 
 
-@dataclass(frozen=True)
-class Split:
-    """Holds out one row, chosen by the seed, from each of the first `held_rows` groups of ten consecutive rows."""
+def hold_nothing(parts: Iterable[Rows], seed: int) -> Iterator[tuple[Rows, np.ndarray]]:
+    return ((part, np.zeros(len(part), bool)) for part in parts)
 
-    held_rows: int
-    seed: int
 
-    def mark(self, parts: Iterable[Part]) -> Iterator[tuple[Part, np.ndarray]]:
-        """Yield each consecutive part of the data with the mask of its validation rows."""
-        start = 0
-        for part in parts:
+def hold_by_position(parts: Iterable[Rows], seed: int) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Hold out one row from each whole group of ten consecutive rows. A part waits until its last group is whole."""
+    waiting, start, seen = collections.deque[Rows](), 0, 0
+    for following in itertools.chain(parts, [None]):
+        if following is not None:
+            waiting.append(following)
+            seen += len(following)
+        while waiting and (following is None or start + len(waiting[0]) <= seen - seen % TENTH):
+            part = waiting.popleft()
             groups, places = np.divmod(start + np.arange(len(part)), TENTH)
-            yield part, (hash_rows(groups, self.seed) % np.uint64(TENTH) == places) & (groups < self.held_rows)
+            yield part, (hash_rows(groups, seed) % TENTH == places) & (groups < seen // TENTH)
             start += len(part)
+
+
+def hold_by_content(parts: Iterable[Rows], seed: int) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Hold out a tenth of the distinct rows, each with all its copies."""
+    return ((part, hash_rows(part.hashes, seed) % TENTH == 0) for part in parts)

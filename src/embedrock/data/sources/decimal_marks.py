@@ -40,9 +40,8 @@ def readings(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def cast_numbers(values: pa.StringArray) -> np.ndarray:
-    """Parse plain numbers, with NaN for missing and infinite ones. Any other text raises `pa.ArrowInvalid`."""
-    numbers = pc.cast(values, pa.float64()).to_numpy(zero_copy_only=False)
-    return np.where(np.isfinite(numbers), numbers, np.nan)
+    """Parse plain numbers, with NaN for missing ones. Any other text raises `pa.ArrowInvalid`."""
+    return np.asarray(pc.cast(values, pa.float64()))
 
 
 def marks_shown(point: np.ndarray, comma: np.ndarray) -> set[str]:
@@ -54,7 +53,10 @@ def marks_shown(point: np.ndarray, comma: np.ndarray) -> set[str]:
 def find_decimal_mark(chunk: Chunk) -> str | None:
     """Return the decimal mark that a chunk's numeric columns prove, if they prove just one."""
     shown: set[str] = set()
-    for text in map(chunk.text, chunk.columns):
+    for name, column in chunk.columns.items():
+        if not any(pc.any(pc.match_substring(column, mark)).as_py() for mark in ".,"):
+            continue
+        text = chunk.text(name)
         marked = text.values.filter(pc.match_substring_regex(text.values, "[.,]"))[:1000]
         if len(marked):
             point, comma = readings(marked)

@@ -2,17 +2,17 @@
 
 import itertools
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from embedrock.data.messages import Warn, quote_all
-from embedrock.data.sources.chunks import Chunk
+from embedrock.data.messages import quote_all
+from embedrock.data.sources.chunks import Chunk, Request
 from embedrock.data.sources.lines import LineBlock
-from embedrock.data.sources.names import check_width, match_names
-from embedrock.data.sources.text import ITEM_END, TextColumn
+from embedrock.data.sources.names import check_width, common_keys, fold
+from embedrock.data.sources.text import ITEM_END
 from embedrock.errors import InvalidArgumentError
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
@@ -20,33 +20,31 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 _Object = dict[str, str | None]
 
 
-class JsonLinesSource:
-    """Reads one object a line. The columns are the first block's keys and `expected`; nested keys join with dots."""
+class JsonLinesReader:
+    """Implements `Reader`. The columns are the first block's keys, and those asked for; nested keys join with dots."""
 
-    omits_missing = True
+    omits_missing, pads = True, False
 
-    def __init__(
-        self, first: LineBlock, rest: Iterator[LineBlock], path: str, expected: Collection[str], warn: Warn
-    ) -> None:
-        self.path, self._warn = path, warn
+    def __init__(self, first: LineBlock, rest: Iterator[LineBlock], request: Request) -> None:
+        self.path, self._warn, self._is_training = request.path, request.warn, request.selection.names is None
         rows, places = self._parse(first)
         self._parsed = itertools.chain([(rows, places)], map(self._parse, rest))
-        self.names = list(dict.fromkeys(itertools.chain.from_iterable(rows)))
-        check_width(len(self.names), path)
-        present = match_names(expected, self.names, path)
-        self._later = [name for name in expected if name not in present]
+        self._known = set(itertools.chain.from_iterable(rows))
+        self.names = common_keys(rows, self.path, self._warn if self._is_training else None)
+        if self._is_training:
+            check_width(len(self.names), self.path)
 
-    def chunks(self) -> Iterator[Chunk]:
-        names = self.names + self._later
-        known = set(names)
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        known, folded = self._known.union(names), set(map(fold, names))
         for rows, places in self._parsed:
-            if unknown := set(itertools.chain.from_iterable(rows)) - known:
+            new = set(itertools.chain.from_iterable(rows)) - known
+            known |= new
+            if unknown := {key for key in new if self._is_training or fold(key) in folded}:  # the rest are of no use
                 line = next(place for row, place in zip(rows, places, strict=True) if not unknown.isdisjoint(row))
                 keys = quote_all(sorted(unknown))
                 self._warn(f"{self.path}, line {line}: ignored {keys}, which the start of the file does not have.")
-                known |= unknown
             try:
-                columns = {key: TextColumn.of(pa.array([row.get(key) for row in rows], pa.string())) for key in names}
+                columns = {key: pa.array([row.get(key) for row in rows], pa.string()) for key in names}
             except UnicodeEncodeError as error:
                 place = next(p for row, p in zip(rows, places, strict=True) if error.object in row.values())
                 raise InvalidArgumentError(f"{self.path}, line {place}: half of a surrogate pair.") from error
@@ -54,7 +52,9 @@ class JsonLinesSource:
 
     def _parse(self, block: LineBlock) -> tuple[list[_Object], list[int]]:
         rows, places = [], []
-        for line, text in enumerate(block.data.decode().split("\n"), block.first_line):
+        for line, text in zip(
+            block.filled_lines().tolist(), filter(None, block.data.decode().split("\n")), strict=True
+        ):
             if text := text.strip().lstrip("\ufeff"):
                 try:
                     rows.append(_flatten(_DECODER.decode(text)))

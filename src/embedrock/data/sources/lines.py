@@ -1,10 +1,9 @@
 """Reads a text file as blocks of whole lines in UTF-8, whatever its compression, encoding and line ends."""
 
 import bz2
-import codecs
-import functools
 import gzip
 import io
+import itertools
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from embedrock.data.messages import Warn
 from embedrock.decoding import Decoder, ascii_length
@@ -26,11 +26,8 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     **{b"BZh%d1AY&" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it, or use gzip",
+    b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
+    b"\x04\x22\x4d\x18": lambda file: pa.CompressedInputStream(file, "lz4"),
 }
 
 
@@ -40,10 +37,20 @@ class LineBlock:
 
     data: bytes
     first_line: int
+    lines: int
 
-    @functools.cached_property
-    def lines(self) -> int:
-        return int(np.count_nonzero(np.frombuffer(self.data, np.uint8) == ord("\n")))  # far faster than bytes.count
+    @classmethod
+    def of(cls, data: bytes, first_line: int) -> "LineBlock":
+        return cls(data, first_line, int(np.count_nonzero(_line_ends(data))))  # far faster than bytes.count
+
+    def filled_lines(self) -> np.ndarray:
+        """Return the numbers of the lines that are not empty."""
+        ends = _line_ends(self.data)
+        return self.first_line + np.flatnonzero(~np.r_[True, ends[:-1]][ends])
+
+
+def _line_ends(data: bytes) -> np.ndarray:
+    return np.asarray(np.frombuffer(data, np.uint8) == ord("\n"))
 
 
 def decompressed(file: io.BufferedReader) -> io.BufferedReader:
@@ -54,24 +61,27 @@ def decompressed(file: io.BufferedReader) -> io.BufferedReader:
     return file
 
 
-def read_blocks(stream: io.BufferedReader, path: str, warn: Warn) -> Iterator[LineBlock]:
+def read_blocks(stream: io.BufferedReader, path: str, encoding: str | None, warn: Warn) -> Iterator[LineBlock]:
     """Cut a text file into blocks. Blank lines at its very end are left out."""
 
     def line_after(before: bytes) -> str:
         return f"{path}, line {line + len((before + b'.').splitlines()) - 1}"
 
-    decoder, line, rest = Decoder(), 1, b""
-    for piece, following in _pieces(stream, path):
+    decoder, line, rest = Decoder(encoding), 1, b""
+    for piece, following in _pieces(stream):
         was_ascii = decoder.encoding is None
         try:
-            data = rest + decoder.decode(piece, following).encode()
+            data = rest + decoder.to_utf8(piece, following)
         except UnicodeDecodeError as error:
             where = line_after(rest + error.object[: error.start])
             raise _refusal(path, where, error.object[error.start], decoder.encoding) from error
+        except UnicodeError as error:
+            raise InvalidArgumentError(f"{path} cannot be read as {encoding}: {error}.") from error
         if (zero := data.find(0)) >= 0:
             raise _refusal(path, line_after(data[:zero]), 0, None)
         if was_ascii and decoder.encoding == "cp1252":
-            warn(f"{line_after(data[: ascii_length(data)])}: this is not UTF-8, so the file is read as Windows-1252.")
+            where = line_after(data[: ascii_length(data)])
+            warn(f"{where}: this is not UTF-8, so the file is read as Windows-1252. If it is not, pass --encoding.")
         if b"\r" in data:
             held = b"\r" if data.endswith(b"\r") and following else b""  # its line feed may open the next piece
             data = data.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n") + held
@@ -82,30 +92,26 @@ def read_blocks(stream: io.BufferedReader, path: str, warn: Warn) -> Iterator[Li
         end = data.rfind(b"\n") + 1
         data, rest = data[:end], data[end:]
         if data:
-            block = LineBlock(data, line)
+            block = LineBlock.of(data, line)
             yield block
             line += block.lines
 
 
-def _pieces(stream: io.BufferedReader, path: str) -> Iterator[tuple[bytes, bytes]]:
+def _pieces(stream: io.BufferedReader) -> Iterator[tuple[bytes, bytes]]:
     """Yield each piece of the stream with the piece that follows it, which is empty at the end."""
-    piece = stream.read(BLOCK_BYTES + len(codecs.BOM_UTF8))
-    for magic, kind in _NOT_TEXT.items():
-        if piece.startswith(magic):
-            raise InvalidArgumentError(f"{path} is {kind}.")
-    while piece:
-        following = stream.read(BLOCK_BYTES)
-        yield piece, following
-        piece = following
+    # A piece that ends with its line is a block as it is, and is not copied again.
+    pieces = iter(lambda: stream.read(BLOCK_BYTES) + stream.readline(BLOCK_BYTES // 64), b"")
+    return itertools.pairwise(itertools.chain(pieces, [b""]))
 
 
 def _refusal(path: str, where: str, byte: int, encoding: str | None) -> InvalidArgumentError:
     """Make the error for a byte that does not belong in text of this encoding, or of any."""
     if encoding is None:
         found = f"byte {byte:#04x}" if byte else "a zero byte"
-        return InvalidArgumentError(f"{where}: {found}. The file is damaged, or is not text.")
+        return InvalidArgumentError(f"{where}: {found}. The file is damaged, or is not text, or needs --encoding.")
     if encoding.startswith(("utf-16", "utf-32")):  # their lines cannot be counted without decoding them
         return InvalidArgumentError(f"{path} starts as {encoding}, but is cut short or damaged.")
     return InvalidArgumentError(
-        f"{where}: byte {byte:#04x} is not valid {encoding}, as the text before it is. Save the whole file as UTF-8."
+        f"{where}: byte {byte:#04x} is not valid {encoding}, as the text before it is. "
+        "Save the whole file as UTF-8, or name its encoding with --encoding."
     )

@@ -1,13 +1,16 @@
 """Names the columns of files that have no header, and matches wanted names to a file's own."""
 
+import itertools
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
-from embedrock.data.messages import quote, quote_all
+from embedrock.data.messages import Warn, quote, quote_all
 from embedrock.errors import InvalidArgumentError
 
 MAX_COLUMNS = 10_000
+_SPARSEST = 100  # cells of a table for each value that it holds
 
 CRITEO_NUMBERS = tuple(f"I{i}" for i in range(1, 14))
 CRITEO_CATEGORIES = tuple(f"C{i}" for i in range(1, 27))
@@ -23,6 +26,16 @@ def numbered_names(width: int) -> list[str]:
 def check_width(count: int, where: str) -> None:
     if count > MAX_COLUMNS:
         raise InvalidArgumentError(f"{where}: there are {count:,} columns, and the limit is {MAX_COLUMNS:,}.")
+
+
+def common_keys(rows: Sequence[Mapping[Any, Any]], where: str, warn: Warn | None) -> list[Any]:
+    """List the keys of these rows, in order. If nearly all of their table would be empty, `warn` and drop rare ones."""
+    counts = Counter(itertools.chain.from_iterable(rows))
+    if warn and len(counts) * len(rows) > _SPARSEST * counts.total():
+        rare = {key: None for key, count in counts.items() if count * _SPARSEST < len(rows)}
+        warn(f"{where}: ignored {quote_all(map(str, rare))}, which fewer than one row in {_SPARSEST} has.")
+        return [key for key in counts if key not in rare]
+    return list(counts)
 
 
 def check_distinct(names: Iterable[str], where: str) -> None:

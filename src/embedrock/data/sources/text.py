@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 ITEM_END = "\x03"
 """Follows each item in the text of a Parquet or JSON list."""
 
-_MISSING = pa.array(
-    ["", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "NULL", "Null", "null", "None", "\\N"]
-)
+MISSING_WORDS = "NA na N/A n/a #N/A <NA> NaN nan NAN NaT NULL Null null None \\N".split()  # noqa: SIM905
+_MISSING = pa.array(["", *MISSING_WORDS])
 _NO_TEXT = pa.scalar(None, pa.string())
 
 
@@ -24,16 +23,17 @@ class TextColumn:
 
     @classmethod
     def of(cls, array: pa.Array) -> "TextColumn":
-        """Convert an array of any type to normalised text. A dictionary array must have no null indices."""
-        if not pa.types.is_dictionary(array.type):
-            is_integer = pa.types.is_integer(array.type)  # then it is faster to write only the distinct values
-            array = pc.dictionary_encode(array if is_integer else to_text(array), null_encoding="encode")
-        values = to_text(array.dictionary)
+        """Convert an array of any type to normalised text."""
+        is_dictionary = pa.types.is_dictionary(array.type)
+        is_integer = pa.types.is_integer(array.type)  # then it is faster to write only the distinct values
+        keys = array.indices if is_dictionary else array if is_integer else to_text(array)
+        encoded = pc.dictionary_encode(keys, null_encoding="encode")
+        values = to_text(array.dictionary.take(encoded.dictionary) if is_dictionary else encoded.dictionary)
         if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
             values = pc.utf8_normalize(values, "NFKC")  # one spelling for accents, odd spaces and wide digits
         values = pc.utf8_trim_whitespace(values)
         values = pc.if_else(pc.is_in(values, _MISSING), _NO_TEXT, values)
-        return cls(values, array.indices.to_numpy().astype(np.min_scalar_type(len(values))))
+        return cls(values, encoded.indices.to_numpy())
 
     @property
     def missing(self) -> np.ndarray:
@@ -49,9 +49,6 @@ class TextColumn:
         counts = self.counts() * ~self.missing
         order = np.argsort(-counts, kind="stable")[: min(count, np.count_nonzero(counts))]
         return list(self.values.take(order).to_pylist())
-
-    def take(self, rows: np.ndarray) -> "TextColumn":
-        return TextColumn(self.values, self.codes.take(rows))
 
     def texts(self) -> pa.StringArray:
         """Return each row's text."""
@@ -69,10 +66,10 @@ def to_text(array: pa.Array) -> pa.StringArray:
     try:
         return pc.cast(array, pa.string())
     except pa.ArrowInvalid:  # raw bytes, such as a UUID: one at a time, so that no text depends on other rows
-        return pa.array([value and _bytes_to_text(value) for value in array.to_pylist()], pa.string())
+        return pa.array([value and bytes_to_text(value) for value in array.to_pylist()], pa.string())
 
 
-def _bytes_to_text(value: bytes) -> str:
+def bytes_to_text(value: bytes) -> str:
     try:
         return value.decode()
     except UnicodeDecodeError:
@@ -80,7 +77,7 @@ def _bytes_to_text(value: bytes) -> str:
 
 
 def is_list(dtype: pa.DataType) -> bool:
-    return bool(pa.types.is_list(dtype) or pa.types.is_large_list(dtype) or pa.types.is_fixed_size_list(dtype))
+    return isinstance(dtype, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def to_mask(flags: pa.BooleanArray) -> np.ndarray:

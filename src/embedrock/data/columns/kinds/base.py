@@ -1,4 +1,7 @@
-"""Defines a `Column` and its `ColumnKind`, whose `Fitter` learns from training rows and whose `Codec` encodes them."""
+"""Defines a `Column` and its `ColumnKind`, which reads `Tokens`. A `Fitter` learns from those, and a `Codec` encodes them.
+
+A method that takes `tasks` may leave its work to them, so its results are there only once they have run.
+"""
 
 import enum
 from abc import ABC, abstractmethod
@@ -7,9 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from embedrock.data.columns.rules import LATEST, Rules
 from embedrock.data.columns.vocabulary import FIRST_VALUE
+from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
-from embedrock.data.sources.text import TextColumn
 
 
 class Role(enum.StrEnum):
@@ -28,6 +32,8 @@ class Column:
     reason: str  # why it has that kind or role, as the report shows it
     separator: str | None = None  # between the items of a list
     role: Role = Role.FEATURE
+    date_order: str | None = None  # that the training rows showed
+    rules: Rules = LATEST
 
     @property
     def table(self) -> str:
@@ -37,52 +43,62 @@ class Column:
     def to_stored(self) -> dict[str, Any]:
         """Describe the column for JSON. A column that is not a feature is stored with its role as its kind."""
         kind = self.kind.name if self.role is Role.FEATURE else self.role.value
-        return {"name": self.name, "kind": kind, "reason": self.reason, "separator": self.separator}
+        order = {"date_order": self.date_order} if self.date_order else {}
+        return {"name": self.name, "kind": kind, "reason": self.reason, "separator": self.separator, **order}
 
 
-class Encoded(NamedTuple):
-    """Holds the int32 ids of one column of a chunk: one for each row, or else each row's list, end to end."""
+@dataclass
+class Tokens:
+    """Holds one column of a chunk with its text gone: each value is a uint64 key, or a float64 number."""
 
-    ids: np.ndarray
+    values: np.ndarray  # one for each row, or else each row's list, end to end
     lengths: np.ndarray | None = None  # of each row's list
-    strays: np.ndarray | None = None  # a mask of the rows whose value is unreadable, and so counts as missing
+    strays: int = 0  # values that are unreadable, and so count as missing
+    first_stray: str | None = None  # its place and its text
+    warning: str | None = None
+
+    def by_row(self) -> np.ndarray:
+        """Return a uint64 for each row, which is equal where the values are: its token's bits, or its list's sum."""
+        if self.lengths is None:
+            return self.values.view(np.uint64)
+        sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(self.values)])
+        return np.diff(sums[np.r_[0, np.cumsum(self.lengths)]])
 
 
-@dataclass(frozen=True, eq=False)
 class Codec(ABC):
-    """Turns one column's values into rows of its table."""
+    """Turns one column's tokens into rows of its table."""
 
-    column: Column
-    lookup: np.ndarray  # the array that is saved with the model: bucket edges, or sorted hashes
+    def __init__(self, column: Column, lookup: np.ndarray) -> None:
+        self.column = column
+        self.lookup = lookup  # the array that is saved with the model: bucket edges, or sorted keys
 
     @property
     def table_size(self) -> int:
         return FIRST_VALUE + len(self.lookup)
 
     @abstractmethod
-    def encode(self, chunk: Chunk) -> Encoded:
-        """Return the ids of the column's values. Several threads may call this at once."""
+    def encode(self, tokens: np.ndarray, ids: np.ndarray, tasks: Tasks) -> None:
+        """Write an int32 for each token to `ids`. Several threads may call this at once."""
 
 
 class Fitted(NamedTuple):
     """Holds what a `Fitter` has learned."""
 
-    codec: Codec
+    lookup: np.ndarray
+    filled: int  # the training rows that have a value
     rare: float = 0.0  # the share of values that have no row of their own
+    unseen: float = 0.0  # the share of later values that will have none, if they are like these
     is_identifier: bool = False  # nearly every row has a value of its own, so the model could learn nothing from it
 
 
 class Fitter(Protocol):
-    """Learns one column's codec in one pass over the training rows."""
+    """Learns one column's lookup in one pass."""
 
-    def count(self, chunk: Chunk, sample: Chunk) -> Any:
-        """Reduce a chunk, or the `sample` of its rows, to what `add` needs. Several threads may call this at once."""
+    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> None:
+        """Take in some rows. The int64 weight is 1 for a training row, and 0 for one that is held out."""
 
-    def add(self, counted: Any) -> None:
-        """Accumulate one result of `count`."""
-
-    def finish(self, rows: int, min_count: int) -> Fitted:
-        """Build the codec after all `rows` rows. A value that occurs `min_count` times gets a row of its own."""
+    def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
+        """Finish after `rows` training rows, given a sample of their `Tokens.by_row`. See `--min-count`."""
 
 
 class ColumnKind(Protocol):
@@ -91,8 +107,9 @@ class ColumnKind(Protocol):
     name: str  # as it is stored and shown
     is_list: bool  # whether a row has any number of ids, rather than exactly one
 
-    def fitter(self, column: Column, sample: TextColumn) -> Fitter:
-        """Start to learn a column. `sample` is drawn evenly from its training rows."""
+    def read(self, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
+        """Read the column's values. Several threads may call this at once."""
 
-    def restore(self, column: Column, lookup: np.ndarray) -> Codec:
-        """Rebuild a codec from its saved `lookup`."""
+    def fitter(self, column: Column) -> Fitter: ...
+
+    def codec(self, column: Column, lookup: np.ndarray) -> Codec: ...

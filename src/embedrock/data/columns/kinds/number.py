@@ -2,12 +2,15 @@
 
 import numpy as np
 
-from embedrock.data.columns.kinds.base import Codec, Column, Encoded, Fitted, Fitter
+from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
+from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Tokens
 from embedrock.data.columns.numbers import read_numbers
+from embedrock.data.columns.rules import Rules
 from embedrock.data.columns.vocabulary import FIRST_VALUE, MISSING
 from embedrock.data.messages import quote
+from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
-from embedrock.data.sources.text import TextColumn
+from embedrock.dtypes import float64, int32, int64
 from embedrock.errors import InvalidArgumentError
 
 BUCKETS = 32
@@ -17,47 +20,59 @@ _FEWEST_BUCKETS, _ROWS_A_BUCKET = 4, 128  # in a small file, many buckets would 
 class Number:
     name, is_list = "number", False
 
-    def fitter(self, column: Column, sample: TextColumn) -> Fitter:
-        return _BucketFitter(column, has_values=not sample.missing.all())
+    def read(self, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
+        def note_strays(rows: np.ndarray) -> None:
+            tokens.strays, tokens.first_stray = len(rows), chunk.describe(column.name, rows[0])
 
-    def restore(self, column: Column, lookup: np.ndarray) -> Codec:
-        return _BucketCodec(column, lookup)
+        tokens = Tokens(np.empty(0))
+        tokens.values = read_numbers(chunk, column.name, tasks, column.rules, note_strays)
+        return tokens
+
+    def fitter(self, column: Column) -> Fitter:
+        return _Quantiles(column)
+
+    def codec(self, column: Column, lookup: np.ndarray) -> Codec:
+        return _Buckets(column, np.ascontiguousarray(lookup, np.float64))
 
 
-class _BucketFitter:
+class _Quantiles:
     """Finds the edges of the buckets from the sampled rows."""
 
-    def __init__(self, column: Column, has_values: bool) -> None:
-        self._column, self._has_values = column, has_values
-        self._parts: list[np.ndarray] = []
+    def __init__(self, column: Column) -> None:
+        self._column, self._filled, self._strays = column, 0, 0
 
-    def count(self, chunk: Chunk, sample: Chunk) -> np.ndarray:
-        numbers, codes = read_numbers(sample, self._column.name)
-        return numbers.take(codes)
+    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> None:
+        self._filled += int(weights @ ~np.isnan(tokens.values))
+        self._strays += tokens.strays
 
-    def add(self, counted: np.ndarray) -> None:
-        self._parts.append(counted[~np.isnan(counted)])
-
-    def finish(self, rows: int, min_count: int) -> Fitted:
-        numbers = np.concatenate(self._parts)
-        if self._has_values and not len(numbers):
+    def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
+        if self._strays and not self._filled:
             raise InvalidArgumentError(f"--numeric: column {quote(self._column.name)} holds words, not numbers.")
-        return Fitted(_BucketCodec(self._column, _bucket_edges(numbers)))
+        numbers = sample.view(np.float64)
+        return Fitted(_bucket_edges(np.nan_to_num(numbers[~np.isnan(numbers)]), self._column.rules), self._filled)
 
 
-class _BucketCodec(Codec):
+class _Buckets(Codec):
     @property
     def table_size(self) -> int:
         return super().table_size + 1  # there is one more bucket than there are edges
 
-    def encode(self, chunk: Chunk) -> Encoded:
-        numbers, codes = read_numbers(chunk, self.column.name)
-        ids = np.where(np.isnan(numbers), MISSING, np.searchsorted(self.lookup, numbers) + FIRST_VALUE)
-        ids = ids.astype(np.int32).take(codes)
-        return Encoded(ids, strays=(ids == MISSING) & ~chunk.missing(self.column.name))
+    def encode(self, tokens: np.ndarray, ids: np.ndarray, tasks: Tasks) -> None:
+        tasks.add(_find_buckets(), self.lookup, len(self.lookup), tokens, ids, len(tokens))
 
 
-def _bucket_edges(numbers: np.ndarray) -> np.ndarray:
+@kernel
+def _find_buckets(k: Kernel, edges: Expr, edge_count: Expr, numbers: Expr, ids: Expr, count: Expr) -> None:
+    """Count the edges below each number. With so few, comparing vectors to all of them beats a binary search."""
+    lanes = k.target.vector_bytes // 2
+    for strip, mask in k.strips(0, count, lanes):
+        x, row = Array(k, numbers, float64).load(strip, mask), k.variable(k.constant(FIRST_VALUE, lanes=lanes))
+        with k.loop(0, edge_count) as edge:
+            row.value += (x > Array(k, edges, float64)[edge]).astype(int64)
+        Array(k, ids, int32).store(strip, (x != x).where(MISSING, row.value).astype(int32), mask)
+
+
+def _bucket_edges(numbers: np.ndarray, rules: Rules) -> np.ndarray:
     """Return the ascending edges of buckets that hold about equally many numbers. Few values get a bucket each.
 
     An edge lies halfway between two values, so that a number rounded a little differently keeps its bucket.
@@ -69,7 +84,10 @@ def _bucket_edges(numbers: np.ndarray) -> np.ndarray:
         positions = np.searchsorted(values, lasts[lasts < values[-1]])
     else:
         positions = np.arange(len(values) - 1)
-    return np.asarray(values[positions] / 2 + values[positions + 1] / 2)
+    low, high = values[positions] / 2, values[positions + 1] / 2
+    # Halfway is a round number too. Just above it, that number has one bucket as a float32 and as a float64.
+    margin = 0 if rules is Rules.FIRST else np.minimum(np.abs(low + high) * 2.0**-23, (high - low) / 2)
+    return np.asarray(low + high + margin)
 
 
 NUMBER = Number()

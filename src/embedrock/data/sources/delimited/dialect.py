@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from embedrock.data.sources.lines import MAX_LINE_BYTES
+from embedrock.data.sources.chunks import Request
+from embedrock.data.sources.lines import MAX_LINE_BYTES, LineBlock
 from embedrock.data.sources.names import (
     CRITEO_CATEGORIES,
     CRITEO_NUMBERS,
@@ -25,6 +26,10 @@ _LINES_SEEN = 200
 _CHARACTERS_SEEN = 1 << 20
 _ENOUGH_ROW_NAMES = 10  # fewer distinct first fields, without quotes, could be chance
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+_SPARSE_FORMATS = {
+    "LibSVM": re.compile(r"[-+\d.,]+([ \t]+qid:\d+)?([ \t]+\d+(:\d+)?:[-+\d.eE]+)+\s*(#.*)?$"),
+    "Vowpal Wabbit": re.compile(r"([-+\d.]+ [^|,\t]*\|([^|\s,]+ [^|\s]| [^|\s]+( [^|\s]|:\S+$)))|\| ?\S+ [^|\s]"),
+}
 
 
 @dataclass(frozen=True)
@@ -64,30 +69,37 @@ def split_rows(lines: Iterable[str], separator: str, *, strict: bool = False) ->
         start = reader.line_num
 
 
-def find_dialect(data: bytes, path: str, expected: Collection[str]) -> Dialect:
-    """Infer the dialect from a file's start. The header is the row with the `expected` names, or the first full one."""
-    lines = _first_lines(data)
+def find_dialect(block: LineBlock, request: Request) -> Dialect:
+    """Infer the dialect from a file's start. The header is the row with the expected names, or the first full one."""
+    lines, path, options = _first_lines(block.data), request.path, request.options
+    expected = () if options.header is False else request.expected
     declared = re.fullmatch(r'"?sep=([^"\w\n])"?\s*', lines[0])  # Excel's way to name the separator
     if declared:
         lines[0] = "\n"
-    separator, rows = _split_best(lines, declared[1] if declared else _SEPARATORS, expected)
+    given = options.separator or (declared and declared[1])
+    separator, rows = _split(lines, given) if given else _split_best(lines, expected)
     if not rows:
         raise InvalidArgumentError(f"{path} is empty.")
+    if not given:
+        _check_is_delimited([lines[row.start] for row in rows], separator, path)
     widest = max(rows, key=lambda row: len(row.fields))
-    check_width(len(widest.fields), f"{path}, line {widest.start + 1}")
+    check_width(len(widest.fields), f"{path}, line {block.first_line + widest.start}")
     width = _usual_width(rows)[0]
 
     header = _find_named(rows, expected)
     if header is None:
         used = max(_used_width(row) for row in rows if len(row.fields) == width)
         full = (r for r in rows if len(r.fields) >= used and 2 * r.filled > used and not _is_comment(r, rows))
-        header = next(full, rows[0])
-        if _criteo_names([header]) or _is_data(header, [r for r in rows if r.start > header.start]):
-            titles = list(itertools.takewhile(lambda r: r is not header and _is_title(r, width), rows))
-            names = _criteo_names([r for r in rows if len(r.fields) == width]) or numbered_names(width)
+        header, trained = next(full, rows[0]), set(request.selection.trained)
+        is_known = options.header is False or (trained and trained == set(numbered_names(len(trained))))
+        is_data = _criteo_names([header]) or _is_data(header, [r for r in rows if r.start > header.start])
+        if not options.header and (is_known or is_data):
+            above = itertools.takewhile(lambda r: r is not header and _is_title(r, width), rows)
+            titles = [r for r in above if not is_known or len(r.fields) != width]
+            names = _positional_names([r for r in rows if len(r.fields) == width], request)
             return Dialect(separator, names, width, len(titles), titles[-1].end if titles else bool(declared), [])
 
-    where = f"{path}, line {header.start + 1}"
+    where = f"{path}, line {block.first_line + header.start}"
     if header.fields[-1].endswith("\n") and header.end == len(lines):
         raise InvalidArgumentError(f"{where}: a quote opens and never closes.")
     body = [row for row in rows if row.start >= header.start and len(row.fields) == len(header.fields)]
@@ -104,19 +116,46 @@ def _names_in(header: list[str]) -> list[str]:
     return names
 
 
+def _positional_names(rows: list[ParsedRow], request: Request) -> list[str]:
+    """Name the columns of a file without a header. If the user says that it has none, they are those of training."""
+    width, order = len(rows[0].fields), list(request.selection.order)
+    if request.options.header is False and order != numbered_names(len(order)):
+        for names in (order, [name for name in order if name != request.selection.label]):
+            if len(names) == width:
+                return names
+    return _criteo_names(rows) or numbered_names(width)
+
+
 def _first_lines(data: bytes) -> list[str]:
     end = data.find(b"\n", _CHARACTERS_SEEN) + 1 or len(data)
-    text = data[:end].decode()
-    leading = len(text) - len(text.lstrip("\n"))
-    return [line + "\n" for line in text.split("\n", leading + _LINES_SEEN)[:-1]]
+    return [line + "\n" for line in data[:end].decode().split("\n", _LINES_SEEN)[:-1]]
 
 
-def _split_best(lines: list[str], separators: str, expected: Collection[str]) -> tuple[str, list[ParsedRow]]:
+def _check_is_delimited(lines: list[str], separator: str, path: str) -> None:
+    """Refuse the formats of text that could be split at some character, to no purpose."""
+    for name, pattern in _SPARSE_FORMATS.items():
+        if sum(
+            bool(pattern.match(line[:1000].rpartition(" ")[0] if line[1000:] else line)) for line in lines
+        ) > 0.9 * len(lines):
+            raise InvalidArgumentError(
+                f"{path} has the lines of {name}, which are not read. Save it as a table with a column for each "
+                "feature or, if it is one, pass --separator."
+            )
+    for run in re.findall(r"[:|~^#@!*%&$;<>]{2,}", lines[0])[:1]:
+        is_regular = len(lines) > 1 and all(line.count(run) == lines[0].count(run) for line in lines)
+        if is_regular and set(run) != {separator} and separator not in lines[0].replace(run, "").replace(" ", ""):
+            raise InvalidArgumentError(
+                f"{path} separates its fields with {run!r}, but a separator is one character. Replace it with a tab."
+            )
+
+
+def _split(lines: list[str], separator: str) -> tuple[str, list[ParsedRow]]:
+    rows = [row for row in split_rows(lines, separator) if row.filled]
+    return separator, _pad_short_header(rows, lines, separator)
+
+
+def _split_best(lines: list[str], expected: Collection[str]) -> tuple[str, list[ParsedRow]]:
     """Split by the separator that reveals the expected names, or else that makes the most rows equally wide."""
-
-    def split(separator: str) -> tuple[str, list[ParsedRow]]:
-        rows = [row for row in split_rows(lines, separator) if row.filled]
-        return separator, _pad_short_header(rows, lines, separator)
 
     def merit(candidate: tuple[str, list[ParsedRow]]) -> tuple[bool, int, int]:
         rows = candidate[1]
@@ -125,11 +164,11 @@ def _split_best(lines: list[str], separators: str, expected: Collection[str]) ->
         named = header is not None and (len(header.fields) > 1) == (width > 1)
         return named, regular if width > 1 else 0, width
 
-    best = max(map(split, separators), key=merit)
+    best = max((_split(lines, separator) for separator in _SEPARATORS), key=merit)
     named, regular, _ = merit(best)
     if regular < len(best[1]):  # spaces are the last resort, because they occur inside so many values
         lines = [line.strip(" \n") + "\n" for line in lines]
-        spaced = split(" ")
+        spaced = _split(lines, " ")
         spaced_named, spaced_regular, _ = merit(spaced)
         if spaced_named >= named and spaced_regular == len(spaced[1]) > max(regular, 1):
             return spaced
@@ -147,15 +186,24 @@ def _pad_short_header(rows: list[ParsedRow], lines: list[str], separator: str) -
         return rows
     position = rows.index(body[0]) - 1
     header = rows[position]
-    is_short = header.filled == len(header.fields) == width - 1 and max(map(_used_width, body)) == width
+    is_short = header.filled == len(header.fields) == width - 1
     if not is_short or header.fields[0].startswith("#") or _is_data(header, []) or not _is_data(body[0], body[1:]):
         return rows
     are_quoted = all(lines[row.start].startswith(f'"{row.fields[0]}"{separator}') for row in body)
-    are_many = len(body) >= _ENOUGH_ROW_NAMES and width > 2
-    if len({row.fields[0] for row in body}) < len(body) or not (are_quoted or are_many):
+    if max(map(_used_width, body)) == width:
+        are_names = are_quoted or (len(body) >= _ENOUGH_ROW_NAMES and width > 2)
+    else:  # the last field may be a separator that ends each row, but only R would then quote numbers
+        are_names = are_quoted and all(row.fields[0].isdigit() for row in body) and not _quotes_all(lines, body)
+    if not are_names or len({row.fields[0] for row in body}) < len(body):
         return rows
     padded = dataclasses.replace(header, fields=[ROW_NAMES, *header.fields], padded=True)
     return [*rows[:position], padded, *rows[position + 1 :]]
+
+
+def _quotes_all(lines: list[str], rows: list[ParsedRow]) -> bool:
+    """Tell whether every value is in quotes, even a number after the first field."""
+    has_numbers = any(_NUMBER.fullmatch(field) for field in rows[0].fields[1:])
+    return has_numbers and all(lines[row.start].count('"') >= 2 * row.filled for row in rows)
 
 
 def _usual_width(rows: list[ParsedRow]) -> tuple[int, int]:

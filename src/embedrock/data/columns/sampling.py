@@ -1,0 +1,106 @@
+"""Draws an even sample of rows in one pass. The start of a sorted file would be a poor one."""
+
+import itertools
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embedrock.data.columns.hashing import hash_rows
+from embedrock.data.columns.spelling import without_units
+from embedrock.data.sources.chunks import Chunk
+from embedrock.data.sources.text import TextColumn, is_list, to_text
+
+Part = TypeVar("Part")
+
+_ROWS, _CELLS = 50_000, 4_000_000
+_CELL_BYTES = 64  # a longer cell is sampled less often, in proportion, which bounds the sample in bytes
+
+
+def sample_size(columns: int) -> int:
+    return min(_ROWS, max(1000, _CELLS // columns))
+
+
+class Sample(Generic[Part]):
+    """Keeps about `size` rows: those with the lowest hashes. It does not depend on how rows were cut into parts.
+
+    `take(part, rows, ranks)` returns some rows of a part. Their ranks are even over the sample, from 0 to 1.
+    """
+
+    def __init__(self, size: int, take: Callable[[Part, np.ndarray, np.ndarray], Part]) -> None:
+        self._size, self._take, self.rows, self._pruned_at = size, take, 0, size
+        self._parts: list[tuple[np.ndarray, Part]] = []
+
+    @property
+    def share(self) -> float:
+        return min(1.0, self._size / self.rows)
+
+    def add(self, part: Part, hashes: np.ndarray, offered: np.ndarray | None = None) -> None:
+        """Offer all the rows of a part, or those at the positions `offered`, each with a hash."""
+        self.rows += len(hashes)
+        self._keep(hashes / 2.0**64, part, offered)
+        if self.rows > 4 * self._pruned_at:
+            self.parts()
+
+    def next_hashes(self, count: int) -> np.ndarray:
+        """Hash the positions of the next `count` rows."""
+        return hash_rows(self.rows + np.arange(count), seed=0)
+
+    def parts(self) -> list[Part]:
+        parts, self._parts, self._pruned_at = self._parts, [], max(self.rows, self._size)
+        for priorities, part in parts:
+            self._keep(priorities, part)
+        return [part for _, part in self._parts]
+
+    def _keep(self, priorities: np.ndarray, part: Part, offered: np.ndarray | None = None) -> None:
+        limit = self._size / max(1, self.rows)
+        if len(rows := np.flatnonzero(priorities <= limit)):
+            taken = self._take(part, rows if offered is None else offered[rows], priorities[rows] / limit)
+            self._parts.append((priorities[rows], taken))
+
+
+class TextSample:
+    """Samples the values themselves, from which the kinds of columns are inferred."""
+
+    def __init__(self, columns: int) -> None:
+        self._sample = Sample(sample_size(columns), _take_cells)
+
+    @property
+    def rows(self) -> int:
+        """How many it has been drawn from."""
+        return self._sample.rows
+
+    def add(self, chunk: Chunk) -> Chunk:
+        self._sample.add(pa.record_batch(chunk.columns), self._sample.next_hashes(len(chunk)))
+        return chunk
+
+    def columns(self) -> Callable[[str], TextColumn]:
+        """Return a function that gives a column's sample by name. Several threads may call it at once."""
+        runs = itertools.groupby(self._sample.parts(), lambda batch: batch.schema)
+        tables = [pa.Table.from_batches(batches) for _, batches in runs]
+        return lambda name: TextColumn.of(
+            pa.concat_arrays([to_text(without_units(table[name].combine_chunks())) for table in tables])
+        )
+
+
+def _take_cells(batch: pa.RecordBatch, rows: np.ndarray, ranks: np.ndarray) -> pa.RecordBatch:
+    """Take rows, with nulls in place of the long cells that are not sampled."""
+    batch = batch.take(rows)
+    for position, column in enumerate(batch.columns):
+        if pa.types.is_dictionary(column.type) or column.nbytes > _CELL_BYTES * len(column):
+            kept = column.take(pa.array(np.arange(len(column)), mask=ranks * _sizes(column) > _CELL_BYTES))
+            kept = kept.dictionary_decode() if pa.types.is_dictionary(column.type) else kept
+            batch = batch.set_column(position, batch.schema.names[position], kept)
+    return batch
+
+
+def _sizes(column: pa.Array) -> np.ndarray:
+    """Estimate the bytes of each cell."""
+    if pa.types.is_dictionary(column.type):
+        return _sizes(column.dictionary).take(column.indices.fill_null(0)) if len(column.dictionary) else np.zeros(1)
+    if is_list(column.type):
+        items = column.flatten()
+        return np.asarray(column.value_lengths().fill_null(0)) * max(8, items.nbytes / max(1, len(items)))
+    return np.asarray(pc.binary_length(column).fill_null(0)) if pa.types.is_string(column.type) else np.zeros(1)

@@ -1,0 +1,102 @@
+"""Collects what is worth a warning while rows are read and encoded."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+
+import numpy as np
+
+from embedrock.data.columns.encoder import Encoder, Rows
+from embedrock.data.columns.labels import Label
+from embedrock.data.columns.vocabulary import MISSING, RARE
+from embedrock.data.messages import Warn, plural, quote, quote_all
+
+MOST_NEGATIVES = 50  # among more values than this, a label's new one is no surprise
+_MOST_NAMED = 5  # columns in one warning
+_SURPRISE = 7.0  # in nats: a chance of one in a thousand
+
+
+class Findings:
+    """Counts, by column, the values that are missing, that have no row (`unseen`), and the words among numbers."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.unseen, self._missing, self._values, self._strays = (Counter[str]() for _ in range(4))
+        self._first_stray: dict[str, str | None] = {}
+        self._warnings: dict[str, None] = {}
+        self.negatives: dict[str, str] = {}
+        """The label's values other than `--positive`, each with the first file that has it."""
+
+    def add_rows(self, rows: Rows) -> None:
+        self.rows += len(rows)
+        for name, tokens in rows.columns.items():
+            if tokens.strays:
+                self._strays[name] += tokens.strays
+                self._first_stray.setdefault(name, tokens.first_stray)
+            if tokens.warning:
+                self._warnings[tokens.warning] = None
+        if len(self.negatives) <= MOST_NEGATIVES:
+            self.negatives |= dict.fromkeys(sorted(rows.negatives - self.negatives.keys()), rows.path)
+
+    def add_ids(self, name: str, ids: np.ndarray, lengths: np.ndarray | None) -> None:
+        values = len(ids) - int(np.count_nonzero(ids == MISSING))
+        self._values[name] += values
+        self._missing[name] += len(ids) - values if lengths is None else len(lengths) - int(np.count_nonzero(lengths))
+        if unseen := int(np.count_nonzero(ids == RARE)):
+            self.unseen[name] += unseen
+
+    def warn_of_values(self, warn: Warn) -> None:
+        for name, count in self._strays.items():
+            warn(f"{self._first_stray[name]}, which is not a number. It counts as missing ({count:,} such in all).")
+        for warning in self._warnings:
+            warn(warning)
+
+    def warn_of_negatives(self, label: Label, known: Collection[str] | None, warn: Warn) -> None:
+        """Warn of the label's values that are not `known`, or that look like `--positive`, since they count as 0."""
+        like = "".join(filter(str.isalnum, (label.positive or "").lower()))
+        new: dict[str, list[str]] = {}
+        for value, path in self.negatives.items():
+            is_alike = not like.isdigit() and "".join(filter(str.isalnum, value)) == like
+            if is_alike or (known is not None and value not in known):
+                new.setdefault(path, []).append(value)
+        for path, values in new.items():
+            warn(
+                f"{path}: the label {quote(label.name)} has the new values {quote_all(values)}. They count as 0, "
+                f"since they are not --positive {quote(label.positive or '')}."
+            )
+
+    def warn_of_changes(self, where: object, encoder: Encoder, warn: Warn) -> None:
+        """Warn of the columns that are empty or unseen far more often than they were in training."""
+        self.warn_of_values(warn)
+        self.warn_of_negatives(encoder.labels[0], encoder.negatives, warn)
+        for name, usual in encoder.usual.items():
+            missing, unseen, values = self._missing[name], self.unseen[name], self._values[name]
+            is_empty = missing == self.rows and usual.missing < 1
+            if (is_empty or missing > (usual.missing + 0.25) * self.rows) and _is_no_chance(
+                missing, self.rows, usual.missing
+            ):
+                share = "every row" if is_empty else f"{missing / self.rows:.0%} of the rows"
+                warn(f"{where}: column {quote(name)} is empty in {share}, but was in {usual.missing:.0%} in training.")
+            margin = max(0.05, min(usual.unseen, 1 - usual.unseen) / 2)
+            if (
+                unseen >= 10
+                and unseen > (usual.unseen + margin) * values
+                and _is_no_chance(unseen, values, usual.unseen)
+            ):
+                warn(
+                    f"{where}: {unseen / values:.0%} of the values of column {quote(name)} are unseen or rare in "
+                    f"training, where {usual.unseen:.0%} would be usual. Check that they are written as they were there."
+                )
+
+    def warn_of_unseen(self, warn: Warn) -> None:
+        if self.unseen:
+            columns = ", ".join(f"{count:,} in {quote(name)}" for name, count in self.unseen.most_common(_MOST_NAMED))
+            end = ", ..." if len(self.unseen) > _MOST_NAMED else "."
+            warn(f"{plural(self.unseen.total(), 'value')} unseen or rare in training: {columns}{end}")
+
+
+def _is_no_chance(count: int, trials: int, usual: float) -> bool:
+    """Tell by Chernoff's bound whether so many events are too many for their `usual` share."""
+    usual = min(max(usual, 1e-6), 1 - 1e-6)
+    terms = (count, usual), (trials - count, 1 - usual)
+    return sum(n * math.log(n / (trials * share)) for n, share in terms if n) > _SURPRISE

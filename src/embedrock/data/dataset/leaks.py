@@ -1,0 +1,84 @@
+"""Finds what would make validation flatter: a column that gives the label away, and rows that are copies."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from embedrock.data.columns.hashing import hash_columns
+from embedrock.data.columns.kinds.base import Column
+from embedrock.data.columns.kinds.number import NUMBER
+from embedrock.data.columns.labels import Label, NumericLabel
+from embedrock.data.dataset.survey import Survey
+from embedrock.data.messages import Warn, quote
+
+_FEWEST_ROWS = 50  # with fewer, either could be chance
+_NEARLY_ALL = 0.99
+_MANY_COPIES = 0.05  # of the rows
+
+
+def warn_of_label_leaks(
+    label: Label, columns: list[Column], labels: np.ndarray, sample: Mapping[str, np.ndarray], warn: Warn
+) -> None:
+    if len(labels) < _FEWEST_ROWS:
+        return
+    for column in columns:
+        tokens = sample[column.name]
+        if isinstance(label, NumericLabel):
+            leaks = column.kind is NUMBER and _are_proportional(labels, tokens.view(np.float64))
+        else:
+            leaks = any(_marks_a_class(labels == value, tokens) for value in (0, 1))
+        if leaks:
+            warn(
+                f"Column {quote(column.name)} alone gives away the label {quote(label.name)}, so the results may be "
+                f"too good. If it is not known when predictions are made, that is a leak: pass --ignore {quote(column.name)}."
+            )
+
+
+def _marks_a_class(in_class: np.ndarray, tokens: np.ndarray) -> bool:
+    """Tell whether one value, or the lack of one, is in the rows of a class and in no others."""
+    if min(members := np.count_nonzero(in_class), len(in_class) - members) < _FEWEST_ROWS // 10:
+        return False
+    has_value = (
+        tokens == np.sort(tokens[np.flatnonzero(in_class)[:99]])[min(members, 99) // 2]
+    )  # a median is the majority
+    return bool(np.count_nonzero(has_value != in_class) <= (1 - _NEARLY_ALL) * min(members, len(in_class) - members))
+
+
+def _are_proportional(labels: np.ndarray, numbers: np.ndarray) -> bool:
+    known = np.abs(numbers) < 1e100
+    if 2 * known.sum() < len(known) or not (np.ptp(numbers[known]) and np.ptp(labels[known])):
+        return False
+    return bool(abs(np.corrcoef(labels[known], numbers[known])[0, 1]) > 0.9999)
+
+
+def must_keep_copies_together(survey: Survey, warn: Warn) -> bool:
+    """Look for rows that were copied, label and all. Warn of them, and tell whether to split by content.
+
+    Rows also repeat by chance, as they will in the future. Those are as frequent as their columns make them, and
+    their labels differ.
+    """
+    labels, hashes, share = survey.sample_by_content()
+    labels = labels.astype(np.float64)
+    whole = hash_columns([hashes, labels], len(labels))
+    distinct = len(np.unique(whole))
+    if distinct < _FEWEST_ROWS or distinct > (1 - _MANY_COPIES) * len(whole):
+        return False
+    alike, equal = (share * _chance_of_a_match(x) for x in (hashes, whole))
+    chances = [_chance_of_a_match(tokens.view(np.uint64)) for tokens in survey.sample()[1].values()]
+    if alike < 3 * math.prod(chances) or 1 - equal / alike > 0.2 * (1 - _chance_of_a_match(labels)):
+        return False
+    # If one column decides the rest of its row, holding out all the copies would leave its values untrained.
+    can_split = alike < 0.9 * min(chances) and distinct >= 2 * _FEWEST_ROWS
+    found = f"{1 - distinct / len(whole):.0%} of the rows are duplicates: copies of another row, label and all."
+    if can_split:
+        warn(f"{found} Each is kept on the same side of the validation split as its copies.")
+    else:
+        warn(f"{found} The rows that are held out are then also trained on, so validation may flatter. Give --valid.")
+    return can_split
+
+
+def _chance_of_a_match(values: np.ndarray) -> float:
+    """Estimate the chance that two different rows have the same value."""
+    counts = np.unique(values, return_counts=True)[1]
+    return float(counts @ (counts - 1) / max(1, len(values) * (len(values) - 1)))

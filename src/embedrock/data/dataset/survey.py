@@ -1,0 +1,85 @@
+"""Makes the one pass over the training data: it keeps the tokens on disk, and counts and samples them on the way."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from embedrock.data.columns.encoder import Rows, Schema
+from embedrock.data.columns.hashing import hash_rows
+from embedrock.data.columns.kinds.base import Fitted
+from embedrock.data.columns.sampling import Sample, sample_size
+from embedrock.data.dataset.findings import Findings
+from embedrock.data.dataset.splits import Split
+from embedrock.data.dataset.storage import Spool
+from embedrock.data.parallel import Tasks, map_ahead
+from embedrock.data.sources.chunks import Chunk
+from embedrock.errors import InvalidArgumentError
+
+_COPY_SAMPLE = 50_000  # rows
+
+
+class Survey:
+    """Reads chunks as `schema` says. That may be a wrong guess, so a value that it cannot read only sets `error`."""
+
+    def __init__(self, chunks: Iterable[Chunk], schema: Schema, split: Split, seed: int) -> None:
+        self.schema = schema
+        self.error: InvalidArgumentError | None = None
+        self.spool, self.findings = Spool[tuple[Rows, np.ndarray]](), Findings()
+        self.items = 0  # in all lists
+        self._fitters = {column.name: column.kind.fitter(column) for column in schema.used}
+        self._sample = Sample(sample_size(len(schema.labels) + len(schema.columns)), _take)
+        self._by_content = Sample(_COPY_SAMPLE, _take)  # which has all the copies of a row, or none
+        for rows, held in split(self._read(chunks), seed):
+            self._add(rows, held)
+
+    @property
+    def train_rows(self) -> int:
+        return self._sample.rows
+
+    def fit(self, min_count: int) -> dict[str, Fitted]:
+        _, sample = self.sample()
+
+        def finish(name: str) -> Fitted:
+            return self._fitters[name].finish(sample[name], self.train_rows, min_count)
+
+        return dict(zip(self._fitters, map_ahead(finish, self._fitters), strict=True))
+
+    def sample(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Return the first label and each column's `Tokens.by_row`, for an even sample of the training rows."""
+        labels, *columns = map(np.concatenate, zip(*self._sample.parts(), strict=True))
+        return labels, dict(zip(self._fitters, columns, strict=True))
+
+    def sample_by_content(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """Return the first label and the features' hash for some rows with all their copies, and their share."""
+        labels, hashes = map(np.concatenate, zip(*self._by_content.parts() or [(np.empty(0),) * 2], strict=True))
+        return labels, hashes, self._by_content.share
+
+    def _read(self, chunks: Iterable[Chunk]) -> Iterator[Rows]:
+        def read(chunk: Chunk) -> Rows | InvalidArgumentError:
+            try:
+                return self.schema.read(chunk, hashed=True)
+            except InvalidArgumentError as error:
+                return error
+
+        for rows in map_ahead(read, chunks):
+            if isinstance(rows, InvalidArgumentError):
+                self.error = rows
+                return
+            yield rows
+
+    def _add(self, rows: Rows, held: np.ndarray) -> None:
+        weights, labels = (~held).astype(np.int64), rows.labels[:, 0]
+        with Tasks() as tasks:
+            for name, fitter in self._fitters.items():
+                fitter.add(rows.columns[name], weights, tasks)
+        self.spool.append((rows, held))
+        self.findings.add_rows(rows)
+        self.items += sum(int(x.lengths @ weights) for x in rows.columns.values() if x.lengths is not None)
+        self._by_content.add([labels, rows.hashes], hash_rows(rows.hashes, seed=0))
+        training = np.flatnonzero(weights)
+        columns = [labels, *(tokens.by_row() for tokens in rows.columns.values())]
+        self._sample.add(columns, self._sample.next_hashes(len(training)), training)
+
+
+def _take(columns: list[np.ndarray], rows: np.ndarray, ranks: np.ndarray) -> list[np.ndarray]:
+    return [column.take(rows) for column in columns]

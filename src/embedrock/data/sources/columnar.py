@@ -1,0 +1,73 @@
+"""Opens the files that store typed columns: Parquet, Feather and ORC. Only the wanted columns are decoded."""
+
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+
+from embedrock.data.sources.chunks import Request
+from embedrock.data.sources.tables import CHUNK_BYTES, CHUNK_CELLS, TableReader
+
+_DICTIONARY_BYTES = 2 << 20  # writers give up on a dictionary at about half of this
+
+
+def _parquet(file: IO[bytes], request: Request) -> TableReader:
+    import pyarrow.parquet
+
+    opened = pyarrow.parquet.ParquetFile(file)
+    metadata = opened.metadata
+
+    def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
+        rows, repetitive, wanted = CHUNK_CELLS // max(16, len(names)), set(), set(names)
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            size = 1
+            for column in map(group.column, range(group.num_columns)):
+                path = column.path_in_schema
+                if path in wanted or path.partition(".")[0] in wanted:
+                    size += column.total_uncompressed_size + 8 * column.num_values
+                    if path in wanted and _may_expand(column):
+                        repetitive.add(path)
+            rows = min(rows, max(1, CHUNK_BYTES * group.num_rows // size)) if group.num_rows else rows
+        reader = pyarrow.parquet.ParquetFile(
+            file, metadata=metadata, read_dictionary=repetitive, buffer_size=1 << 16, pre_buffer=False
+        )
+        yield from reader.iter_batches(rows, columns=names)
+
+    return TableReader(opened.schema_arrow, batches, request)
+
+
+def _may_expand(column: Any) -> bool:
+    """Tell whether a column is a dictionary of texts, whose size on disk says nothing of its size once decoded."""
+    is_small = column.total_uncompressed_size < _DICTIONARY_BYTES + 4 * column.num_values
+    return bool(is_small and column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page)
+
+
+def _feather(file: IO[bytes], request: Request) -> TableReader:
+    is_stream = file.read(1) == b"\xff"
+
+    def opened(fields: list[int] | None = None) -> Any:
+        file.seek(0)
+        options = pa.ipc.IpcReadOptions(included_fields=fields)
+        return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file, options=options)
+
+    def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
+        reader = opened(sorted(map(schema.get_field_index, names)))
+        yield from reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+
+    schema = opened().schema
+    return TableReader(schema, batches, request)
+
+
+def _orc(file: IO[bytes], request: Request) -> TableReader:
+    import pyarrow.orc
+
+    orc = pyarrow.orc.ORCFile(file)
+    return TableReader(orc.schema, lambda names: (orc.read_stripe(i, names) for i in range(orc.nstripes)), request)
+
+
+FORMATS: dict[bytes, Callable[[IO[bytes], Request], TableReader]] = {
+    rb"PAR1\x15": _parquet,
+    rb"ARROW1\0|\xff\xff\xff\xff": _feather,
+    rb"(?s)ORC.{0,200}[\0\x08]": _orc,
+}
+"""By how their files start. A pattern goes beyond the letters, which could also start the header of a CSV file."""

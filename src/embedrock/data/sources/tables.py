@@ -1,0 +1,103 @@
+"""Cuts Arrow's typed tables into chunks, whether they come from a file or from memory."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from embedrock.data.messages import quote
+from embedrock.data.sources.chunks import Chunk, Request
+from embedrock.data.sources.names import check_distinct, check_width, match_names
+from embedrock.data.sources.text import is_list, to_text
+from embedrock.errors import InvalidArgumentError
+
+CHUNK_CELLS, CHUNK_BYTES = 1 << 20, 16 << 20
+_SHORT_BYTES = 64  # a dictionary of longer values is not decoded, since it could grow without bound
+
+
+class TableReader:
+    """Implements `Reader`. `batches` reads some fields of `schema`. A struct's fields become columns, named with dots."""
+
+    pads = False
+
+    def __init__(
+        self,
+        schema: pa.Schema,
+        batches: Callable[[list[str]], Iterable[pa.RecordBatch]],
+        request: Request,
+        *,
+        omits_missing: bool = False,
+    ) -> None:
+        self._batches, self._path, self.omits_missing = batches, request.path, omits_missing
+        leaves = [(leaf, field.name) for field in schema for leaf in _leaves(field)]
+        names = [leaf.name for leaf, _ in leaves]
+        check_width(len(names), self._path)
+        check_distinct(names, self._path)
+        self._fields = {leaf.name: field for leaf, field in leaves if _is_usable(leaf.type)}
+        self.names = list(self._fields)
+        needed, skipped = (
+            {names[position] for position in match_names(wanted, names, self._path).values()}
+            for wanted in (request.selection.names or (), request.selection.skipped)
+        )
+        for leaf in (leaf for leaf, _ in leaves if leaf.name not in self._fields):
+            problem = f"column {quote(leaf.name)}, whose type is {leaf.type}"
+            if leaf.name in needed:
+                raise InvalidArgumentError(f"{self._path}: cannot use {problem}.")
+            if leaf.name in skipped:
+                self.names.append(leaf.name)
+            elif request.selection.names is None:
+                request.warn(f"{self._path}: ignored {problem}.")
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        first, fields = 1, dict.fromkeys(self._fields[name] for name in names if name in self._fields)
+        for table in _regroup(self._batches(list(fields))):
+            while any(pa.types.is_struct(field.type) for field in table.schema):
+                table = table.flatten()
+            columns = {name: _plain(table[name]) if name in self._fields else pa.nulls(len(table)) for name in names}
+            yield Chunk(self._path, "row", first + np.arange(len(table)), columns, decimal=".")
+            first += len(table)
+
+
+def _leaves(field: pa.Field) -> list[pa.Field]:
+    return [leaf for child in field.flatten() for leaf in _leaves(child)] if pa.types.is_struct(field.type) else [field]
+
+
+def _is_usable(dtype: pa.DataType) -> bool:
+    dtype = getattr(dtype, "storage_type", dtype)
+    item = dtype.value_type if is_list(dtype) else dtype
+    item = getattr(item, "storage_type", item)
+    return not (pa.types.is_nested(item) or pa.types.is_interval(item) or pa.types.is_run_end_encoded(item))
+
+
+def _regroup(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """Join small batches and cut large ones, so that each table is worth a chunk's overhead, and fits its limits."""
+    waiting: list[pa.RecordBatch] = []
+    filled = 0.0
+    for batch in filter(len, batches):
+        size = max(len(batch) * max(16, batch.num_columns) / CHUNK_CELLS, batch.nbytes / CHUNK_BYTES)
+        step = math.ceil(len(batch) / math.ceil(size))
+        for start in range(0, len(batch), step):
+            waiting.append(batch.slice(start, step))
+            if (filled := filled + size * step / len(batch)) >= 0.5:
+                yield pa.Table.from_batches(waiting)
+                waiting, filled = [], 0
+    if waiting:
+        yield pa.Table.from_batches(waiting)
+
+
+def _plain(column: pa.ChunkedArray) -> pa.Array:
+    """Return one array that keeps its type, except that text, in any of Arrow's layouts, becomes plain strings."""
+    if pa.types.is_dictionary(column.type):
+        is_short = all(part.dictionary.nbytes <= _SHORT_BYTES * len(part.dictionary) for part in column.chunks)
+        parts = [pa.DictionaryArray.from_arrays(part.indices, _plain(part.dictionary)) for part in column.chunks]
+        return pa.concat_arrays([part.dictionary_decode() for part in parts] if is_short else parts)
+    array = pa.concat_arrays(getattr(column, "chunks", [column]))  # a copy, since a slice would hold on to its whole
+    array = getattr(array, "storage", array)
+    if pa.types.is_float16(array.type):
+        return array.cast(pa.float32())
+    if is_list(array.type) and not pa.types.is_primitive(array.type.value_type):
+        offsets = np.r_[0, np.cumsum(array.value_lengths().fill_null(0))].astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, _plain(pa.chunked_array([array.flatten()])))
+    is_typed = pa.types.is_primitive(array.type) or pa.types.is_decimal(array.type) or is_list(array.type)
+    return array if is_typed else to_text(array)
