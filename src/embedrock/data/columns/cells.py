@@ -1,13 +1,14 @@
 """Runs a kernel over the cells of a column of text. It reads the plain ones, and marks those that it leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from embedrock.backends.cpu.llvm import Array, Expr, Function, Kernel
+from embedrock.backends.cpu.llvm import Array, Columns, Expr, Function, Kernel
+from embedrock.backends.cpu.llvm.lanes import gather
 from embedrock.data.parallel import Tasks
-from embedrock.dtypes import bool_, int32, uint8, uint64
+from embedrock.dtypes import int32, int64, uint64
 
 
 def scan(
@@ -27,31 +28,31 @@ def scan(
             out[rows] = read_marked(texts if len(rows) == len(texts) else texts.take(rows), rows)
 
     if len(texts):
-        bytes_ = np.frombuffer(data, np.uint8) if data else np.zeros(1, np.uint8)  # a kernel may read the first byte
+        bytes_ = np.frombuffer(data or b"", np.uint8)
+        bytes_ = bytes_ if len(bytes_) >= 8 else np.resize(bytes_, 8)
         tasks.add(function, np.frombuffer(offsets, np.int32)[texts.offset :], bytes_, len(texts), out, marks)
         tasks.afterwards(finish)
 
 
 class Cells:
-    """An Arrow array of strings, as a kernel sees it."""
+    """A vector of consecutive cells of an Arrow array of strings, whose data has at least eight bytes."""
 
-    def __init__(self, k: Kernel, offsets: Expr, data: Expr, count: Expr, marks: Expr) -> None:
-        self._k, self._offsets = k, Array(k, offsets, int32)
-        self._end = k.word(self._offsets[count])
-        self.bytes, self.marks = Array(k, data, uint8), Array(k, marks, bool_)
+    def __init__(self, k: Kernel, offsets: Array, data: Expr, end: Expr, strip: Columns, mask: Expr | None) -> None:
+        self._k, self._data, self._last = k, data, k.max(end - 8, 0)
+        self._starts = offsets.load(strip, mask).astype(int64)
+        self.lengths = (offsets + 1).load(strip, mask).astype(int64) - self._starts
 
-    def span(self, i: Expr) -> tuple[Expr, Expr]:
-        """Return the start and the length of a cell."""
-        start = self._k.word(self._offsets[i])
-        return start, self._k.word(self._offsets[i + 1]) - start
+    @classmethod
+    def each(cls, k: Kernel, offsets: Expr, data: Expr, count: Expr) -> Iterator[tuple["Cells", Columns, Expr | None]]:
+        bounds = Array(k, offsets, int32)
+        end = k.word(bounds[count])
+        for strip, mask in k.strips(0, count, k.target.vector_bytes // 8):
+            yield cls(k, bounds, data, end, strip, mask), strip, mask
 
-    def word(self, start: Expr, length: Expr) -> Expr:
-        """Load up to eight bytes, with zeros after the first `length`."""
-        k, kept = self._k, self._k.min(length, 8)
-        word, fits = k.variable(k.constant(0, uint64)), start + 8 <= self._end
-        with k.when(fits, likely=True):
-            word.value = Array(k, self.bytes.address + start, uint64)[0]
-        with k.when(~fits, likely=False), k.loop(0, kept) as at:  # the memory after the buffer may not be ours
-            word.value |= self.bytes[start + at].astype(uint64) << (8 * at).astype(uint64)
-        half = (4 * kept).astype(uint64)  # a shift by all 64 bits would be undefined
-        return word.value & (1 << half << half) - 1
+    def word(self, at: Expr | int) -> tuple[Expr, Expr]:
+        """Load eight bytes of each cell from its byte `at`, with zeros after its end. Return them and their bits."""
+        k, starts = self._k, self._starts + at
+        safe = k.min(starts, self._last)  # the memory after the buffer may not be ours
+        words = gather(safe + self._data, uint64) >> (8 * (starts - safe) & 63).astype(uint64)
+        bits = (8 * k.min(k.max(self.lengths - at, 0), 8)).astype(uint64)
+        return (bits == 64).where(words, words & (1 << (bits & 63)) - 1), bits

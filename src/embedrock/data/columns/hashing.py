@@ -7,20 +7,20 @@ import numpy as np
 import pyarrow as pa
 
 from embedrock.backends.cpu.buffers import address_of
-from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
 from embedrock.backends.cpu.llvm.lanes import bit_mask, split_lanes
 from embedrock.data.columns.cells import Cells, scan
 from embedrock.data.columns.spelling import BOOLEANS
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.text import MISSING_WORDS, TextColumn
-from embedrock.dtypes import uint8, uint64
+from embedrock.dtypes import bool_, uint8, uint64
 
 NO_VALUE = 0
 """The key of a missing value."""
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _WORDS = [*MISSING_WORDS, *BOOLEANS]
-_PACKED_WORDS = np.resize(np.array(_WORDS, "S8").view(np.uint64), 24)  # whole vectors
+_PACKED_WORDS = np.array(_WORDS, "S8").view(np.uint64)
 
 
 def _mix(x: Any) -> Any:
@@ -69,32 +69,36 @@ def hash_columns(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
 
 @kernel
 def _hash_cells(k: Kernel, offsets: Expr, data: Expr, count: Expr, out: Expr, marks: Expr) -> None:
-    cells, keys = Cells(k, offsets, data, count, marks), Array(k, out, uint64)
-    words = Array.constant(k, _PACKED_WORDS)[Columns(0, len(_PACKED_WORDS))]
-    with k.loop(0, count) as i:
-        start, length = cells.span(i)
-        first = cells.word(start, length)
-        total, bits = k.variable(_mix(_mix(first) + _GOLDEN)), k.variable(first)
-        punctuation = k.variable(_punctuation(first))
-        with k.loop(8, length, 8) as at:
-            word = cells.word(start + at, length - at)
-            total.value += _mix(_mix(word) + ((at >> 3) + 1).astype(uint64) * _GOLDEN)
-            bits.value |= word
+    for cells, strip, mask in Cells.each(k, offsets, data, count):
+        lengths = cells.lengths
+        total, seen, punctuation, last, first = (k.variable(k.constant(0, uint64, strip.lanes)) for _ in range(5))
+        at = k.variable(0)
+        with k.while_(lambda: bit_mask(lengths > at.value) != 0):  # noqa: B023
+            word, bits = cells.word(at.value)
+            term = _mix(_mix(word) + ((at.value >> 3) + 1).astype(uint64) * _GOLDEN)
+            total.value += (bits != 0).where(term, 0)
+            first.value = (at.value == 0).where(word, first.value)
+            last.value = (bits != 0).where(word >> (bits - 8 & 63), last.value)
+            seen.value |= word
             punctuation.value |= _punctuation(word)
-        keys[i] = (length == 0).where(NO_VALUE, _mix(total.value + length.astype(uint64)))
+            at.value += 8
+        keys = _mix(total.value + lengths.astype(uint64))
+        Array(k, out, uint64).store(strip, (lengths == 0).where(NO_VALUE, keys), mask)
 
-        last = k.word(cells.bytes[k.max(start + length - 1, 0)])
-        is_padded = ((first & 0xFF) <= ord(" ")) | (last <= ord(" "))
-        is_number_or_time = ((first & 0xFF) <= ord("9")) & (punctuation.value != 0)
-        is_word = (length <= max(map(len, _WORDS))) & (bit_mask(words == first) != 0)
-        is_foreign = (bits.value & 0x8080808080808080) != 0
-        cells.marks[i] = (length > 0) & (is_padded | is_number_or_time | is_word | is_foreign)
+        is_padded = ((first.value & 0xFF) <= ord(" ")) | (last.value <= ord(" "))
+        is_number_or_time = ((first.value & 0xFF) <= ord("9")) & (punctuation.value != 0)
+        is_foreign = (seen.value & 0x8080808080808080) != 0
+        marked = k.variable(is_padded | is_number_or_time | is_foreign)
+        with k.when(bit_mask(lengths <= max(map(len, _WORDS))) != 0), k.loop(0, len(_WORDS)) as i:
+            marked.value |= first.value == Array.constant(k, _PACKED_WORDS)[i]
+        Array(k, marks, bool_).store(strip, (lengths > 0) & marked.value, mask)
 
 
-def _punctuation(word: Expr) -> Expr:
-    """Return a mask of the bytes that `spell` looks for after a digit."""
-    characters = split_lanes(word, uint8)
-    return bit_mask((characters - ord("+")).below(2) | (characters == ord(".")) | (characters == ord(":")))
+def _punctuation(words: Expr) -> Expr:
+    """Return words that are zero unless they hold a byte that `spell` looks for after a digit."""
+    characters = split_lanes(words, uint8)
+    found = (characters - ord("+")).below(2) | (characters == ord(".")) | (characters == ord(":"))
+    return split_lanes(found.astype(uint8), uint64)
 
 
 @kernel

@@ -15,7 +15,7 @@ from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk, is_missing
 from embedrock.data.sources.decimal_marks import ASK, cast_numbers, marks_shown, readings
 from embedrock.data.sources.text import TextColumn, matches, to_text
-from embedrock.dtypes import float64, uint64
+from embedrock.dtypes import bool_, float64, int32
 from embedrock.errors import InvalidArgumentError
 
 INFINITY = r"(?i)^[-+]?(inf|infinity|∞)$"
@@ -110,13 +110,13 @@ def _without_currency(values: pa.StringArray) -> pa.StringArray:
 
 @kernel
 def _read_digits(k: Kernel, offsets: Expr, data: Expr, count: Expr, out: Expr, marks: Expr) -> None:
-    """Read the cells that are empty or have up to eight digits, and mark the others. No branch depends on a length."""
-    cells, numbers = Cells(k, offsets, data, count, marks), Array(k, out, float64)
-    with k.loop(0, count) as i:
-        start, length = cells.span(i)
-        digits = (cells.word(start, length) ^ ord("0") * _ONES) << (64 - 8 * length & 63).astype(uint64)
-        cells.marks[i] = (length > 8) | (length > 0) & (((digits + 0x76 * _ONES) | digits) & 0x80 * _ONES != 0)
+    """Read the cells that are empty or have up to eight digits, and mark the others."""
+    for cells, strip, mask in Cells.each(k, offsets, data, count):
+        word, bits = cells.word(0)
+        digits = (word ^ ord("0") * _ONES) << (64 - bits & 63)  # with leading zeros, the first in the lowest byte
+        are_digits = ((digits + 0x76 * _ONES) | digits) & 0x80 * _ONES == 0
+        Array(k, marks, bool_).store(strip, (cells.lengths > 8) | (bits != 0) & ~are_digits, mask)
         pairs = (digits * 10 + (digits >> 8)) & 0x00FF00FF00FF00FF
         fours = (pairs * 100 + (pairs >> 16)) & 0x0000FFFF0000FFFF
-        number = k.word((fours * 10_000 + (fours >> 32)) & 0xFFFFFFFF)
-        numbers[i] = (length == 0).where(np.nan, number.astype(float64))
+        numbers = (fours * 10_000 + (fours >> 32)).astype(int32).astype(float64)
+        Array(k, out, float64).store(strip, (bits == 0).where(np.nan, numbers), mask)

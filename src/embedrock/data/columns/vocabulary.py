@@ -1,4 +1,4 @@
-"""Maps the 64-bit keys of values to numbers: to their counts while a model is fitted, and then to their rows."""
+"""Counts the 64-bit keys of values while a model is fitted, and then finds each key's row in a table."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,74 +9,104 @@ from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, kernel
 from embedrock.data.columns.hashing import NO_VALUE
 from embedrock.data.parallel import Tasks
-from embedrock.dtypes import int32, int64, uint64
+from embedrock.dtypes import int32, int64, uint8, uint32, uint64
 
 MISSING, RARE, FIRST_VALUE = 0, 1, 2
 """Every table starts with a row for missing values, and one that rare and unseen values share."""
 
+_NUMBER_BITS = 31  # rows are int32
+_NUMBER_MASK = 2**_NUMBER_BITS - 1
 _AHEAD = 24  # keys between a slot's prefetch and its use
 _ROOMY_SLOTS = 1 << 16  # up to here a map is kept nearly empty, since each collision is a mispredicted branch
 
 
 class KeyMap:
-    """A hash table with linear probing. Each slot is a key and its number, and `NO_VALUE` marks an empty one.
+    """Numbers keys from 1, in the order of their arrival, and counts them. `NO_VALUE` has the number 0.
 
-    Its first words are the number of keys, and the shift that takes a key to its slot: keys are hashes already.
+    It is a hash table with linear probing. Its first two words are the number of keys, and the shift that takes a key
+    to its slot: keys are hashes already. A slot is a key, and then its count above its number.
     """
 
     def __init__(self, keys: int = 0) -> None:
-        bits = max(2 * keys, min(16 * keys, _ROOMY_SLOTS - 1), 1).bit_length()
-        self._words = buffers.zeros((1 + 2**bits, 2), int64)
-        self._words[0, 1] = 64 - bits
+        self._words = _empty_table(keys)
 
-    def add(self, keys: np.ndarray, amounts: np.ndarray, tasks: Tasks) -> None:
-        """Add an int64 amount to the number of each key. A key whose amount is 0 is not entered."""
-        used, slots = int(self._words[0, 0]), self._words[1:]
-        if 4 * (used + len(keys)) > 3 * len(slots):
-            self._words = KeyMap(used + len(keys))._words  # noqa: SLF001
-            _add().call(*map(buffers.address_of, (self._words, slots, slots[:, 1])), len(slots), 2)
-        tasks.add(_add(), self._words, keys, amounts, len(keys), 1)
+    def __len__(self) -> int:
+        return int(self._words[0, 0])
+
+    def add(self, keys: np.ndarray, amounts: np.ndarray, tasks: Tasks) -> np.ndarray:
+        """Add a uint8 amount to the count of each key, and return the keys' numbers, once `tasks` have run."""
+        if 4 * (len(self) + len(keys)) > 3 * len(self._words):
+            old, self._words = self._words, _empty_table(len(self) + len(keys))
+            _move().call(buffers.address_of(self._words), buffers.address_of(old), len(old) - 1)
+            self._words[0, 0] = old[0, 0]
+        numbers = np.empty(len(keys), np.uint32)
+        tasks.add(_add(), self._words, keys, amounts, numbers, len(keys))
+        return numbers
 
     def find(self, keys: np.ndarray, rows: np.ndarray, tasks: Tasks) -> None:
-        """Write the number of each key to `rows`: `RARE` if it has none, and `MISSING` for `NO_VALUE`."""
+        """Write each key's row in a table whose values have rows in the order of their numbers."""
         tasks.add(_find(), self._words, keys, rows, len(keys))
 
     def items(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the keys and their numbers, in no particular order."""
-        slots = self._words[1:]
-        filled = slots.take(np.flatnonzero(slots[:, 0] != NO_VALUE), axis=0)
-        return filled[:, 0].view(np.uint64), filled[:, 1]
+        """Return the keys and their counts, by number."""
+        keys, counts = np.zeros(len(self) + 1, np.uint64), np.zeros(len(self) + 1, np.int64)
+        _list().call(*map(buffers.address_of, (self._words, keys, counts)), len(self._words) - 1)
+        return keys, counts
+
+
+def _empty_table(keys: int) -> np.ndarray:
+    bits = max(2 * keys, min(16 * keys, _ROOMY_SLOTS - 1), 1).bit_length()
+    words = buffers.zeros((1 + 2**bits, 2), int64)
+    words[0, 1] = 64 - bits
+    return words
 
 
 @contextmanager
-def _probing(k: Kernel, table: Expr, keys: Expr, count: Expr, stride: Expr | int) -> Iterator[tuple[Expr, Expr, Array]]:
+def _probing(k: Kernel, table: Expr, keys: Array, count: Expr, stride: int = 1) -> Iterator[tuple[Expr, Expr, Array]]:
     """Loop over keys. Yield each one's index, the key, and its slot, which holds that key or is empty."""
-    words, source = Array(k, table, uint64), Array(k, keys, uint64)
-    shift, slots = words[1], words + 2
+    shift, slots = Array(k, table, uint64)[1], Array(k, table, uint64) + 2
     last = ~k.constant(0, uint64) >> shift
     with k.loop(0, count) as i:
-        ahead = source[k.min(i + _AHEAD, count - 1) * stride]
-        (slots + 2 * (ahead >> shift)).prefetch(Columns(0, 1))
-        key = source[i * stride]
+        ahead = keys[k.min(i + _AHEAD, count - 1) * stride]
+        Array(k, (slots + 2 * (ahead >> shift)).address, aligned=True).prefetch(Columns(0, 1))
+        key = keys[i * stride]
         at = k.variable(key >> shift)
-        with k.while_(lambda: (slots[2 * at.value] != key) & (slots[2 * at.value] != NO_VALUE)):
+        # One branch: the smaller of these is 0 for the key's own slot, and for an empty one.
+        with k.while_(lambda: k.min(slots[2 * at.value] ^ key, slots[2 * at.value]) != 0):
             at.value = at.value + 1 & last
-        yield i * stride, key, slots + 2 * at.value
+        yield i, key, slots + 2 * at.value
 
 
 @kernel
-def _add(k: Kernel, table: Expr, keys: Expr, amounts: Expr, count: Expr, stride: Expr) -> None:
-    used = k.variable(Array(k, table)[0])
-    with _probing(k, table, keys, count, stride) as (i, key, slot):
-        amount = (key == NO_VALUE).where(0, Array(k, amounts, uint64)[i])
-        is_new = (amount != 0) & (slot[0] == NO_VALUE)
-        used.value += k.word(is_new)
-        slot[0] |= is_new.where(key, 0)
-        slot[1] += amount
-    Array(k, table)[0] = used.value
+def _add(k: Kernel, table: Expr, keys: Expr, amounts: Expr, numbers: Expr, count: Expr) -> None:
+    used = k.variable(Array(k, table, uint64)[0])
+    with _probing(k, table, Array(k, keys, uint64), count) as (i, key, slot):
+        is_new = slot[0] != key
+        used.value += is_new.astype(uint64)
+        amount = (key == NO_VALUE).where(0, Array(k, amounts, uint8)[i].astype(uint64) << _NUMBER_BITS)
+        slot[0], slot[1] = key, (entry := is_new.where(used.value, slot[1]) + amount)
+        Array(k, numbers, uint32)[i] = (entry & _NUMBER_MASK).astype(uint32)
+    Array(k, table, uint64)[0] = used.value
+
+
+@kernel
+def _move(k: Kernel, table: Expr, old: Expr, count: Expr) -> None:
+    slots = Array(k, old, uint64) + 2
+    with _probing(k, table, slots, count, stride=2) as (i, key, slot):
+        slot[0], slot[1] = key, slots[2 * i + 1]
+
+
+@kernel
+def _list(k: Kernel, table: Expr, keys: Expr, counts: Expr, count: Expr) -> None:
+    slots = Array(k, table, uint64) + 2
+    with k.loop(0, count) as i:
+        entry = slots[2 * i + 1]
+        Array(k, keys, uint64)[entry & _NUMBER_MASK] = slots[2 * i]
+        Array(k, counts, uint64)[entry & _NUMBER_MASK] = entry >> _NUMBER_BITS
 
 
 @kernel
 def _find(k: Kernel, table: Expr, keys: Expr, rows: Expr, count: Expr) -> None:
-    with _probing(k, table, keys, count, 1) as (i, key, slot):
-        Array(k, rows, int32)[i] = (slot[0] == key).where(slot[1].astype(int32), RARE)
+    with _probing(k, table, Array(k, keys, uint64), count) as (i, key, slot):
+        row = (slot[0] == key).where((slot[1] & _NUMBER_MASK).astype(int32) + (FIRST_VALUE - 1), RARE)
+        Array(k, rows, int32)[i] = (key == NO_VALUE).where(MISSING, row)

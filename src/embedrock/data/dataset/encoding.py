@@ -1,10 +1,12 @@
 """Applies an `Encoder` to tokens or to a whole source, and yields `Examples`."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from embedrock.data.columns.encoder import Encoder, Rows
+from embedrock.data.columns.kinds.base import Encode, Tokens
 from embedrock.data.dataset.examples import Examples
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.dataset.storage import Spool
@@ -15,19 +17,18 @@ from embedrock.data.sources.source import Source
 from embedrock.errors import InvalidArgumentError
 
 
-def encode(encoder: Encoder, rows: Rows) -> tuple[Examples, list[np.ndarray]]:
+def encode(labels: np.ndarray, tokens: Sequence[Tokens], encoders: Sequence[Encode]) -> tuple[Examples, list[np.ndarray]]:
     """Return the examples, and each feature's ids. Several threads may call this at once."""
-    tokens = [rows.columns[codec.column.name] for codec in encoder.features]
-    lengths = np.array([x.lengths for x in tokens if x.lengths is not None], np.int32).reshape(-1, len(rows))
+    lengths = np.array([x.lengths for x in tokens if x.lengths is not None], np.int32).reshape(-1, len(labels))
     bounds = np.cumsum([0, *(len(x.values) for x in tokens)])
     joined = np.empty(bounds[-1], np.int32)
-    parts = np.split(joined, bounds[1:-1])
+    parts = [joined[start:stop] for start, stop in itertools.pairwise(bounds)]
     with Tasks() as tasks:
-        for codec, column, ids in zip(encoder.features, tokens, parts, strict=True):
-            codec.encode(column.values, ids, tasks)
+        for write, column, ids in zip(encoders, tokens, parts, strict=True):
+            write(column.values, ids, tasks)
     single, items = np.split(joined, [bounds[len(tokens) - len(lengths)]])
     return Examples(
-        rows.labels, single.reshape(-1, len(rows)).T.copy(), lengths.T.copy(), transpose_runs(items, lengths)
+        labels, single.reshape(-1, len(labels)).T.copy(), lengths.T.copy(), transpose_runs(items, lengths)
     ), parts
 
 
@@ -38,7 +39,7 @@ def read_examples(
 
     def read(chunk: Chunk) -> tuple[Chunk, Rows, Examples, list[np.ndarray]]:
         rows = encoder.read(chunk, labelled=labelled)
-        return chunk, rows, *encode(encoder, rows)
+        return chunk, rows, *encode(rows.labels, list(rows.columns.values()), [codec.encode for codec in encoder.features])
 
     for chunk, rows, examples, parts in map_ahead(read, source.chunks(encoder.selection(*copied, labelled=labelled))):
         findings.add_rows(rows)

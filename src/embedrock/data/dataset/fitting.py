@@ -79,7 +79,8 @@ def fit_encoder(
     if holds_out and schema.rules is not Rules.FIRST and leaks.must_keep_copies_together(survey, warn):
         survey = Survey(passes, schema, splits.hold_by_content, seed)
 
-    fitted, rows = survey.fit(choices.min_count), survey.train_rows
+    survey.fit(choices.min_count)
+    fitted, rows = survey.fitted, survey.train_rows
     columns = [c if c.name in finder.flagged else _unless_useless(c, fitted.get(c.name)) for c in schema.columns]
     check_some_are_used(columns, first.path)
     used, negatives = [column for column in columns if column.role is Role.FEATURE], survey.findings.negatives

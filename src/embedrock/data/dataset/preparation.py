@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.columns.encoder import Encoder, Rows, Schema
+from embedrock.data.columns.encoder import Encoder, Schema
 from embedrock.data.columns.labels import Label
 from embedrock.data.columns.rules import Rules
 from embedrock.data.dataset.encoding import encode, spool_labelled
 from embedrock.data.dataset.examples import Examples
 from embedrock.data.dataset.fitting import fit_encoder
 from embedrock.data.dataset.storage import ShuffledStore, Spool
+from embedrock.data.dataset.survey import Kept
 from embedrock.data.messages import Advance, quote
 from embedrock.data.parallel import map_ahead
 from embedrock.data.sources.source import Source
@@ -74,8 +75,9 @@ def prepare(
             replace(examples, labels=examples.labels.astype(np.float32)) if encoder.rules is Rules.FIRST else examples
         )
 
-    def split(part: tuple[Rows, np.ndarray]) -> tuple[Examples, Examples | None]:
-        examples, held = narrowed(encode(encoder, part[0])[0]), part[1]
+    def split(part: Kept) -> tuple[Examples, Examples | None]:
+        (labels, kept, held), names = part, [column.name for column in encoder.used]
+        examples = narrowed(encode(labels, [kept[x] for x in names], [survey.fitted[x].encode for x in names])[0])
         return (
             (examples.take(np.flatnonzero(~held)), examples.take(np.flatnonzero(held)))
             if held.any()

@@ -77,7 +77,7 @@ class ShuffledStore:
             return
         examples, self._waiting = Examples.join(self._waiting), []
         rows = self._dealt + np.arange(len(examples))
-        piles = (hash_rows(rows, self._seed) % np.uint64(len(self._piles))).astype(np.int64)
+        piles = (hash_rows(rows, self._seed) % np.uint64(len(self._piles))).astype(np.min_scalar_type(len(self._piles)))
         bounds = np.concatenate([[0], np.cumsum(np.bincount(piles, minlength=len(self._piles)))])
         for pile, part in zip(self._piles, examples.take(np.argsort(piles, kind="stable")).cut(bounds), strict=True):
             if len(part):

@@ -6,7 +6,7 @@ import numpy as np
 
 from embedrock.data.columns.encoder import Rows, Schema
 from embedrock.data.columns.hashing import hash_rows
-from embedrock.data.columns.kinds.base import Fitted
+from embedrock.data.columns.kinds.base import Fitted, Tokens
 from embedrock.data.columns.sampling import Sample, sample_size
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.dataset.splits import Split
@@ -17,6 +17,9 @@ from embedrock.errors import InvalidArgumentError
 
 _COPY_SAMPLE = 50_000  # rows
 
+Kept = tuple[np.ndarray, dict[str, Tokens], np.ndarray]
+"""The labels of some rows, their tokens as the fitters keep them, and the mask of those that are held out."""
+
 
 class Survey:
     """Reads chunks as `schema` says. That may be a wrong guess, so a value that it cannot read only sets `error`."""
@@ -24,8 +27,9 @@ class Survey:
     def __init__(self, chunks: Iterable[Chunk], schema: Schema, split: Split, seed: int) -> None:
         self.schema = schema
         self.error: InvalidArgumentError | None = None
-        self.spool, self.findings = Spool[tuple[Rows, np.ndarray]](), Findings()
+        self.spool, self.findings = Spool[Kept](), Findings()
         self.items = 0  # in all lists
+        self.fitted: dict[str, Fitted] = {}
         self._fitters = {column.name: column.kind.fitter(column) for column in schema.used}
         self._sample = Sample(sample_size(len(schema.labels) + len(schema.columns)), _take)
         self._by_content = Sample(_COPY_SAMPLE, _take)  # which has all the copies of a row, or none
@@ -36,13 +40,13 @@ class Survey:
     def train_rows(self) -> int:
         return self._sample.rows
 
-    def fit(self, min_count: int) -> dict[str, Fitted]:
+    def fit(self, min_count: int) -> None:
         _, sample = self.sample()
 
         def finish(name: str) -> Fitted:
             return self._fitters[name].finish(sample[name], self.train_rows, min_count)
 
-        return dict(zip(self._fitters, map_ahead(finish, self._fitters), strict=True))
+        self.fitted = dict(zip(self._fitters, map_ahead(finish, self._fitters), strict=True))
 
     def sample(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Return the first label and each column's `Tokens.by_row`, for an even sample of the training rows."""
@@ -68,13 +72,12 @@ class Survey:
             yield rows
 
     def _add(self, rows: Rows, held: np.ndarray) -> None:
-        weights, labels = (~held).astype(np.int64), rows.labels[:, 0]
+        weights, labels = (~held).view(np.uint8), rows.labels[:, 0]
         with Tasks() as tasks:
-            for name, fitter in self._fitters.items():
-                fitter.add(rows.columns[name], weights, tasks)
-        self.spool.append((rows, held))
+            kept = {name: fitter.add(rows.columns[name], weights, tasks) for name, fitter in self._fitters.items()}
+        self.spool.append((rows.labels, kept, held))
         self.findings.add_rows(rows)
-        self.items += sum(int(x.lengths @ weights) for x in rows.columns.values() if x.lengths is not None)
+        self.items += sum(int(x.lengths[~held].sum()) for x in rows.columns.values() if x.lengths is not None)
         self._by_content.add([labels, rows.hashes], hash_rows(rows.hashes, seed=0))
         training = np.flatnonzero(weights)
         columns = [labels, *(tokens.by_row() for tokens in rows.columns.values())]

@@ -13,8 +13,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm.expr import intrinsic
+from embedrock.backends.cpu.llvm.lanes import bit_mask
 from embedrock.data.messages import Warn
 from embedrock.decoding import Decoder, ascii_length
+from embedrock.dtypes import uint8
 from embedrock.errors import InvalidArgumentError
 
 MAX_LINE_BYTES = 16 << 20
@@ -38,19 +43,31 @@ class LineBlock:
     data: bytes
     first_line: int
     lines: int
+    has_quotes: bool
+    is_plain: bool  # ASCII, with no zero and no carriage return
 
     @classmethod
     def of(cls, data: bytes, first_line: int) -> "LineBlock":
-        return cls(data, first_line, int(np.count_nonzero(_line_ends(data))))  # far faster than bytes.count
+        counts = np.zeros(3, np.int64)
+        _count_bytes().call(address_of(np.frombuffer(data, np.uint8)), len(data), address_of(counts))
+        return cls(data, first_line, int(counts[0]), bool(counts[1]), not counts[2])
 
     def filled_lines(self) -> np.ndarray:
         """Return the numbers of the lines that are not empty."""
-        ends = _line_ends(self.data)
+        ends = np.frombuffer(self.data, np.uint8) == ord("\n")
         return self.first_line + np.flatnonzero(~np.r_[True, ends[:-1]][ends])
 
 
-def _line_ends(data: bytes) -> np.ndarray:
-    return np.asarray(np.frombuffer(data, np.uint8) == ord("\n"))
+@kernel
+def _count_bytes(k: Kernel, address: Expr, size: Expr, out: Expr) -> None:
+    """Count the line feeds, the quotes and the bytes that are not plain, in one pass instead of five."""
+    counts = [k.variable(0) for _ in range(3)]
+    for strip, mask in k.strips(0, size, k.target.vector_bytes):
+        x = Array(k, address, uint8).load(strip, mask)
+        for count, found in zip(counts, [x == ord("\n"), x == ord('"'), ~(x - 1).below(127) | (x == ord("\r"))], strict=True):
+            count.value += intrinsic("ctpop", bit_mask(found if mask is None else found & mask))
+    for index, count in enumerate(counts):
+        Array(k, out)[index] = count.value
 
 
 def decompressed(file: io.BufferedReader) -> io.BufferedReader:
@@ -70,6 +87,10 @@ def read_blocks(stream: io.BufferedReader, path: str, encoding: str | None, warn
     decoder, line, rest = Decoder(encoding), 1, b""
     for piece, following in _pieces(stream):
         was_ascii = decoder.encoding is None
+        if was_ascii and following and not rest and piece.endswith(b"\n") and (block := LineBlock.of(piece, line)).is_plain:
+            yield block
+            line += block.lines
+            continue
         try:
             data = rest + decoder.to_utf8(piece, following)
         except UnicodeDecodeError as error:

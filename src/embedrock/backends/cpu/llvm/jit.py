@@ -45,7 +45,8 @@ class kernel:
         self.arity = len(inspect.getfullargspec(emit).args) - 1
 
     def __call__(self, **statics: Any) -> Function:
-        return _load(self, **statics)
+        with _lock:  # or two threads would both compile it, and the cache would keep only one's code loaded
+            return _load(self, **statics)
 
     def compile(self, target: Target, **statics: Any) -> tuple[bytes, list[object]]:
         """Compile the kernel. Return its object file, and the objects whose addresses the code holds."""

@@ -5,6 +5,7 @@ A method that takes `tasks` may leave its work to them, so its results are there
 
 import enum
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -81,10 +82,15 @@ class Codec(ABC):
         """Write an int32 for each token to `ids`. Several threads may call this at once."""
 
 
+Encode = Callable[[np.ndarray, np.ndarray, Tasks], None]
+"""Works as `Codec.encode` does."""
+
+
 class Fitted(NamedTuple):
     """Holds what a `Fitter` has learned."""
 
     lookup: np.ndarray
+    encode: Encode  # for the tokens that the fitter has kept
     filled: int  # the training rows that have a value
     rare: float = 0.0  # the share of values that have no row of their own
     unseen: float = 0.0  # the share of later values that will have none, if they are like these
@@ -94,8 +100,8 @@ class Fitted(NamedTuple):
 class Fitter(Protocol):
     """Learns one column's lookup in one pass."""
 
-    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> None:
-        """Take in some rows. The int64 weight is 1 for a training row, and 0 for one that is held out."""
+    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
+        """Take in some rows, and return them in a smaller form. A uint8 weight is 1, or 0 if the row is held out."""
 
     def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
         """Finish after `rows` training rows, given a sample of their `Tokens.by_row`. See `--min-count`."""

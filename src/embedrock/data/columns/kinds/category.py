@@ -6,17 +6,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
 from embedrock.data.columns.hashing import read_keys
 from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Tokens
 from embedrock.data.columns.rules import Rules
 from embedrock.data.columns.spelling import spell, without_units
-from embedrock.data.columns.vocabulary import FIRST_VALUE, KeyMap
+from embedrock.data.columns.vocabulary import FIRST_VALUE, MISSING, RARE, KeyMap
 from embedrock.data.messages import quote
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
+from embedrock.dtypes import int32, uint8, uint16, uint32
+from embedrock.locks import Lock
 
 _NEARLY_ALL = 0.98  # a column with this many distinct values for each row is an identifier
 _EXACT_BITS = {pa.float32(): 24, pa.float64(): 53}
+_lock = Lock()
 
 
 class Category:
@@ -42,42 +46,68 @@ class Category:
         return Tokens(read_keys(values, spelling, tasks), warning=warning)
 
     def fitter(self, column: Column) -> Fitter:
-        return _Counter(self.is_list)
+        return _Counter(column)
 
     def codec(self, column: Column, lookup: np.ndarray) -> Codec:
         return _Vocabulary(column, lookup)
 
 
 class _Counter:
-    def __init__(self, is_list: bool) -> None:
-        self._is_list, self._counts, self._filled_lists = is_list, KeyMap(), 0
+    """Keeps each key's number in its place, in as few bytes as the keys so far allow."""
 
-    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> None:
+    def __init__(self, column: Column) -> None:
+        self._is_list, self._counts, self._filled_lists = column.kind.is_list, KeyMap(), 0
+
+    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
         if tokens.lengths is not None:
             self._filled_lists += int(np.count_nonzero(weights * tokens.lengths))
             weights = np.repeat(weights, tokens.lengths)
-        self._counts.add(tokens.values, weights, tasks)
+        kept = Tokens(self._counts.add(tokens.values, weights, tasks), tokens.lengths)
+
+        def narrow() -> None:
+            kept.values = kept.values.astype(np.min_scalar_type(len(self._counts)), copy=False)
+
+        tasks.afterwards(narrow)
+        return kept
 
     def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
         keys, counts = self._counts.items()
         self._counts, total = KeyMap(), int(counts.sum())
-        # Were one value left out of the count, these would be too rare: that is Good and Turing's estimate.
-        rare, unseen = (float(counts[counts < limit].sum() / max(1, total)) for limit in (min_count, min_count + 1))
-        is_identifier = not self._is_list and len(keys) >= _NEARLY_ALL * rows
-        filled = self._filled_lists if self._is_list else total
-        return Fitted(np.sort(keys[counts >= min_count]), filled, rare, unseen, is_identifier)
+        frequent = np.flatnonzero(counts >= min_count)
+        frequent = frequent[np.argsort(keys[frequent])]
+        row_of = np.full(len(keys), RARE, np.int32)
+        row_of[0], row_of[frequent] = MISSING, FIRST_VALUE + np.arange(len(frequent))
+        # Were one value left out of the count, those at the limit would be rare too: Good and Turing's estimate.
+        rare, unseen = (int(counts @ (counts < limit)) / max(1, total) for limit in (min_count, min_count + 1))
+        return Fitted(
+            keys[frequent],
+            lambda numbers, ids, tasks: tasks.add(_look_up(), row_of, numbers, numbers.itemsize, ids, len(ids)),
+            filled=self._filled_lists if self._is_list else total,
+            rare=rare,
+            unseen=unseen,
+            is_identifier=not self._is_list and np.count_nonzero(counts) >= _NEARLY_ALL * rows,
+        )
+
+
+@kernel
+def _look_up(k: Kernel, rows: Expr, numbers: Expr, width: Expr, ids: Expr, count: Expr) -> None:
+    for dtype in uint8, uint16, uint32:
+        with k.when(width == dtype.itemsize), k.loop(0, count) as i:
+            Array(k, ids, int32)[i] = Array(k, rows, int32)[Array(k, numbers, dtype)[i]]
 
 
 class _Vocabulary(Codec):
     """Gives the sorted keys consecutive rows."""
 
-    def __init__(self, column: Column, lookup: np.ndarray) -> None:
-        super().__init__(column, lookup)
-        self._rows = KeyMap(len(lookup))
-        with Tasks() as tasks:
-            self._rows.add(np.ascontiguousarray(lookup, np.uint64), FIRST_VALUE + np.arange(len(lookup)), tasks)
+    _rows: KeyMap | None = None  # made on first use, since a training run may never need it
 
     def encode(self, tokens: np.ndarray, ids: np.ndarray, tasks: Tasks) -> None:
+        with _lock:
+            if self._rows is None:
+                rows = KeyMap(len(self.lookup))
+                with Tasks() as now:
+                    rows.add(np.ascontiguousarray(self.lookup, np.uint64), np.zeros(len(self.lookup), np.uint8), now)
+                self._rows = rows
         self._rows.find(tokens, ids, tasks)
 
 

@@ -10,7 +10,7 @@ from embedrock.data.columns.vocabulary import FIRST_VALUE, MISSING
 from embedrock.data.messages import quote
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
-from embedrock.dtypes import float64, int32, int64
+from embedrock.dtypes import DType, float32, float64, int32, int64, uint8
 from embedrock.errors import InvalidArgumentError
 
 BUCKETS = 32
@@ -41,15 +41,39 @@ class _Quantiles:
     def __init__(self, column: Column) -> None:
         self._column, self._filled, self._strays = column, 0, 0
 
-    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> None:
-        self._filled += int(weights @ ~np.isnan(tokens.values))
-        self._strays += tokens.strays
+    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
+        """Keep the numbers as float32, if that loses nothing."""
+        numbers = tokens.values
+        kept, counts = Tokens(np.empty(len(numbers), np.float32)), np.zeros(2, np.int64)
+
+        def finish() -> None:
+            self._filled, self._strays = self._filled + int(counts[0]), self._strays + tokens.strays
+            kept.values = numbers if counts[1] else kept.values
+
+        tasks.add(_narrow(), numbers, weights, kept.values, len(numbers), counts)
+        tasks.afterwards(finish)
+        return kept
 
     def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
         if self._strays and not self._filled:
             raise InvalidArgumentError(f"--numeric: column {quote(self._column.name)} holds words, not numbers.")
         numbers = sample.view(np.float64)
-        return Fitted(_bucket_edges(np.nan_to_num(numbers[~np.isnan(numbers)]), self._column.rules), self._filled)
+        codec = _Buckets(self._column, _bucket_edges(np.nan_to_num(numbers[~np.isnan(numbers)]), self._column.rules))
+        return Fitted(codec.lookup, codec.encode, self._filled)
+
+
+@kernel
+def _narrow(k: Kernel, numbers: Expr, weights: Expr, out: Expr, count: Expr, counts: Expr) -> None:
+    """Round to float32. Count the training rows that have a number, and the numbers that have changed."""
+    lanes = k.target.vector_bytes // 8
+    totals = [k.variable(k.constant(0, lanes=lanes)) for _ in range(2)]
+    for strip, mask in k.strips(0, count, lanes):
+        x = Array(k, numbers, float64).load(strip, mask)
+        Array(k, out, float32).store(strip, narrow := x.astype(float32), mask)
+        totals[0].value += (x == x).where(Array(k, weights, uint8).load(strip, mask).astype(int64), 0)
+        totals[1].value += ((x == x) & (narrow.astype(float64) != x)).astype(int64)
+    for index, total in enumerate(totals):
+        Array(k, counts)[index] = total.value.reduce(Expr.__add__)
 
 
 class _Buckets(Codec):
@@ -58,15 +82,15 @@ class _Buckets(Codec):
         return super().table_size + 1  # there is one more bucket than there are edges
 
     def encode(self, tokens: np.ndarray, ids: np.ndarray, tasks: Tasks) -> None:
-        tasks.add(_find_buckets(), self.lookup, len(self.lookup), tokens, ids, len(tokens))
+        tasks.add(_find_buckets(dtype=tokens.dtype), self.lookup, len(self.lookup), tokens, ids, len(tokens))
 
 
 @kernel
-def _find_buckets(k: Kernel, edges: Expr, edge_count: Expr, numbers: Expr, ids: Expr, count: Expr) -> None:
+def _find_buckets(k: Kernel, edges: Expr, edge_count: Expr, numbers: Expr, ids: Expr, count: Expr, *, dtype: DType) -> None:
     """Count the edges below each number. With so few, comparing vectors to all of them beats a binary search."""
     lanes = k.target.vector_bytes // 2
     for strip, mask in k.strips(0, count, lanes):
-        x, row = Array(k, numbers, float64).load(strip, mask), k.variable(k.constant(FIRST_VALUE, lanes=lanes))
+        x, row = Array(k, numbers, dtype).load(strip, mask).astype(float64), k.variable(k.constant(FIRST_VALUE, lanes=lanes))
         with k.loop(0, edge_count) as edge:
             row.value += (x > Array(k, edges, float64)[edge]).astype(int64)
         Array(k, ids, int32).store(strip, (x != x).where(MISSING, row.value).astype(int32), mask)

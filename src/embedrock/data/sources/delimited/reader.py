@@ -77,7 +77,7 @@ class DelimitedReader:
     def _parse_regular(self, block: LineBlock, names: list[str]) -> Chunk | None:
         """Parse some columns of a block with Arrow, or return None unless each of its lines is one well-formed row."""
         data, dialect = block.data, self._dialect
-        has_quotes = b'"' in data
+        has_quotes = block.has_quotes
         if has_quotes and b' "' in data and self._spaced_quote.search(data):
             return None  # Arrow would take that quote for text
         if not data or (dialect.separator == " " and b"  " in data):
@@ -100,12 +100,14 @@ class DelimitedReader:
                 continue
         else:
             return None
+        if not len(table):
+            return Chunk(self.path, "line", np.arange(0), dict.fromkeys(names, pa.array([], pa.string())))
         places = block.first_line + np.arange(len(table)) if len(table) == block.lines else block.filled_lines()
         if len(places) != len(table) or any(pc.any(pc.not_equal(table[extra], "")).as_py() for extra in extras):
             return None
         if has_quotes and pc.any(pc.ends_with(table[fields[-1]], "\n")).as_py():
             return None  # a piece ends inside quotes
-        return Chunk(self.path, "line", places, {name: table[name].combine_chunks() for name in names})
+        return Chunk(self.path, "line", places, {name: table[name].chunk(0) for name in names})
 
     def _parse_irregular(self, block: LineBlock) -> tuple[Chunk, LineBlock | None]:
         """Parse a block with `csv`. Return its rows, and a last row whose quote is still open."""
