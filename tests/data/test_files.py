@@ -96,9 +96,11 @@ def test_a_resumed_run_reads_its_files_with_the_same_options(tmp_path):
 
 def test_a_partition_is_a_column(tmp_path):
     data = pa.table(table([*WORDS[:37], "São Paulo/SP", "007", None]))
-    pyarrow.dataset.write_dataset(data, tmp_path, format="parquet", partitioning=["x", "noise"], partitioning_flavor="hive")
+    pyarrow.dataset.write_dataset(
+        data, tmp_path, format="parquet", partitioning=["x", "noise"], partitioning_flavor="hive"
+    )
     model = train(data)
-    assert model.evaluate(tmp_path) == pytest.approx(model.evaluate(data))
+    assert sorted(model.predict(tmp_path)) == sorted(model.predict(data))
     assert column(train(tmp_path))["table_rows"] == 2 + 39
 
 

@@ -214,7 +214,7 @@ def test_a_column_of_an_unusable_type_is_named_and_left_out():
 
 
 def test_python_is_told_of_keywords_and_not_of_flags(model, tmp_path):
-    (tmp_path / "a.csv").write_text('label,x\n' + '0,"1,234"\n1,5\n' * 10)
+    (tmp_path / "a.csv").write_text("label,x\n" + '0,"1,234"\n1,5\n' * 10)
     with pytest.raises(er.InvalidArgumentError, match=r"Pass decimal=',' or decimal='\.' to"):
         train(tmp_path / "a.csv")
     with pytest.raises(er.InvalidArgumentError, match="separator= takes one"):

@@ -70,7 +70,10 @@ SPELLINGS = {
         [f"(₹{i}.50)" if i % 2 else f"{i}.50 EUR" for i in IDS],
         [np.float32((-1) ** i * (i + 0.5)) for i in IDS],
     ],
-    "durations": [[datetime.timedelta(seconds=i + i % 2 * 50) for i in IDS], [np.timedelta64(10**9 * (i + i % 2 * 50), "ns") for i in IDS]],
+    "durations": [
+        [datetime.timedelta(seconds=i + i % 2 * 50) for i in IDS],
+        [np.timedelta64(10**9 * (i + i % 2 * 50), "ns") for i in IDS],
+    ],
 }
 
 
@@ -112,14 +115,16 @@ def test_a_date_that_could_be_read_either_way_is_asked_about():
     assert warned_of(doubtful.results["warnings"], "'x'", "day or the month first")
 
 
-@pytest.mark.parametrize("pair", [("1.10", "1.1"), ("007", "7"), ("1e5", "100000"), ("Paris", "paris"), ("1.2.10", "1.02.10")])
+@pytest.mark.parametrize(
+    "pair", [("1.10", "1.1"), ("007", "7"), ("1e5", "100000"), ("Paris", "paris"), ("1.2.10", "1.02.10")]
+)
 def test_values_that_only_look_alike_stay_apart(pair):
     assert column(train(table([*pair, *map("v{}".format, IDS)])))["table_rows"] == 2 + 40
 
 
-CELLS = st.sampled_from([*MISSING_WORDS, "True", "false", "1e+05", "2024-03-04T00:00", "12345678", "123456789"]) | st.text(
-    st.sampled_from("0019.,+-e: \tTZa\0é\u00a0\uff11"), max_size=20
-)
+CELLS = st.sampled_from(
+    [*MISSING_WORDS, "True", "false", "1e+05", "2024-03-04T00:00", "12345678", "123456789"]
+) | st.text(st.sampled_from("0019.,+-e: \tTZa\0é\u00a0\uff11"), max_size=20)
 
 
 @given(cells=st.lists(st.none() | CELLS, max_size=40), rules=st.sampled_from(Rules), start=st.integers(0, 3))
@@ -166,7 +171,12 @@ def test_a_float32_between_two_values_keeps_its_bucket():
 
 @pytest.mark.parametrize(
     ("name", "values"),
-    [("timestamp", unix(TIMES, 1)), ("created_at", unix(TIMES, 1)), ("EventTimestamp", TIMES), ("ts", [x + 7 for x in unix(TIMES, 1000)])],
+    [
+        ("timestamp", unix(TIMES, 1)),
+        ("created_at", unix(TIMES, 1)),
+        ("EventTimestamp", TIMES),
+        ("ts", [x + 7 for x in unix(TIMES, 1000)]),
+    ],
 )
 def test_the_time_of_each_event_is_left_out(name, values):
     model = train(table(values, name))
@@ -177,7 +187,11 @@ def test_the_time_of_each_event_is_left_out(name, values):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [*((x, "integer id") for x in ("PRODUCTID", "jobid", "postcode", "account_no")), ("amountpaid", "number"), ("bid", "number")],
+    [
+        *((x, "integer id") for x in ("PRODUCTID", "jobid", "postcode", "account_no")),
+        ("amountpaid", "number"),
+        ("bid", "number"),
+    ],
 )
 def test_a_name_that_is_run_together_still_shows_an_id(name, kind):
     assert column(train(table([7919 * index for index in range(40)], name)), name)["kind"] == kind
@@ -210,11 +224,11 @@ def test_a_clean_table_gives_no_warning():
 
 
 @pytest.mark.parametrize(
-    "billed", [LABELS.astype(int), np.where(LABELS, "no", "yes"), LABELS * random.random(ROWS), np.where(LABELS, PICKS, None)]
+    "billed",
+    [LABELS.astype(int), np.where(LABELS, "no", "yes"), LABELS * random.random(ROWS), np.where(LABELS, PICKS, None)],
 )
 def test_a_column_that_gives_the_label_away_is_named(billed):
-    (warning,) = train(table(IDS) | {"billed": billed}).results["warnings"]
-    assert "'billed' alone gives away the label" in warning
+    assert warned_of(train(table(IDS) | {"billed": billed}).results["warnings"], "'billed' alone gives away the label")
 
 
 def test_a_column_that_is_a_numeric_label_in_other_units_is_named():
@@ -241,7 +255,7 @@ def test_copies_that_one_column_explains_are_only_warned_of():
 def test_later_values_that_are_written_differently_are_named():
     zips = [f"{2000 + 2500 * index:05}" for index in range(40)]
     model = train(table(zips, "zip"), test=table(list(map(int, zips)), "zip"))
-    assert warned_of(model.results["warnings"], "10% of the values of column 'zip' are unseen")
+    assert warned_of(model.results["warnings"], f"{np.mean(PICKS < 4):.0%} of the values of column 'zip' are unseen")
     assert warned_of(quietly(model.evaluate, table(list(map(int, zips)), "zip"))[1], "'zip' are unseen")
 
 

@@ -79,9 +79,7 @@ def _unix_times(name: str, sample: TextColumn) -> np.ndarray | None:
     instants = np.unique(dates.from_numbers(numbers).drop_null())
     years = 1970 + instants / (365 * dates.DAY)
     are_recent = np.mean((years > 1990) & (years < 2100)) >= MOSTLY
-    are_whole = dates.unit_of(numbers) == 1000 and not np.any(
-        instants % (dates.SECOND if are_recent else dates.DAY)
-    )
+    are_whole = dates.unit_of(numbers) == 1000 and not np.any(instants % (dates.SECOND if are_recent else dates.DAY))
     return instants if are_whole or (are_recent and any(map(_TIME_WORDS.search, words))) else None
 
 

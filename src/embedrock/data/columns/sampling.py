@@ -90,8 +90,12 @@ def _take_cells(batch: pa.RecordBatch, rows: np.ndarray, ranks: np.ndarray) -> p
     batch = batch.take(rows)
     for position, column in enumerate(batch.columns):
         if pa.types.is_dictionary(column.type) or column.nbytes > _CELL_BYTES * len(column):
-            kept = column.take(pa.array(np.arange(len(column)), mask=ranks * _sizes(column) > _CELL_BYTES))
-            kept = kept.dictionary_decode() if pa.types.is_dictionary(column.type) else kept
+            is_kept = ranks * _sizes(column) <= _CELL_BYTES
+            if pa.types.is_dictionary(column.type):
+                values = column.filter(is_kept).dictionary_decode()
+                kept = pc.replace_with_mask(pa.nulls(len(column), values.type), is_kept, values)
+            else:
+                kept = column.take(pa.array(np.arange(len(column)), mask=~is_kept))
             batch = batch.set_column(position, batch.schema.names[position], kept)
     return batch
 

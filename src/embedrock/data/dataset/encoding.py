@@ -17,7 +17,9 @@ from embedrock.data.sources.source import Source
 from embedrock.errors import InvalidArgumentError
 
 
-def encode(labels: np.ndarray, tokens: Sequence[Tokens], encoders: Sequence[Encode]) -> tuple[Examples, list[np.ndarray]]:
+def encode(
+    labels: np.ndarray, tokens: Sequence[Tokens], encoders: Sequence[Encode]
+) -> tuple[Examples, list[np.ndarray]]:
     """Return the examples, and each feature's ids. Several threads may call this at once."""
     lengths = np.array([x.lengths for x in tokens if x.lengths is not None], np.int32).reshape(-1, len(labels))
     bounds = np.cumsum([0, *(len(x.values) for x in tokens)])
@@ -39,7 +41,11 @@ def read_examples(
 
     def read(chunk: Chunk) -> tuple[Chunk, Rows, Examples, list[np.ndarray]]:
         rows = encoder.read(chunk, labelled=labelled)
-        return chunk, rows, *encode(rows.labels, list(rows.columns.values()), [codec.encode for codec in encoder.features])
+        return (
+            chunk,
+            rows,
+            *encode(rows.labels, list(rows.columns.values()), [codec.encode for codec in encoder.features]),
+        )
 
     for chunk, rows, examples, parts in map_ahead(read, source.chunks(encoder.selection(*copied, labelled=labelled))):
         findings.add_rows(rows)

@@ -15,6 +15,7 @@ from embedrock.data.messages import Warn, quote
 _FEWEST_ROWS = 50  # with fewer, either could be chance
 _NEARLY_ALL = 0.99
 _MANY_COPIES = 0.05  # of the rows
+_BEYOND_CHANCE = 10  # columns that depend on each other make rows repeat a few times as often, too
 
 
 def warn_of_label_leaks(
@@ -66,7 +67,7 @@ def must_keep_copies_together(survey: Survey, warn: Warn) -> bool:
         return False
     alike, equal = (share * _chance_of_a_match(x) for x in (hashes, whole))
     chances = [_chance_of_a_match(tokens.view(np.uint64)) for tokens in survey.sample()[1].values()]
-    if alike < 3 * math.prod(chances) or 1 - equal / alike > 0.2 * (1 - _chance_of_a_match(labels)):
+    if alike < _BEYOND_CHANCE * math.prod(chances) or 1 - equal / alike > 0.2 * (1 - _chance_of_a_match(labels)):
         return False
     # If one column decides the rest of its row, holding out all the copies would leave its values untrained.
     can_split = alike < 0.9 * min(chances) and distinct >= 2 * _FEWEST_ROWS

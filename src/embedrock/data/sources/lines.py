@@ -64,7 +64,9 @@ def _count_bytes(k: Kernel, address: Expr, size: Expr, out: Expr) -> None:
     counts = [k.variable(0) for _ in range(3)]
     for strip, mask in k.strips(0, size, k.target.vector_bytes):
         x = Array(k, address, uint8).load(strip, mask)
-        for count, found in zip(counts, [x == ord("\n"), x == ord('"'), ~(x - 1).below(127) | (x == ord("\r"))], strict=True):
+        for count, found in zip(
+            counts, [x == ord("\n"), x == ord('"'), ~(x - 1).below(127) | (x == ord("\r"))], strict=True
+        ):
             count.value += intrinsic("ctpop", bit_mask(found if mask is None else found & mask))
     for index, count in enumerate(counts):
         Array(k, out)[index] = count.value
@@ -87,7 +89,13 @@ def read_blocks(stream: io.BufferedReader, path: str, encoding: str | None, warn
     decoder, line, rest = Decoder(encoding), 1, b""
     for piece, following in _pieces(stream):
         was_ascii = decoder.encoding is None
-        if was_ascii and following and not rest and piece.endswith(b"\n") and (block := LineBlock.of(piece, line)).is_plain:
+        if (
+            was_ascii
+            and following
+            and not rest
+            and piece.endswith(b"\n")
+            and (block := LineBlock.of(piece, line)).is_plain
+        ):
             yield block
             line += block.lines
             continue

@@ -86,11 +86,16 @@ class _Buckets(Codec):
 
 
 @kernel
-def _find_buckets(k: Kernel, edges: Expr, edge_count: Expr, numbers: Expr, ids: Expr, count: Expr, *, dtype: DType) -> None:
+def _find_buckets(
+    k: Kernel, edges: Expr, edge_count: Expr, numbers: Expr, ids: Expr, count: Expr, *, dtype: DType
+) -> None:
     """Count the edges below each number. With so few, comparing vectors to all of them beats a binary search."""
     lanes = k.target.vector_bytes // 2
     for strip, mask in k.strips(0, count, lanes):
-        x, row = Array(k, numbers, dtype).load(strip, mask).astype(float64), k.variable(k.constant(FIRST_VALUE, lanes=lanes))
+        x, row = (
+            Array(k, numbers, dtype).load(strip, mask).astype(float64),
+            k.variable(k.constant(FIRST_VALUE, lanes=lanes)),
+        )
         with k.loop(0, edge_count) as edge:
             row.value += (x > Array(k, edges, float64)[edge]).astype(int64)
         Array(k, ids, int32).store(strip, (x != x).where(MISSING, row.value).astype(int32), mask)

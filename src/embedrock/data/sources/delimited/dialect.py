@@ -59,13 +59,16 @@ class ParsedRow:
         return sum(bool(field.strip()) for field in self.fields)
 
 
-def split_rows(lines: Iterable[str], separator: str, *, strict: bool = False) -> Iterator[ParsedRow]:
+def split_rows(
+    lines: Iterable[str], separator: str, *, strict: bool = False, keep_empty: bool = False
+) -> Iterator[ParsedRow]:
     if csv.field_size_limit() < 2 * MAX_LINE_BYTES:
         csv.field_size_limit(2 * MAX_LINE_BYTES)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     start = 0
     for fields in reader:
-        yield ParsedRow(fields, start, reader.line_num)
+        if fields or keep_empty:
+            yield ParsedRow(fields, start, reader.line_num)
         start = reader.line_num
 
 

@@ -18,7 +18,11 @@ def with_doubled_quotes(blocks: Iterable[LineBlock]) -> Iterator[LineBlock]:
     has_escapes = False
     for block in blocks:
         data = block.data
-        if block.has_quotes and (has_escapes or (b'\\"' in data and not _fits(data, _DOUBLED))) and _fits(data, _ESCAPED):
+        if (
+            block.has_quotes
+            and (has_escapes or (b'\\"' in data and not _fits(data, _DOUBLED)))
+            and _fits(data, _ESCAPED)
+        ):
             has_escapes = True
             block = replace(block, data=re.sub(_ESCAPED.encode(), _unescape, data))
         yield block

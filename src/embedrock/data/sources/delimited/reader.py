@@ -8,6 +8,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -56,6 +57,8 @@ class DelimitedReader:
             index, block = job
             wanted = list(dict.fromkeys(names if index else self.names))  # any column may show the decimal mark
             chunk = self._parse_regular(block, wanted)
+            if chunk is None and not block.has_quotes and b" \n" in block.data:  # perhaps lines of nothing but spaces
+                chunk = self._parse_regular(block := replace(block, data=re.sub(rb"(?m)^ +$", b"", block.data)), wanted)
             if chunk and len(wanted) < len(self.names) and (len(self._repeats(chunk)) or len(chunk.blank_rows())):
                 chunk = self._parse_regular(block, self.names)  # only the whole row can tell whether it is data
             return block, chunk, None if chunk is None else self._repeats(chunk)
@@ -112,9 +115,8 @@ class DelimitedReader:
     def _parse_irregular(self, block: LineBlock) -> tuple[Chunk, LineBlock | None]:
         """Parse a block with `csv`. Return its rows, and a last row whose quote is still open."""
         width, separator = len(self.names), self._dialect.separator
-        # The split leaves one blank line at the end, which an open quote swallows.
-        lines = [line + "\n" for line in block.data.decode().split("\n")]
-        *rows, last = split_rows(lines, separator)
+        lines = [line + "\n" for line in (block.data.decode() + ".").split("\n")]  # an open quote swallows the last
+        *rows, last = split_rows(lines, separator, keep_empty=width == 1)
         table, places = [], []
         for row in rows:
             fields, line = row.fields, block.first_line + row.start
