@@ -1,9 +1,17 @@
-"""Lets a package import a module only when one of its names is first used."""
+"""Puts work off until its result is first used: the import of a module, or the value of an attribute.
+
+The work is done under a new `Lock`, which no thread waits for but `fork` does. A child that was forked in the middle of
+another thread's import would wait for that module for ever.
+"""
 
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+from embedrock.locks import Lock
+
+T = TypeVar("T")
 
 
 def exports(package: str, *modules: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
@@ -13,13 +21,34 @@ def exports(package: str, *modules: str) -> tuple[Callable[[str], Any], Callable
     """
     namespace = vars(sys.modules[package])
 
+    def load(module: str) -> Any:
+        with Lock():
+            return importlib.import_module(f"{package}.{module}")
+
     def find(name: str) -> Any:
         if name in modules:
-            return importlib.import_module(f"{package}.{name}")
+            return load(name)
         if name in namespace["__all__"]:
             for module in modules:
-                if name in (found := vars(importlib.import_module(f"{package}.{module}"))):
+                if name in (found := vars(load(module))):
                     return namespace.setdefault(name, found[name])
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find, lambda: sorted({*namespace, *namespace["__all__"]})
+
+
+class attribute(Generic[T]):
+    """A property that is computed on first use. Threads that race may each compute it, but all get the same value.
+
+    `functools.cached_property` holds a lock in Python 3.11, which a child of `fork` may find taken for ever.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        with Lock():
+            value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value

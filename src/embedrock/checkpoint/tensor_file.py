@@ -5,7 +5,6 @@ length, a JSON header, the data) is spelled out here. The tests open these files
 """
 
 import contextlib
-import functools
 import json
 import mmap
 import os
@@ -18,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from embedrock import lazy
 from embedrock.checkpoint.manifest import MANIFEST, SAFETENSORS_DTYPES, StoredArray, StoredFile, Unreadable
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
@@ -157,7 +157,7 @@ class TensorFile:
             self._block(index)
         return self._mapping[offset : offset + size]
 
-    @functools.cached_property
+    @lazy.attribute
     def _mapping(self) -> np.ndarray:
         mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         with contextlib.suppress(AttributeError, OSError):  # the system has no transparent huge pages

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from embedrock import dtypes, machine
+from embedrock import dtypes, lazy, machine
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 from embedrock.risc.templates import named
@@ -342,7 +342,7 @@ class Graph:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 
-    @functools.cached_property
+    @lazy.attribute
     def nodes(self) -> tuple[tuple[Value, Op], ...]:
         """Each value that the outputs need, other than the inputs, with its op, in topological order."""
         seen, pending, nodes = set(self.inputs), list(self.outputs), []
@@ -357,7 +357,7 @@ class Graph:
             pending += value.operands
         return tuple(sorted(nodes, key=lambda node: node[0].serial))
 
-    @functools.cached_property
+    @lazy.attribute
     def structure(self) -> tuple[Any, ...]:
         """A hashable description that two graphs share only if they compute the same thing in the same way."""
         numbers = {value: number for number, value in enumerate(self.inputs)}

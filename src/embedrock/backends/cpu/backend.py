@@ -1,10 +1,10 @@
 """The CPU back end's implementation of `KeyedBackend`."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from embedrock import lazy
 from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.keys.translator import NativeMap, NativeTranslator
 from embedrock.backends.cpu.llvm import CACHE_LINE
@@ -21,7 +21,7 @@ from embedrock.dtypes import DType
 class CpuBackend(HostMemory):
     offsets_of, counts_up = staticmethod(offsets_of), staticmethod(counts_up)
 
-    @functools.cached_property
+    @lazy.attribute
     def dense(self) -> Dense:
         from embedrock.backends.cpu import dense
 

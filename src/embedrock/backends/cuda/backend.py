@@ -1,12 +1,12 @@
 """The CUDA back end's implementation of `Device`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
 import torch
 
+from embedrock import lazy
 from embedrock.backends.cuda.gpu import Gpu
 from embedrock.backends.cuda.lookup import LookupPlan
 from embedrock.backends.cuda.plan import without_verdicts
@@ -27,7 +27,7 @@ class CudaBackend:
     def __init__(self) -> None:
         self.gpu = Gpu()
 
-    @functools.cached_property
+    @lazy.attribute
     def dense(self) -> Dense:
         from embedrock.backends.cuda import dense
 

@@ -1,10 +1,10 @@
 """The reference back end's implementation of `KeyedBackend`."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from embedrock import lazy
 from embedrock.backends.host import HostMemory
 from embedrock.backends.keys import Keyed, KeyedBackend, KeyMap, KeyPolicy, Translator
 from embedrock.backends.protocol import Dense, Plan, RejectedBags, Route, TableBuffers
@@ -15,7 +15,7 @@ from embedrock.dtypes import DType
 
 
 class ReferenceBackend(HostMemory):
-    @functools.cached_property
+    @lazy.attribute
     def dense(self) -> Dense:
         from embedrock.backends.reference import dense
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 import ml_dtypes
 import numpy as np
 
-from embedrock import arguments, risc
+from embedrock import arguments, lazy, risc
 from embedrock.backends.keys import Keyed, KeyedBackend, KeyMap, KeyPolicy
 from embedrock.backends.protocol import Backend, Buffer, TableBuffers
 from embedrock.backends.rule import Rule, RuleInputs
@@ -105,11 +105,11 @@ class TableState:
         values, quantized = self._backend.download(self._view(array, rows[part])), self.for_lookup.quantized
         return quantized.decode(values) if quantized else values
 
-    @functools.cached_property
+    @lazy.attribute
     def _start(self) -> Rule:
         return self.rules.start(self._first_values)
 
-    @functools.cached_property
+    @lazy.attribute
     def _resume(self) -> Rule:
         return self.rules.resume()
 

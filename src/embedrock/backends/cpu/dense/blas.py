@@ -6,7 +6,7 @@ import os
 from types import TracebackType
 from typing import Any
 
-from embedrock import dtypes
+from embedrock import dtypes, lazy
 from embedrock.backends.cpu.dense.tiles import Matrix, Tile
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
 from embedrock.dtypes import DType
@@ -57,7 +57,7 @@ class _OneBlasThread:
         self._before: list[tuple[Any, int]] = []
         os.register_at_fork(after_in_child=self._forget_callers)
 
-    @functools.cached_property
+    @lazy.attribute
     def _libraries(self) -> list[Any]:
         import threadpoolctl
 
