@@ -5,7 +5,6 @@ from collections import defaultdict
 
 import numpy as np
 import torch
-from chart import draw
 from limits import bandwidth, bare_step, bytes_moved
 from peers import PAIRINGS, Pairing
 from timing import medians, milliseconds, print_table
@@ -66,6 +65,8 @@ def main() -> None:
     print(f"\nA bare loop over a step's rows: its time, and times the speed of FBGEMM's step with {FASTEST_PEER}.")
     print_table(options.workloads, [limits])
     if options.chart:
+        from chart import draw  # only this needs Matplotlib
+
         draw(ratios, options.workloads, options.chart)
 
 

@@ -14,15 +14,22 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 1180px; margin: 2rem auto; padding: 0 1.5rem }
 h1 { font-size: 1.6rem; margin: 0 } h2 { font-size: 1.1rem; margin: 1.8rem 0 .5rem }
-h1, p, li, td { overflow-wrap: anywhere } p, dt, th { color: #5a6573 } p { margin: .3rem 0 }
+h1, p, li { overflow-wrap: anywhere } p, dt, th { color: #5a6573 } p { margin: .3rem 0 }
 dl { display: flex; flex-wrap: wrap; gap: .7rem; margin: 1.2rem 0 }
 dl div { flex: 1 1 8rem; padding: .6rem .9rem; background: #f2f5f9; border-radius: 8px }
 dt { font-size: .85rem } dd { margin: 0; font-size: 1.45rem; font-weight: 600 }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(250px, 1fr)); gap: 1rem }
 figure { margin: 0; max-width: 420px } figcaption { font-weight: 600; font-size: .92rem } img { width: 100% }
-.scroll { overflow-x: auto } table { border-collapse: collapse; width: 100%; min-width: 46rem; font-size: .92rem }
+.scroll { overflow-x: auto } table { border-collapse: collapse; width: 100%; font-size: .92rem }
 th, td { text-align: left; padding: .28rem .7rem; border-bottom: 1px solid #e3e7ec }
 .number { text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap }
+td { max-width: 22rem; overflow-wrap: break-word } th, td:nth-child(2) { white-space: nowrap }
+@media (max-width: 50rem) {  /* a row becomes a card */
+  thead, td:empty { display: none } table, tbody { display: block }
+  tr { display: flex; flex-wrap: wrap; gap: .1rem 1rem; padding: .5rem 0; border-bottom: 1px solid #e3e7ec }
+  td { padding: 0; border: 0; max-width: 100% } td:first-child, td:last-child { width: 100% }
+  td:first-child { font-weight: 600 } td + td::before { content: attr(data-heading) ": "; color: #5a6573 }
+}
 """
 
 
@@ -82,7 +89,7 @@ def _chart(title: str, svg: bytes) -> Element:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Element:
-    styles = [{"class": "number"} if heading in text.NUMERIC_HEADINGS else {} for heading in headings]
+    styles = [{"data-heading": x} | ({"class": "number"} if x in text.NUMERIC_HEADINGS else {}) for x in headings]
 
     def row(name: str, cells: Sequence[str]) -> Element:
         return _tag("tr", *(_tag(name, cell, **style) for cell, style in zip(cells, styles, strict=True)))
