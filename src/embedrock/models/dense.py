@@ -73,6 +73,7 @@ class DenseFunctions:
     """Expresses a model's prediction and training step as pure functions, ready to trace."""
 
     def __init__(self, settings: Settings, task: Task, features: int) -> None:
+        settings.check_size(features)
         self._settings, self._task, self._features = settings, task, features
         self._architecture = ARCHITECTURES[settings.model]
         self._dims = self._architecture.lookups(settings.dim)

@@ -11,7 +11,7 @@ from embedrock import machine, risc
 
 Tensor = Any  # a traced value, or a plain array while variables are created
 
-_BYTES_A_PARAMETER = 16  # with its gradient and two moments
+BYTES_A_PARAMETER = 16  # with its gradient and two moments
 _NORM_MOMENTUM = 0.1
 _NORM_EPSILON = 1e-5
 
@@ -51,7 +51,7 @@ class Network:
 
     def linear(self, name: str, x: Tensor, width: int) -> Tensor:
         shape, bound = (x.shape[1], width), x.shape[1] ** -0.5
-        machine.check_fits(shape, _BYTES_A_PARAMETER, f"Layer {name}, as --layers and --dim size it,")
+        machine.check_fits(shape, BYTES_A_PARAMETER, f"Layer {name}, as --layers and --dim size it,")
         kernel = self.parameter(f"{name}/kernel", lambda random: random.uniform(-bound, bound, shape))
         return x @ kernel + self.parameter(f"{name}/bias", lambda _: np.zeros(width))
 

@@ -1,14 +1,17 @@
 """Declares the options that shape a model and its training. They are stored with the model."""
 
 import functools
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from embedrock import arguments
+from embedrock import arguments, machine
 from embedrock.arguments import number
 from embedrock.embedding.config import STORED_DTYPES
+from embedrock.errors import InvalidArgumentError
 from embedrock.models.architectures import ARCHITECTURES
+from embedrock.models.layers import BYTES_A_PARAMETER
 from embedrock.options import Options, option
 
 OPTIMIZER_RATES = {
@@ -28,6 +31,7 @@ OPTIMIZER_RATES = {
 }
 """The optimizers that can train a table, each with a rate that suits gradients summed over a batch."""
 
+_MOST_LAYERS = 1000  # each takes up to a twentieth of a second to compile
 _count = functools.partial(arguments.integer, at_least=1, below=2**63)
 
 
@@ -58,6 +62,25 @@ class Shape(Options):
     dropout: float = option(0.0, "The share of hidden units dropped.", number, at_least=0, below=1)
     batch_norm: bool = option(False, "Normalise the hidden layers.", arguments.flag)
     l2: float | None = option(None, "The penalty on each vector that a batch touches.", number, "by rows", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_size(features=1)  # the least there can be, so that most refusals come before a file is read
+
+    def check_size(self, features: int) -> None:
+        """Refuse dense layers that are too many to compile, or that together exceed the memory."""
+        options, flat = ARCHITECTURES[self.model].options, features * self.dim
+        widths = self.layers if "layers" in options else ()
+        crosses = self.cross_layers if "cross_layers" in options else 0
+        flags = "--layers and --cross-layers" if crosses else "--layers"
+        if (count := len(widths) + crosses) > _MOST_LAYERS:
+            raise InvalidArgumentError(f"{flags}: a model has at most {_MOST_LAYERS:,} layers, but this has {count:,}.")
+        weights = crosses * flat**2 + sum(a * b for a, b in itertools.pairwise([flat, *widths]))
+        if (size := weights * BYTES_A_PARAMETER) > machine.total_memory():
+            raise InvalidArgumentError(
+                f"{flags}: with --dim {self.dim}, the layers have at least {weights:,} weights, which need {size:,} "
+                f"bytes to train; this machine has {machine.total_memory():,}. Choose fewer or narrower layers."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

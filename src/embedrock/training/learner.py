@@ -33,9 +33,9 @@ class Learner:
         encoder, settings, (moments,) = dataset.encoder, recipe.settings, dataset.moments
         task, bias = TASKS[encoder.labels[0].task].initial(moments.mean, moments.deviation)
         features = TableLayout(encoder, settings).features(recipe.table_optimizers())
-        engine = site.create(EngineSpec(features, settings.seed))
         with all_or_none(site.exchange):
             dense = DenseVariables(settings, task, len(encoder.features), site.device, bias)
+        engine = site.create(EngineSpec(features, settings.seed))
         return cls(ModelParts(encoder, settings, task, dense, engine), recipe)
 
     def step(self, examples: Examples, count: int, rate_scale: float) -> float:
