@@ -50,8 +50,9 @@ class EngineState:
                 sizes[name] += cast(KeyedBackend, self.backend).key_map_footprint(policy)
         _check_memory(configs, sizes, self.backend)
         buffers = storage.allocate(self.backend, allocations)
+        traced: dict[object, object] = {}
         self.tables = {
-            name: TableState(config, rules[name], number, seed, self.backend, held[name], buffers[number])
+            name: TableState(config, rules[name], number, seed, self.backend, held[name], buffers[number], traced)
             for number, (name, config) in enumerate(configs.items())
         }
         """By name, in the order of their numbers."""

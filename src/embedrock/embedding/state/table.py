@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
@@ -25,6 +25,8 @@ from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
 from embedrock.risc.random import random_bits, unit_interval
 
+T = TypeVar("T")
+
 
 class TableState:
     """The rows of one table that this process holds. They start as zeros, and only `EngineState` writes them.
@@ -41,13 +43,16 @@ class TableState:
         backend: Backend,
         held: range,
         buffers: TableBuffers,
+        traced: dict[object, Any],
     ) -> None:
+        self._traced = traced  # the rules of all the engine's tables, most of which are usually alike
         self.config, self.rules, self.number, self.held, self._backend = config, rules, number, held, backend
         self.widths = rules.widths
         self._arrays = dict(zip(self.widths, buffers.arrays, strict=True))
         key = _random_key(seed, config.name)
         self.for_lookup = dataclasses.replace(buffers, transform=_transform(config), number=number, key=key)
-        self.for_update = dataclasses.replace(self.for_lookup, rule=rules.update(as_dtype(config.dtype), held.start))
+        update = self._shared("update", lambda: rules.update(as_dtype(config.dtype), held.start))
+        self.for_update = dataclasses.replace(self.for_lookup, rule=update)
         self.keys: KeyMap | None = None
         self.keyed: dict[TableBuffers, Keyed] = {}
         if (policy := key_policy(config, held, seed)) is not None:
@@ -107,11 +112,19 @@ class TableState:
 
     @lazy.attribute
     def _start(self) -> Rule:
-        return self.rules.start(self._first_values)
+        return self._shared("start", lambda: self.rules.start(self._first_values))
 
     @lazy.attribute
     def _resume(self) -> Rule:
-        return self.rules.resume()
+        return self._shared("resume", self.rules.resume)
+
+    def _shared(self, name: str, trace: Callable[[], T]) -> T:
+        """Trace a rule once for all tables that agree in what it reads. A user's object agrees only with itself."""
+        parts = self.config.optimizer, self.config.initializer
+        likeness = (repr(x) if type(x).__module__.startswith("embedrock.") else id(x) for x in parts)
+        if (key := (name, *likeness, self.config.dim, self.config.dtype, self.held.start)) not in self._traced:
+            self._traced[key] = trace()
+        return cast(T, self._traced[key])
 
     def _view(self, array: str, rows: range) -> Buffer:
         rows = self._local(rows)
