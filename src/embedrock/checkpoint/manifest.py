@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ SAFETENSORS_DTYPES: dict[dtypes.DType, str] = {
     **{np.dtype(f"{kind}{size}"): f"{kind.upper()}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
     **{np.dtype(f"f{size}"): f"F{8 * size}" for size in (2, 4, 8)},
 }
+_DTYPES_BY_NAME = {dtype.name: dtype for dtype in SAFETENSORS_DTYPES}
 
 
 class Unreadable(Exception):
@@ -92,9 +93,12 @@ class Manifest:
 
 
 def encode(manifest: Manifest) -> bytes:
-    document = {"format": FORMAT, "version": VERSION, **asdict(manifest)}
-    for array in document["arrays"].values():
-        array["dtype"] = array["dtype"].name
+    arrays = {
+        name: {"dtype": array.dtype.name, "shape": array.shape, "pieces": list(map(vars, array.pieces))}
+        for name, array in manifest.arrays.items()
+    }
+    files = {name: vars(file) for name, file in manifest.files.items()}
+    document = {"format": FORMAT, "version": VERSION, "sections": manifest.sections, "arrays": arrays, "files": files}
     return json.dumps({**document, "crc32": _checksum(document)}, indent=1).encode() + b"\n"
 
 
@@ -154,9 +158,8 @@ def _checksum(document: dict[str, Any]) -> int:
 def _decode_array(name: str, entry: Any) -> StoredArray:
     match entry:
         case {"dtype": str(dtype_name), "shape": list(shape), "pieces": list(pieces)} if _are_counts(*shape):
-            for dtype in SAFETENSORS_DTYPES:
-                if dtype.name == dtype_name:
-                    return StoredArray(dtype, tuple(shape), [_decode_piece(name, piece) for piece in pieces])
+            if (dtype := _DTYPES_BY_NAME.get(dtype_name)) is not None:
+                return StoredArray(dtype, tuple(shape), [_decode_piece(name, piece) for piece in pieces])
             raise Unreadable(f"{MANIFEST} gives array {name!r} the unknown dtype {dtype_name!r}")
     raise Unreadable(f"{MANIFEST} is damaged at array {name!r}")
 
