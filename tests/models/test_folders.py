@@ -1,5 +1,6 @@
 """Which folders a run or an export may write into, and that those of earlier releases still open."""
 
+import errno
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["thesis.txt", "report.html", "manifest.json", "unfinished/notes.txt", "unfinished/best/x"]
+    "name", ["thesis.txt", "log.csv", "report.html", "manifest.json", "unfinished/notes.txt", "unfinished/best/x"]
 )
 def test_a_folder_of_other_files_is_left_alone(log, model, tmp_path, name):
     (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
@@ -31,6 +32,36 @@ def test_a_folder_of_other_files_is_left_alone(log, model, tmp_path, name):
     with pytest.raises(er.InvalidArgumentError, match=r"not an export's folder|not Embedrock's"):
         model.export(tmp_path)
     assert files_in(tmp_path) == {tmp_path / name: b"{}"}
+
+
+@pytest.mark.parametrize("name", ["train.log", "log.txt", "slurm-7.out"])
+def test_a_new_volume_with_a_log_counts_as_empty(log, model, tmp_path, name):
+    for folder in (tmp_path / "run", tmp_path / "export"):
+        (folder / "lost+found").mkdir(parents=True)
+        (folder / name).write_text("started")
+    er.train(log["train"], model="lr", epochs=1, out=tmp_path / "run")
+    model.export(tmp_path / "export")
+    assert (tmp_path / "run" / name).read_text() == "started"
+
+
+def test_a_full_disk_leaves_the_old_report(log, tmp_path, monkeypatch):
+    er.train(log["train"], model="lr", epochs=1, out=tmp_path)
+    before, real_open = (tmp_path / "report.html").read_bytes(), Path.open
+
+    def open_on_a_full_disk(path, *arguments, **keywords):
+        file = real_open(path, *arguments, **keywords)
+        if path.stem == "report":
+            with file:
+                file.write("<!doctype")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return file
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", open_on_a_full_disk)
+        with pytest.raises(OSError, match="Cannot write the report"):
+            er.train(log["train"], model="lr", epochs=2, out=tmp_path)
+    assert [*tmp_path.rglob("report*")] == [tmp_path / "report.html"]
+    assert (tmp_path / "report.html").read_bytes() == before
 
 
 def test_a_models_tables_cannot_be_saved_over_it(log, tmp_path):

@@ -7,6 +7,7 @@ A finished model is a checkpoint at its top, replaced in one step when a run suc
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -21,7 +22,10 @@ from embedrock.models.stored import EXPORTED, RUN_SECTION, SECTION
 
 REPORT = "report.html"
 _UNFINISHED = "unfinished"
+_DRAFT = "report.tmp"
+_HARMLESS = re.compile(r"lost\+found|log(\.txt)?|.*\.(log|out|err)")  # on a new volume; from tee, nohup or Slurm
 _MODEL, _EXPORT = "a model that training can continue from", "an export, which cannot be trained"
+_TABLES = "a checkpoint of tables"
 
 
 class RunFolder:
@@ -55,11 +59,13 @@ class RunFolder:
     def _check_is_ours(self) -> None:
         if not self.path.is_dir():
             return
-        foreign = [item for item in _contents(self.path) if item not in (_MODEL, _UNFINISHED)]
         ours = (self.best, self.latest)
+        foreign = [item for item in _contents(self.path) if item not in (_MODEL, _UNFINISHED)]
+        if any(map(checkpoint.exists, ours)):  # the log of the run that was stopped may have any name
+            foreign = [item for item in foreign if item in (REPORT, checkpoint.MANIFEST, _EXPORT, _TABLES)]
         for path in self.unfinished.rglob("*"):
             is_saved = path.name == checkpoint.MANIFEST or OWN_FILE.fullmatch(path.name)
-            if path not in ours and not (path.parent in ours and is_saved):
+            if path not in (*ours, self.unfinished / _DRAFT) and not (path.parent in ours and is_saved):
                 foreign.append(str(path.relative_to(self.path)))
         if foreign:
             raise InvalidArgumentError(
@@ -68,26 +74,48 @@ class RunFolder:
 
     def newest(self) -> Path | None:
         """Return the checkpoint that training can continue from, if there is one."""
-        saved = [path for path in (self.best, self.latest) if checkpoint.exists(path)]
-        if saved:
-            return max(saved, key=lambda path: read_run(path)["progress"]["steps"])
-        return self.path if checkpoint.exists(self.path) else None
+        steps = {}
+        for path in filter(checkpoint.exists, (self.best, self.latest)):
+            with contextlib.suppress(InvalidArgumentError):  # damage must not stop a fresh run
+                steps[path] = read_run(path)["progress"]["steps"]
+        return max(steps, key=steps.__getitem__, default=self.path if checkpoint.exists(self.path) else None)
+
+    def discard_damaged(self, warn: Warn) -> None:
+        """Before resuming, remove a damaged checkpoint of the unfinished run. If none is whole, refuse instead."""
+        saved = [path for path in (self.best, self.latest) if os.path.lexists(path / checkpoint.MANIFEST)]
+        faults = {path: fault for path in saved if (fault := _damage(path))}
+        for path, fault in faults.items():
+            if len(faults) == len(saved):
+                raise InvalidArgumentError(f"{fault} Leave --resume out to train afresh.")
+            other, loss = (self.best, "") if path == self.latest else (self.latest, ", which now counts as the best")
+            warn(f"{fault} Resuming from {other}{loss}.")
+            _discard(path)
 
     def discard_unfinished(self) -> None:
         for path in (self.latest, self.best):  # in this order, what a kill leaves can still be resumed
-            if path.exists():
-                (path / checkpoint.MANIFEST).unlink(missing_ok=True)
-                shutil.rmtree(path)
+            _discard(path)
 
     def write_report(self, page: str) -> None:
+        """Replace the report in one step, so that a full disk leaves the old one."""
+        draft = self.unfinished / _DRAFT
         with storage_errors(f"Cannot write the report in {self.path}"):
-            (self.path / REPORT).write_text(page, encoding="utf-8")
+            try:
+                with draft.open("w", encoding="utf-8") as file:
+                    file.write(page)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(self.path / REPORT)
+            finally:
+                draft.unlink(missing_ok=True)
 
 
 def find_checkpoint(path: AnyPath, warn: Warn) -> Path:
     """Return the finished model in a folder or, if there is none, the best checkpoint of an unfinished run."""
     run = RunFolder(path)
     found = next(filter(checkpoint.exists, (run.path, run.best, run.latest)), run.path)
+    if found == run.best and checkpoint.exists(run.latest) and (fault := _damage(found)):
+        warn(f"{fault} The run has not finished, so this is its latest checkpoint. --resume continues it.")
+        return run.latest
     if found != run.path:
         warn(f"The run in {run.path} has not finished, so this is its best so far. --resume continues it.")
     return found
@@ -109,13 +137,44 @@ def check_takes_export(path: AnyPath) -> None:
 
 
 def _contents(path: Path) -> list[str]:
-    """Describe the checkpoint in a folder or, if it has none, list the files that no save left there."""
+    """Describe the checkpoint in a folder or, if it has none, list the files that suggest another use of it."""
     if not checkpoint.exists(path):
-        return sorted(set(os.listdir(path)) - own_files(path))
-    with checkpoint.reading(path) as reader:
-        if SECTION not in reader.sections:
-            return ["a checkpoint of tables"]
-        return [_EXPORT if EXPORTED in reader.sections.get(RUN_SECTION, {}) else _MODEL]
+        names = set(os.listdir(path)) - own_files(path)
+        return sorted(name for name in names if not _HARMLESS.fullmatch(name) and not _is_own_output(path / name))
+    try:
+        with checkpoint.reading(path) as reader:
+            if SECTION not in reader.sections:
+                return [_TABLES]
+            return [_EXPORT if EXPORTED in reader.sections.get(RUN_SECTION, {}) else _MODEL]
+    except InvalidArgumentError:
+        if (path / REPORT).is_file():  # so what is damaged was a run's model
+            return [_MODEL]
+        raise
+
+
+def _is_own_output(file: Path) -> bool:
+    """Return whether standard output or error is redirected to this file, and the run would leave it alone."""
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), file.stat()):
+                return file.name not in (REPORT, checkpoint.MANIFEST)
+    return False
+
+
+def _damage(path: Path) -> str:
+    """Say what is wrong with a checkpoint, if anything, after reading all of it."""
+    try:
+        with checkpoint.reading(path) as reader:
+            reader.verify()
+    except InvalidArgumentError as error:
+        return str(error)
+    return ""
+
+
+def _discard(path: Path) -> None:
+    if path.exists():
+        (path / checkpoint.MANIFEST).unlink(missing_ok=True)
+        shutil.rmtree(path)
 
 
 def _remove_if_empty(path: Path) -> None:
