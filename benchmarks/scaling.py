@@ -20,7 +20,7 @@ TENFOLD = {
     "tables, 26 to 260": replace(BASE, sizes=(100_000,) * 260),
 }
 ONE_TABLE = Workload((4_000_000,), dim=64, batch_size=4096, bag_length=32)
-IMPORT = "import time; start = time.perf_counter(); import embedrock; print(time.perf_counter() - start)"
+IMPORT = "import time; start = time.perf_counter(); from embedrock import Embedding; print(time.perf_counter() - start)"
 FIRST_STEP = """
 import time, scaling
 step = scaling.build(scaling.BASE)
@@ -60,7 +60,7 @@ def main() -> None:
         rows.append(
             [f"{threads} threads on one table, {label} ids", f"{speedup(workload, threads):.2f} times one thread"]
         )
-    rows.append(["`import embedrock`", in_a_new_process(IMPORT)])
+    rows.append(["`from embedrock import Embedding`", in_a_new_process(IMPORT)])
     rows.append(["the first step with 26 tables, which compiles", in_a_new_process(FIRST_STEP)])
     print_table(["", ""], rows)
 

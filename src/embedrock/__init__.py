@@ -5,20 +5,20 @@ The names in `__all__`, with `embedrock.torch`, are the public interface. Everyt
 
 from typing import TYPE_CHECKING
 
-from embedrock import lazy, optimizers, risc
-from embedrock.backends.threads import get_num_threads, set_num_threads
-from embedrock.embedding import initializers
-from embedrock.embedding.batch import Activations, Batch, Ragged
-from embedrock.embedding.config import FeatureConfig, QuantizationConfig, TableConfig
-from embedrock.embedding.engine import Embedding
-from embedrock.embedding.keys import DynamicKeys
-from embedrock.errors import Error, InvalidArgumentError
-from embedrock.optimizers.base import DynamicLearningRate
-from embedrock.risc.autodiff import grad, value_and_grad
+from embedrock import lazy
 
 if TYPE_CHECKING:
-    from embedrock import raw_ops
+    from embedrock import optimizers, raw_ops, risc
+    from embedrock.backends.threads import get_num_threads, set_num_threads
+    from embedrock.embedding import initializers
+    from embedrock.embedding.batch import Activations, Batch, Ragged
+    from embedrock.embedding.config import FeatureConfig, QuantizationConfig, TableConfig
+    from embedrock.embedding.engine import Embedding
+    from embedrock.embedding.keys import DynamicKeys
+    from embedrock.errors import Error, InvalidArgumentError
     from embedrock.models.model import Model
+    from embedrock.optimizers.base import DynamicLearningRate
+    from embedrock.risc.autodiff import grad, value_and_grad
     from embedrock.runtime import Program, compile, execute, execute_and_update_variables, release
     from embedrock.segment import (
         sparse_segment_mean,
@@ -29,8 +29,13 @@ if TYPE_CHECKING:
         sparse_segment_sum_grad,
     )
     from embedrock.training.run import train
-else:  # in this order, because the models bring PyArrow
-    __getattr__, __dir__ = lazy.exports(__name__, "runtime", "segment", "models.model", "training.run", "raw_ops")
+else:  # so that the command can handle Ctrl-C before NumPy loads. The models come late, because they bring PyArrow
+    __getattr__, __dir__ = lazy.exports(
+        __name__,
+        *("errors", "optimizers", "risc", "optimizers.base", "backends.threads", "risc.autodiff"),
+        *("embedding.initializers", "embedding.batch", "embedding.keys", "embedding.config", "embedding.engine"),
+        *("runtime", "segment", "models.model", "training.run", "raw_ops"),
+    )
 
 __all__ = [
     "Activations",

@@ -1,4 +1,4 @@
-from embedrock.cli import main
+from embedrock.cli import run_process
 
 if __name__ == "__main__":
-    main()
+    run_process()

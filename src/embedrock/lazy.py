@@ -30,6 +30,8 @@ def exports(package: str, *modules: str) -> tuple[Callable[[str], Any], Callable
             return load(name)
         if name in namespace["__all__"]:
             for module in modules:
+                if module.endswith(f".{name}"):
+                    return namespace.setdefault(name, load(module))
                 if name in (found := vars(load(module))):
                     return namespace.setdefault(name, found[name])
         raise AttributeError(f"module {package!r} has no attribute {name!r}")

@@ -19,3 +19,16 @@ assert [getattr(package, name).__name__ for name in package.__all__] == package.
 assert "embedrock.{module}" in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_each_public_name_can_be_the_first_that_is_used():
+    script = """
+import os, numpy, embedrock
+
+for name in embedrock.__all__:
+    if os.fork() == 0:
+        value = getattr(embedrock, name)
+        os._exit(not getattr(value, "__module__", value.__name__).startswith("embedrock."))
+    assert os.wait()[1] == 0, name
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
