@@ -3,6 +3,8 @@
 import codecs
 import re
 
+from embedrock import lazy
+
 ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 _PLAIN_ASCII = re.compile(rb"[\x01-\x7f]*")
@@ -34,7 +36,7 @@ def ascii_length(data: bytes) -> int:
 
 
 def _detect(data: bytes) -> str:
-    import chardet  # it takes a tenth of a second, which an ASCII file need not pay
+    chardet = lazy.module("chardet")  # it takes a tenth of a second, which an ASCII file need not pay
 
     start, width = ascii_length(data), 4 if b"\0\0" in data[:4] else 2  # so that no wide character is cut
     first = start - start % width
@@ -46,4 +48,4 @@ def _detect(data: bytes) -> str:
     found = chardet.detect(sample, include_encodings=ENCODINGS, max_bytes=len(sample), compat_names=False)
     if (encoding := found["encoding"]) is None:
         raise UnicodeDecodeError("text", data, start, start + 1, "no encoding fits")
-    return encoding
+    return str(encoding)

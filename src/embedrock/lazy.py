@@ -14,6 +14,12 @@ from embedrock.locks import Lock
 T = TypeVar("T")
 
 
+def module(name: str) -> Any:
+    """Import a module. `fork` waits for that, since a child would hang on an import that it finds half done."""
+    with Lock():
+        return importlib.import_module(name)
+
+
 def exports(package: str, *modules: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """Make a package's `__getattr__` and `__dir__`, which import these modules, or names from them, on first use.
 
@@ -21,18 +27,14 @@ def exports(package: str, *modules: str) -> tuple[Callable[[str], Any], Callable
     """
     namespace = vars(sys.modules[package])
 
-    def load(module: str) -> Any:
-        with Lock():
-            return importlib.import_module(f"{package}.{module}")
-
     def find(name: str) -> Any:
         if name in modules:
-            return load(name)
+            return module(f"{package}.{name}")
         if name in namespace["__all__"]:
-            for module in modules:
-                if module.endswith(f".{name}"):
-                    return namespace.setdefault(name, load(module))
-                if name in (found := vars(load(module))):
+            for path in (f"{package}.{each}" for each in modules):
+                if path.endswith(f".{name}"):
+                    return namespace.setdefault(name, module(path))
+                if name in (found := vars(module(path))):
                     return namespace.setdefault(name, found[name])
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 

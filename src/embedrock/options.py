@@ -13,7 +13,10 @@ from typing import Any
 from embedrock.errors import InvalidArgumentError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_FLAG = re.compile(rf"(?<!\S)--([a-z][a-z\d-]+)(?: ({_QUOTED}|-?\d[\d.e-]*(?<!\.)|VALUE|[.,](?= )|[dmy]{{3}}\b))?")
+_VALUE = (
+    rf"{_QUOTED}|-?\d[\d.e-]*(?<!\.)|VALUE|[.,](?= )|(?<=order )[dmy]{{3}}|(?:(?<=model )|(?<=optimizer ))(?!must)\w+"
+)
+_FLAG = re.compile(rf"(?<!\S)--([a-z][a-z\d-]+)(?: ({_VALUE}))?")
 
 
 def option(default: Any, help: str, check: Callable[..., Any], shown: str = "", **limits: Any) -> Any:
@@ -46,10 +49,10 @@ def as_keywords(message: str) -> str:
     def keyword(found: re.Match[str]) -> str:
         name, value = found[1].replace("-", "_"), found[2] or ""
         if name in ("numeric", "categorical", "ignore") and value:
-            value = f"[{value}]"
+            value = "[]" if value == "''" else f"[{value}]"
         elif name == "multi" and value:
             value = "{" + value.replace("=", "': '") + "}"
-        elif name in ("decimal", "date_order", "positive") and value[:1] not in "'\"V":
+        elif name in ("decimal", "date_order", "positive", "model", "optimizer") and value[:1] not in "'\"V":
             value = repr(value)
         return f"{name}={value}"
 

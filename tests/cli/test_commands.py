@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import signal
 import subprocess
@@ -5,7 +7,7 @@ import sys
 
 import pytest
 import sklearn.metrics
-from click_logs import make_rows, write
+from click_logs import make_rows, to_csv, write
 
 import embedrock as er
 from embedrock.cli import main
@@ -193,3 +195,35 @@ def test_predict_reads_a_pipe(folder):
     arguments = [*COMMAND, "predict", "model", "/dev/stdin"]
     result = subprocess.run(arguments, input=(folder / "test.csv").read_bytes(), capture_output=True, check=True)
     assert list(map(float, result.stdout.split()[1:])) == er.Model.load("model").predict("test.csv").tolist()
+
+
+def test_kept_columns_come_before_the_prediction_as_they_were_written(run, tmp_path):
+    notes = ["007", ' a, "b"\nc ', "NA", "", "-5", "-x7", "@ann", "東京", "=1+1", "@SUM(A1)", "-2+3"]
+    rows = [row | {"note, long": note} for row, note in zip(make_rows(len(notes)), notes, strict=True)]
+    plain = run("predict", "model", write(tmp_path / "new", rows)).out.split()
+    kept = run("predict", "model", tmp_path / "new", "--keep", 'USER_ID,"note, long"')
+    header, *found = csv.reader(io.StringIO(kept.out))
+    assert header == ["USER_ID", "note, long", "probability"]
+    expected = [*notes[:-3], *("'" + formula for formula in notes[-3:])]
+    assert found == [list(cells) for cells in zip([row["user_id"] for row in rows], expected, plain[1:], strict=True)]
+    assert "take for formulas" in kept.err
+    assert "--keep: test.csv has no column 'id'" in run("predict", "model", "test.csv", "--keep", "id", status=2).err
+
+
+def test_every_command_takes_the_flags_for_files(run, tmp_path):
+    text = to_csv(make_rows(200, seed=1), delimiter=":").split("\n", 1)[1]
+    path = write(tmp_path / "odd", text.encode("cp850"))
+    flags = ["--encoding", "cp850", "--separator", ":", "--no-header"]
+    for command in "predict", "evaluate":
+        assert run(command, "model", path, *flags).out == run(command, "model", "test.csv", "--header").out
+    results = json.loads(run("train", path, *flags, "--label", "column1", "--epochs", 1, "--json").out)
+    assert results["rows"]["train"] == 180
+
+
+def test_a_dash_is_standard_input(run, tmp_path):
+    def piped(*arguments, file):
+        with open(file, "rb") as source:
+            return subprocess.run([*COMMAND, *arguments], input=source.read(), capture_output=True, check=True).stdout
+
+    piped("train", "-", "--out", tmp_path, "--model", "lr", "--epochs", "2", file="train.csv")
+    assert piped("predict", tmp_path, "-", file="test.csv").decode() == run("predict", "model", "test.csv").out

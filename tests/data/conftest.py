@@ -3,6 +3,7 @@ from click_logs import write
 
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.dataset.preparation import prepare
+from embedrock.data.sources.options import FileOptions
 from embedrock.data.sources.source import open_source
 
 
@@ -17,7 +18,7 @@ def load(tmp_path, warned):
 
     def load(*contents, decimal=None, seed=0, **choices):
         paths = [write(tmp_path / f"part{index}", content) for index, content in enumerate(contents)]
-        files = open_source(paths, warn=warned.append, decimal=decimal)
+        files = open_source(paths, warn=warned.append, options=FileOptions(decimal=decimal))
         return prepare(files, None, ColumnChoices(**choices), seed=seed)
 
     return load

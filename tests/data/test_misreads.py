@@ -105,7 +105,7 @@ def test_a_pandas_column_of_dates_is_the_same_in_every_file(values, tmp_path):
 
 def test_a_date_that_could_be_read_either_way_is_asked_about():
     model, row = train(table(DAYS)), {"x": ["03/04/2024"], "noise": ["a"]}
-    with pytest.raises(er.InvalidArgumentError, match="row 1: column 'x' has '03/04/2024'.*date_order='dmy'"):
+    with pytest.raises(er.InvalidArgumentError, match=r"row 1: column 'x' has '03/04/2024'.*date_order='dmy'"):
         model.predict(row)
     assert model.predict(row, date_order="mdy") == model.predict(row | {"x": ["2024-03-04"]})
     assert model.predict(row, date_order="dmy") == model.predict(row | {"x": ["2024-04-03"]})

@@ -61,7 +61,7 @@ def test_without_best_the_latest_takes_its_place_and_is_measured(log, out, how, 
 def test_with_nothing_whole_resuming_is_refused_and_a_fresh_run_starts(log, out, how):
     for folder in (out / "unfinished").iterdir():
         spoil(folder, how)
-    with pytest.raises(er.InvalidArgumentError, match="Leave --resume out"):
+    with pytest.raises(er.InvalidArgumentError, match="Leave resume= out"):
         er.train(log["train"], out=out, resume=True)
     er.train(log["train"], out=out, **OPTIONS)
     assert not (out / "unfinished").exists()

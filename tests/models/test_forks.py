@@ -34,5 +34,5 @@ def test_a_child_predicts_whatever_its_parent_was_loading(log, tmp_path):
 
 def test_nothing_uses_the_cached_property_whose_lock_a_child_inherits():
     files = Path(er.__file__).parent.rglob("*.py")
-    users = [file for file in files if "data" not in file.parts and "@functools.cached_property" in file.read_text()]
+    users = [file for file in files if "@functools.cached_property" in file.read_text()]
     assert not users

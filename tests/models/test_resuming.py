@@ -46,7 +46,7 @@ def test_a_resumed_run_has_the_bits_of_an_uninterrupted_one(
 
 def test_a_finished_run_resumes_for_more_epochs(log, tmp_path, uninterrupted):
     er.train(log["train"], out=tmp_path, **OPTIONS | {"epochs": 1})
-    with pytest.warns(UserWarning, match="nothing is trained. Raise --epochs to"):
+    with pytest.warns(UserWarning, match="nothing is trained. Raise epochs= to"):
         er.train(log["train"], out=tmp_path, resume=True)
     resumed = er.train(log["train"], out=tmp_path, resume=True, epochs=4, label="label")
     assert resumed.results["history"] == uninterrupted.results["history"]
@@ -56,9 +56,9 @@ def test_resuming_with_other_rows_or_settings_is_refused_and_loses_nothing(log, 
     interrupt(log, tmp_path, "epoch 2", 0.5)
     with pytest.raises(er.InvalidArgumentError, match="not the training rows"):
         er.train(log["valid"], out=tmp_path, resume=True)
-    with pytest.raises(er.InvalidArgumentError, match="has --dim 4, not 8"):
+    with pytest.raises(er.InvalidArgumentError, match="has dim=4, not 8"):
         er.train(log["train"], out=tmp_path, resume=True, dim=8)
-    with pytest.raises(er.InvalidArgumentError, match="has --ignore '', not city,tags"):
+    with pytest.raises(er.InvalidArgumentError, match="has ignore=\\[\\], not city,tags"):
         er.train(log["train"], out=tmp_path, resume=True, ignore=["city", "tags"])
     with pytest.warns(UserWarning, match="has not finished"):
         assert len(er.Model.load(tmp_path).predict(log["test"])) == 400

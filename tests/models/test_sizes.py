@@ -14,9 +14,9 @@ def _with_a_gigabyte(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"layers": [5000] * 4}, "--layers.* 75,080,000 weights"),  # each would fit
-        ({"layers": [1] * 1001}, "--layers.* has 1,001"),
-        ({"model": "dcnv2", "cross_layers": 10**6}, "--cross-layers.* has 1,000,002"),
+        ({"layers": [5000] * 4}, "layers=.* 75,080,000 weights"),  # each would fit
+        ({"layers": [1] * 1001}, "layers=.* has 1,001"),
+        ({"model": "dcnv2", "cross_layers": 10**6}, "cross_layers=.* has 1,000,002"),
     ],
 )
 def test_it_is_refused_before_a_file_is_read(options, message):
@@ -25,7 +25,7 @@ def test_it_is_refused_before_a_file_is_read(options, message):
 
 
 def test_every_column_counts(log):
-    with pytest.raises(er.InvalidArgumentError, match=r"--cross-layers.*bytes"):
+    with pytest.raises(er.InvalidArgumentError, match=r"cross_layers=.*bytes"):
         er.train(log["train"], model="dcnv2", dim=1000, cross_layers=10)
 
 

@@ -68,7 +68,7 @@ def test_an_auc_near_chance_suggests_the_flag_that_finds_interactions(tmp_path):
     pairs = np.random.default_rng(0).integers(10, size=(2, 3000)).T
     path = write(tmp_path / "train", [{"label": (a + b) % 2, "a": f"a{a}", "b": f"b{b}"} for a, b in pairs])
     valid = write(tmp_path / "valid", [{"label": label, "a": "a0", "b": "b0"} for label in (0, 1)])
-    with pytest.warns(UserWarning, match="0.500 is close to chance.*try --l2 0"):
+    with pytest.warns(UserWarning, match="0.500 is close to chance.*try l2=0"):
         er.train(path, valid=valid, model="fm", epochs=1)
     results = er.train(path, model="fm", l2=0, table_rate=0.01, epochs=4).results
     assert results["valid"]["auc"] > 0.95
@@ -85,7 +85,7 @@ def test_validation_rows_of_one_label_are_warned_of(log, tmp_path):
 def test_options_that_a_model_ignores_are_warned_of_and_change_nothing(log, model):
     others = {"dim": 3, "l2": 1, "linear_rate": 1, "layers": [3], "dropout": 0.5, "batch_norm": True, "cross_layers": 1}
     idle = {name: others[name] for name in ARCHITECTURES[model].idle_settings}
-    with pytest.warns(UserWarning, match=f"has no effect on --model {model}") as warned:
+    with pytest.warns(UserWarning, match=f"has no effect on model={model!r}") as warned:
         results = er.train(log["train"], model=model, epochs=1, **idle).results
     assert len(warned) == len(idle)
     assert results["history"] == er.train(log["train"], model=model, epochs=1).results["history"]
@@ -136,20 +136,20 @@ def test_l2_shrinks_the_vectors(log, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": "transformer"}, "--model must be one of"),
-        ({"optimizer": "FrequencyEstimator"}, "--optimizer must be one of"),
-        ({"dim": 0}, "--dim"),
-        ({"epochs": 1.5}, "--epochs"),
-        ({"dropout": 1}, "--dropout"),
-        ({"table_rate": float("nan")}, "--table-rate"),
-        ({"layers": "8,4"}, "--layers"),
-        ({"layers": [10**12]}, "--layers.*bytes"),
+        ({"model": "transformer"}, "model= must be one of"),
+        ({"optimizer": "FrequencyEstimator"}, "optimizer= must be one of"),
+        ({"dim": 0}, "dim="),
+        ({"epochs": 1.5}, "epochs="),
+        ({"dropout": 1}, "dropout="),
+        ({"table_rate": float("nan")}, "table_rate="),
+        ({"layers": "8,4"}, "layers="),
+        ({"layers": [10**12]}, "layers=.*bytes"),
         ({"dim": 10**12}, "bytes|dim"),
-        ({"multi": ["tags"]}, "--multi"),
+        ({"multi": ["tags"]}, "multi="),
         ({"lable": "x"}, "no option 'lable'"),
         ({"device": "tpu"}, "device"),
-        ({"resume": True}, "--resume needs --out"),
-        ({"test": np.zeros(3)}, "path of a file"),
+        ({"resume": True}, "resume= needs out="),
+        ({"test": np.zeros(3)}, "a path, a list of paths"),
         ({"model": "fm", "optimizer": "SGD", "table_rate": 1e6}, "diverged"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,28 @@ from ranks import joined, on_ranks, restore, rows_of
 from released_scenarios import ENGINES, MODULES, RUNS, encoding_of, new_module, state_of, step_engine, step_module
 
 import embedrock as er
+from embedrock.data.columns.kinds.category import CATEGORY
+from embedrock.data.columns.kinds.lists import LIST
+from embedrock.data.columns.rules import Rules
+from embedrock.data.columns.schemas import SchemaFinder
 
 STORED = Path(__file__).with_name("0.1.0")
 ROWS = STORED / "files" / "rows.csv"
 ENCODINGS = json.loads((STORED / "encodings.json").read_text())
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(unseen or rare|has no effect|also a training file|Windows-1252)")
+
+
+@pytest.fixture
+def _as_if_resumed(monkeypatch):
+    """Give a new run the schema that 0.1.0 would have stored for it. That release knew no dates."""
+    infer, dates = SchemaFinder.infer, {"day": {"kind": CATEGORY}, "seen": {"kind": LIST, "separator": " "}}
+
+    def as_released(finder, warn):
+        schema = infer(finder, warn)
+        return replace(schema, columns=[replace(x, rules=Rules.FIRST, **dates.get(x.name, {})) for x in schema.columns])
+
+    monkeypatch.setattr(SchemaFinder, "infer", as_released)
 
 
 def assert_next_state(tables, name):
@@ -92,6 +109,7 @@ def test_a_checkpoint_of_two_ranks_restores_on_one_or_three():
     assert_next_state(engine, "two-ranks")
 
 
+@pytest.mark.usefixtures("_as_if_resumed")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_seeded_run_predicts_the_same(name):
     assert_predictions(er.train(ROWS, **RUNS[name]), name)
@@ -112,6 +130,7 @@ def test_a_pickled_model_predicts_the_same_and_can_be_pickled_again(name):
     assert_predictions(pickle.loads(pickle.dumps(unpickled(f"model-{name}"))), name)
 
 
+@pytest.mark.usefixtures("_as_if_resumed")
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_each_format_is_encoded_to_the_same_ids(name, tmp_path):
     assert encoding_of(STORED / "files" / name, tmp_path) == ENCODINGS[name]

@@ -1,7 +1,7 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import sys
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,6 +39,8 @@ Device = Annotated[str, typer.Option(help="cpu, cuda, or reference for the slow 
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib import metadata
+
         print(metadata.version("embedrock"))
         raise typer.Exit
 
@@ -119,6 +121,8 @@ def predict(
     from embedrock.cli.predictions import write_predictions
     from embedrock.models.model import load_model, parts_of, stream_predictions
 
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # which can hold any kept value
     with Terminal(bar=not sys.stdout.isatty()) as terminal:  # a bar would get among the predictions
         model, kept = load_model(folder, device, terminal), names(keep or ()) or []
         header = [*kept, parts_of(model).task.prediction_name]

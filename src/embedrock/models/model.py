@@ -1,5 +1,6 @@
 """Defines `er.Model`, a trained model as Python callers and the command line use it."""
 
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,14 +10,14 @@ import pyarrow as pa
 
 from embedrock.data.dataset.encoding import read_examples
 from embedrock.data.dataset.findings import Findings
-from embedrock.data.sources.options import Data
+from embedrock.data.sources.options import FILE_OPTIONS, Data, FileOptions
 from embedrock.data.sources.source import Source, open_source
 from embedrock.embedding.site import Site
 from embedrock.models import folder, pickles, stored
 from embedrock.models.listener import Listener
 from embedrock.models.parts import ModelParts
 from embedrock.models.scorer import Scorer
-from embedrock.options import naming_keywords
+from embedrock.options import check_known, naming_keywords
 
 
 class Model:
@@ -145,5 +146,7 @@ def measure(model: Model, data: Data, reading: dict[str, Any]) -> dict[str, Any]
 
 
 def _open(model: Model, data: Data, reading: dict[str, Any]) -> Source:
+    check_known(reading, FILE_OPTIONS)
     listener = model._listener  # noqa: SLF001
-    return open_source(data, warn=listener.warn, advance=lambda share: listener.progress("reading", share), **reading)
+    advance = functools.partial(listener.progress, "reading")
+    return open_source(data, options=FileOptions(**reading), warn=listener.warn, advance=advance)

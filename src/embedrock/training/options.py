@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.sources.options import Data, FileOptions
+from embedrock.data.sources.options import FILE_OPTIONS, Data
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.settings import Settings
 from embedrock.options import check_known, flag, show_option
@@ -15,7 +15,6 @@ from embedrock.options import check_known, flag, show_option
 CHECKPOINT_EVERY = 300  # seconds
 _COLUMN_OPTIONS = {field.name for field in dataclasses.fields(ColumnChoices)}
 _SETTINGS = {field.name for field in dataclasses.fields(Settings)}
-FILE_OPTIONS = {field.name for field in dataclasses.fields(FileOptions)}
 _MAY_CHANGE_ON_RESUME = ("epochs", "patience")
 
 

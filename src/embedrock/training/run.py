@@ -14,7 +14,7 @@ from embedrock.data.columns.rules import LATEST
 from embedrock.data.dataset.encoding import spool_labelled
 from embedrock.data.dataset.preparation import prepare
 from embedrock.data.sources.decimal_marks import ASK
-from embedrock.data.sources.options import Data
+from embedrock.data.sources.options import FILE_OPTIONS, Data, FileOptions
 from embedrock.data.sources.source import Source, open_source
 from embedrock.embedding.site import Site
 from embedrock.embedding.step.exchange import ALONE, Exchange, all_or_none
@@ -28,10 +28,11 @@ from embedrock.models.model import Model
 from embedrock.models.scorer import Scorer
 from embedrock.models.settings import Settings
 from embedrock.options import flag, naming_keywords
+from embedrock.report.page import render_report
 from embedrock.training import ranks
 from embedrock.training.learner import Learner
 from embedrock.training.loop import Loop, Progress
-from embedrock.training.options import CHECKPOINT_EVERY, FILE_OPTIONS, Job, resume_options, split_options
+from embedrock.training.options import CHECKPOINT_EVERY, Job, resume_options, split_options
 from embedrock.training.recipe import Recipe
 
 _NEAR_CHANCE = 0.55  # an AUC
@@ -56,15 +57,15 @@ def train(
     Args:
         files: A file, a folder of them, or a list of either. Or a pandas or Polars frame, an Arrow table or stream, a
             dict of columns, or a list of dicts.
-        valid: Rows in any of those forms, for early stopping and calibration. By default, a tenth of `files` is held out.
+        valid: Rows in such a form, for early stopping and calibration. By default, a tenth of `files` is held out.
         test: Rows to measure the final model on.
         out: A folder for the model, its checkpoints and an HTML report. By default, nothing is saved.
         resume: Whether to continue the run in `out`, with the options that it had.
         checkpoint_every: The seconds between checkpoints within an epoch.
         decimal: The decimal mark, "." or ",", for files that leave it open.
         device: "cpu", "cuda" or "reference".
-        **options: The command's flags for files, columns, the model and training, with underscores: `header=False`,
-            `label="click"`, `ignore=["id"]`, `multi={"genres": "|"}`, `model="dcnv2"`, `layers=[400, 400]`.
+        **options: The command's flags for files, columns, the model and training, with underscores:
+            `header=False`, `label="click"`, `ignore=["id"]`, `multi={"genres": "|"}`, `layers=[400, 400]`.
     Returns:
         The model of the epoch that did best on the validation rows.
     Raises:
@@ -101,6 +102,9 @@ class _Run:
         self._site = Site(job.device, exchange=exchange)
         self._warnings: list[str] = []
         self._started = time.perf_counter()
+        with all_or_none(exchange):
+            if job.resume and exchange.rank == 0:
+                run_folder.discard_damaged(self._warn)
         self._source = run_folder.newest() if job.resume else None
         if job.resume and self._source is None:
             self._warn(f"{run_folder.path} holds no run to resume, so training starts from the beginning.")
@@ -108,9 +112,11 @@ class _Run:
         self._choices, settings, self._reading, earlier = self._read_options()
 
         reading, encoding = (functools.partial(listener.progress, stage) for stage in ("reading", "encoding"))
-        open_files = functools.partial(open_source, warn=self._warn, advance=reading, **self._reading)
-        train = open_files(job.files)
-        valid, test = (None if paths is None else open_files(paths) for paths in (job.valid, job.test))
+        open_data = functools.partial(
+            open_source, options=FileOptions(**self._reading), warn=self._warn, advance=reading
+        )
+        train = open_data(job.files)
+        valid, test = (None if data is None else open_data(data) for data in (job.valid, job.test))
         self._paths = {"train": train.paths, "valid": valid.paths if valid else [], "test": test.paths if test else []}
         self._warn_of_leaks(train, [source for source in (valid, test) if source])
 
@@ -162,8 +168,6 @@ class _Run:
         scored = Scorer(learner.parts).score(self._dataset.valid if self._test is None else self._test)
         results = self._results(learner, progress, None if self._test is None else learner.parts.task.measure(scored))
         if self._job.out is not None:
-            from embedrock.report.page import render_report  # Matplotlib takes most of a second to import
-
             page = render_report(results, scored) if self._exchange.rank == 0 else None
             self._save(self._folder.path, learner, progress, results=results)
             if page is not None:
@@ -217,6 +221,10 @@ class _Run:
             if limits := progress.limits_reached(self._settings):
                 flags = " and ".join(map(flag, limits))
                 self._warn(f"The run in {source} has finished, so nothing is trained. Raise {flags} to continue it.")
+        elif progress.history and not checkpoint.exists(self._folder.best):  # it was damaged, so this takes its place
+            progress.best_epoch = len(progress.history)
+            progress.history[-1]["valid"] = learner.parts.task.measure(learner.validate(self._dataset.valid))
+            self._save(self._folder.best, learner, progress)
         return learner, progress
 
     def _results(self, learner: Learner, progress: Progress, test: Metrics | None) -> dict[str, Any]:

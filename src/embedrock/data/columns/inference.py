@@ -63,8 +63,8 @@ def as_dates(name: str, sample: TextColumn, given_order: str | None, warn: Warn)
     order = shown.pop() if len(shown) == 1 else given_order
     if order is None and (doubtful := to_mask(pc.not_equal(day_first, month_first))).any():
         warn(
-            f"Column {quote(name)} has dates such as {quote(sample.values[int(doubtful.argmax())].as_py())}, which could "
-            "have the day or the month first, so they are read as text, and another spelling of them would be unseen. "
+            f"Column {quote(name)} has dates such as {quote(sample.values[int(doubtful.argmax())].as_py())}, which "
+            "could have the day or the month first. They are read as text, so another spelling would be unseen. "
             "Pass --date-order dmy or --date-order mdy."
         )
         return None

@@ -106,5 +106,5 @@ def _sizes(column: pa.Array) -> np.ndarray:
         return _sizes(column.dictionary).take(column.indices.fill_null(0)) if len(column.dictionary) else np.zeros(1)
     if is_list(column.type):
         items = column.flatten()
-        return np.asarray(column.value_lengths().fill_null(0)) * max(8, items.nbytes / max(1, len(items)))
+        return np.asarray(pc.multiply(column.value_lengths().fill_null(0), max(8.0, items.nbytes / max(1, len(items)))))
     return np.asarray(pc.binary_length(column).fill_null(0)) if pa.types.is_string(column.type) else np.zeros(1)

@@ -32,18 +32,19 @@ def warn_of_label_leaks(
         if leaks:
             warn(
                 f"Column {quote(column.name)} alone gives away the label {quote(label.name)}, so the results may be "
-                f"too good. If it is not known when predictions are made, that is a leak: pass --ignore {quote(column.name)}."
+                "too good. If it is not known when predictions are made, that is a leak: "
+                f"pass --ignore {quote(column.name)}."
             )
 
 
 def _marks_a_class(in_class: np.ndarray, tokens: np.ndarray) -> bool:
     """Tell whether one value, or the lack of one, is in the rows of a class and in no others."""
-    if min(members := np.count_nonzero(in_class), len(in_class) - members) < _FEWEST_ROWS // 10:
+    members = np.flatnonzero(in_class)
+    if (fewest := min(len(members), len(tokens) - len(members))) < _FEWEST_ROWS // 10:
         return False
-    has_value = (
-        tokens == np.sort(tokens[np.flatnonzero(in_class)[:99]])[min(members, 99) // 2]
-    )  # a median is the majority
-    return bool(np.count_nonzero(has_value != in_class) <= (1 - _NEARLY_ALL) * min(members, len(in_class) - members))
+    some = np.sort(tokens[members[:99]])
+    has_value = tokens == some[len(some) // 2]  # a value that most rows have is their median
+    return bool(np.count_nonzero(has_value != in_class) <= (1 - _NEARLY_ALL) * fewest)
 
 
 def _are_proportional(labels: np.ndarray, numbers: np.ndarray) -> bool:

@@ -55,7 +55,7 @@ class Survey:
 
     def sample_by_content(self) -> tuple[np.ndarray, np.ndarray, float]:
         """Return the first label and the features' hash for some rows with all their copies, and their share."""
-        labels, hashes = map(np.concatenate, zip(*self._by_content.parts() or [(np.empty(0),) * 2], strict=True))
+        labels, hashes = map(np.concatenate, zip(*self._by_content.parts() or [[np.empty(0)] * 2], strict=True))
         return labels, hashes, self._by_content.share
 
     def _read(self, chunks: Iterable[Chunk]) -> Iterator[Rows]:

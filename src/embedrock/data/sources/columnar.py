@@ -5,6 +5,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from embedrock import lazy
 from embedrock.data.sources.chunks import Request
 from embedrock.data.sources.tables import CHUNK_BYTES, CHUNK_CELLS, TableReader
 
@@ -12,9 +13,8 @@ _DICTIONARY_BYTES = 2 << 20  # writers give up on a dictionary at about half of 
 
 
 def _parquet(file: IO[bytes], request: Request) -> TableReader:
-    import pyarrow.parquet
-
-    opened = pyarrow.parquet.ParquetFile(file)
+    parquet = lazy.module("pyarrow.parquet")
+    opened = parquet.ParquetFile(file)
     metadata = opened.metadata
 
     def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
@@ -28,7 +28,7 @@ def _parquet(file: IO[bytes], request: Request) -> TableReader:
                     if path in wanted and _may_expand(column):
                         repetitive.add(path)
             rows = min(rows, max(1, CHUNK_BYTES * group.num_rows // size)) if group.num_rows else rows
-        reader = pyarrow.parquet.ParquetFile(
+        reader = parquet.ParquetFile(
             file, metadata=metadata, read_dictionary=repetitive, buffer_size=1 << 16, pre_buffer=False
         )
         yield from reader.iter_batches(rows, columns=names)
@@ -59,9 +59,7 @@ def _feather(file: IO[bytes], request: Request) -> TableReader:
 
 
 def _orc(file: IO[bytes], request: Request) -> TableReader:
-    import pyarrow.orc
-
-    orc = pyarrow.orc.ORCFile(file)
+    orc = lazy.module("pyarrow.orc").ORCFile(file)
     return TableReader(orc.schema, lambda names: (orc.read_stripe(i, names) for i in range(orc.nstripes)), request)
 
 

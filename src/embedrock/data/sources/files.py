@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 import pyarrow as pa
 
@@ -51,10 +52,11 @@ class File:
                 if re.match(magic, start):
                     raise InvalidArgumentError(f"{self.path} is {kind}.")
             if columnar := next((opener for magic, opener in FORMATS.items() if re.match(magic, start)), None):
+                whole: IO[bytes] = stream
                 if stream is not file or not size:  # these formats are read from their end
-                    shutil.copyfileobj(stream, stream := stack.enter_context(tempfile.TemporaryFile()))
-                    stream.seek(0)
-                reader: Reader = columnar(stream, request)
+                    shutil.copyfileobj(stream, whole := stack.enter_context(tempfile.TemporaryFile()))
+                    whole.seek(0)
+                reader: Reader = columnar(whole, request)
             else:
                 reader = _text_reader(stream, request)
             reader = _Partitioned(reader, self._partition) if self._partition else reader

@@ -63,7 +63,7 @@ class InMemory:
             check_width(len(columns), self.path)
         if not columns:
             raise InvalidArgumentError(f"{self.path} has no columns.")
-        arrays = []
+        arrays: list[pa.Array] = []
         for name, values in columns:
             where = f"{self.path}: column {quote(str(name))}"
             is_scalar = not isinstance(values, Sized) or getattr(values, "ndim", 1) == 0
@@ -115,7 +115,7 @@ def _from_objects(values: list[Any]) -> pa.Array:
         lists: list[Collection[Any]] = [value if isinstance(value, _LISTS) else [value] for value in values]
         offsets = np.cumsum([0, *map(len, lists)], dtype=np.int32)
         return pa.ListArray.from_arrays(offsets, _from_objects([item for items in lists for item in items]))
-    if kinds <= {int, float} or (len(kinds) == 1 and issubclass(*kinds, _TYPED)):
+    if kinds <= {int, float} or (len(kinds) == 1 and issubclass(kinds.pop(), _TYPED)):
         with contextlib.suppress(pa.ArrowException, OverflowError):  # such as an integer that a float would round
             return pa.array(values, from_pandas=True)
     return pa.array([bytes_to_text(x) if isinstance(x, bytes) else str(x) for x in values], pa.large_string())

@@ -1,6 +1,6 @@
 """The user's options for reading files. This module imports no PyArrow, so that the command line starts quickly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
 from embedrock import arguments
@@ -46,3 +46,6 @@ class FileOptions(Options):
         arguments.choice,
         options=("dmy", "mdy"),
     )
+
+
+FILE_OPTIONS = {field.name for field in fields(FileOptions)}

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from embedrock import lazy
 from embedrock.data.messages import Warn, quote_all
 from embedrock.errors import InvalidArgumentError
 
@@ -55,11 +56,10 @@ def _partition(file: Path) -> dict[str, str | None]:
     """Read the columns in a path such as `country=de/day=2/part-0.parquet`, as text."""
     if not file.parent.parts:
         return {}
-    import pyarrow.dataset  # it is slow to import
-
+    dataset = lazy.module("pyarrow.dataset")
     names = [unquote(folder.partition("=")[0]) for folder in file.parent.parts]
-    hive = pyarrow.dataset.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
-    return dict.fromkeys(names) | dict(pyarrow.dataset.get_partition_keys(hive.parse(file.as_posix())))
+    hive = dataset.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
+    return dict.fromkeys(names) | dict(dataset.get_partition_keys(hive.parse(file.as_posix())))
 
 
 def _check_all_are_live(folder: Path, files: list[Path]) -> None:

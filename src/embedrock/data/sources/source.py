@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import pyarrow as pa
 
@@ -18,7 +18,6 @@ from embedrock.data.sources.names import match_names, numbered_names
 from embedrock.data.sources.options import Data, FileOptions
 from embedrock.data.sources.paths import expand
 from embedrock.errors import InvalidArgumentError
-from embedrock.options import check_known
 
 
 class Part(Protocol):
@@ -32,15 +31,16 @@ class Part(Protocol):
         """Return a reader, and a function that tells what share is read after a chunk."""
 
 
-def open_source(data: Data, *, warn: Warn, advance: Advance = lambda share: None, **options: Any) -> "Source":
+def open_source(
+    data: Data, *, warn: Warn, options: FileOptions | None = None, advance: Advance = lambda share: None
+) -> "Source":
     """Check that `data` exists, and return its source. Nothing is read until its chunks are."""
-    check_known(options, [field.name for field in fields(FileOptions)])
     given = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(path, str | os.PathLike) for path in given):
         parts: list[Part] = [File(*found) for found in expand(given, warn)]
     else:
         parts = [InMemory(data)]
-    return Source(parts, FileOptions(**options), once(warn), advance)
+    return Source(parts, options or FileOptions(), once(warn), advance)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _SHORT_BYTES = 64  # a dictionary of longer values is not decoded, since it coul
 
 
 class TableReader:
-    """Implements `Reader`. `batches` reads some fields of `schema`. A struct's fields become columns, named with dots."""
+    """Implements `Reader`. `batches` reads some fields of `schema`. A struct's fields become columns, with dots."""
 
     pads = False
 

@@ -1,4 +1,4 @@
-"""Defines a `Column` and its `ColumnKind`, which reads `Tokens`. A `Fitter` learns from those, and a `Codec` encodes them.
+"""Defines a `Column` and its `ColumnKind`, which reads `Tokens`. A `Fitter` learns those, and a `Codec` encodes them.
 
 A method that takes `tasks` may leave its work to them, so its results are there only once they have run.
 """
@@ -63,7 +63,7 @@ class Tokens:
         if self.lengths is None:
             return self.values.view(np.uint64)
         sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(self.values)])
-        return np.diff(sums[np.r_[0, np.cumsum(self.lengths)]])
+        return np.asarray(np.diff(sums[np.r_[0, np.cumsum(self.lengths)]]))
 
 
 class Codec(ABC):

@@ -85,7 +85,7 @@ class _Counter:
             filled=self._filled_lists if self._is_list else total,
             rare=rare,
             unseen=unseen,
-            is_identifier=not self._is_list and np.count_nonzero(counts) >= _NEARLY_ALL * rows,
+            is_identifier=not self._is_list and int(np.count_nonzero(counts)) >= _NEARLY_ALL * rows,
         )
 
 

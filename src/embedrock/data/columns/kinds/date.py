@@ -41,7 +41,7 @@ class Date(Category):
         if column.date_order not in (None, order) and not chunk.date_order and order:
             tokens.warning = (
                 f"{chunk.path}: column {quote(column.name)} has dates in the order {order}, but training had "
-                f"{column.date_order}. Pass --date-order {order}, or a long run of ambiguous ones is read as in training."
+                f"{column.date_order}. Pass --date-order {order}, or long runs of ambiguous ones are misread."
             )
         return tokens
 

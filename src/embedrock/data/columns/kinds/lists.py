@@ -29,7 +29,7 @@ class List(Category):
         lists, is_cut = chunk.columns[column.name], False
         if not is_list(lists.type):
             text = chunk.text(column.name)
-            is_cut = matches(text.values, rf"(?s)^(array\()?\[.*{_CUT}").any()
+            is_cut = bool(matches(text.values, rf"(?s)^(array\()?\[.*{_CUT}").any())
             lists = split_lists(text.values, column.separator or "|", column.rules).take(text.codes)
         tokens = self.keys(lists.flatten(), chunk, column, tasks)
         if is_cut:
