@@ -37,7 +37,7 @@ def test_an_epoch_mixes_a_sorted_file_a_small_pile_at_a_time(monkeypatch):
     monkeypatch.setattr(storage, "PILE_BYTES", 20_000)
     store = storage.ShuffledStore(expected_bytes=400_000, seed=0)
     for start in range(0, 20_000, 500):
-        store.add(numbered(start, start + 500))
+        store.add(store.deal(numbered(start, start + 500), start))
 
     assert max(map(len, store.epoch(0))) < 1200
     first, again, second = (Examples.join(list(store.epoch(number))) for number in (0, 0, 1))

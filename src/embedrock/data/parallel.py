@@ -20,9 +20,9 @@ _MOST_THREADS = 8  # each holds a chunk in memory
 _TASK_WORDS = 8  # a kernel's address, and up to seven arguments
 
 
-def map_ahead(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def map_ahead(function: Callable[[T], R], items: Iterable[T], most_threads: int = _MOST_THREADS) -> Iterator[R]:
     """Map on threads, with results and errors in order. Unlike `Executor.map`, read only a few items ahead."""
-    threads = min(get_num_threads(), _MOST_THREADS)
+    threads = min(get_num_threads(), most_threads)
     with ThreadPoolExecutor(threads) as pool:
         pending: collections.deque[Future[R]] = collections.deque()
         for item in items:

@@ -46,7 +46,7 @@ class Cells:
     def each(cls, k: Kernel, offsets: Expr, data: Expr, count: Expr) -> Iterator[tuple["Cells", Columns, Expr | None]]:
         bounds = Array(k, offsets, int32)
         end = k.word(bounds[count])
-        for strip, mask in k.strips(0, count, k.target.vector_bytes // 8):
+        for strip, mask in k.strips(0, count, k.target.vector_bytes // 4):  # two vectors, to hide their latency
             yield cls(k, bounds, data, end, strip, mask), strip, mask
 
     def word(self, at: Expr | int) -> tuple[Expr, Expr]:

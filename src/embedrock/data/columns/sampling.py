@@ -15,12 +15,12 @@ from embedrock.data.sources.text import TextColumn, is_list, to_text
 
 Part = TypeVar("Part")
 
-_ROWS, _CELLS = 50_000, 4_000_000
+_ROWS, _TEXT_CELLS = 50_000, 1_000_000
 _CELL_BYTES = 64  # a longer cell is sampled less often, in proportion, which bounds the sample in bytes
 
 
-def sample_size(columns: int) -> int:
-    return min(_ROWS, max(1000, _CELLS // columns))
+def sample_size(columns: int, cells: int) -> int:
+    return min(_ROWS, max(1000, cells // columns))
 
 
 class Sample(Generic[Part]):
@@ -41,7 +41,7 @@ class Sample(Generic[Part]):
         """Offer all the rows of a part, or those at the positions `offered`, each with a hash."""
         self.rows += len(hashes)
         self._keep(hashes / 2.0**64, part, offered)
-        if self.rows > 4 * self._pruned_at:
+        if self.rows > 8 * self._pruned_at:
             self.parts()
 
     def next_hashes(self, count: int) -> np.ndarray:
@@ -65,7 +65,7 @@ class TextSample:
     """Samples the values themselves, from which the kinds of columns are inferred."""
 
     def __init__(self, columns: int) -> None:
-        self._sample = Sample(sample_size(columns), _take_cells)
+        self._sample = Sample(sample_size(columns, _TEXT_CELLS), _take_cells)
 
     @property
     def rows(self) -> int:
@@ -88,6 +88,9 @@ class TextSample:
 def _take_cells(batch: pa.RecordBatch, rows: np.ndarray, ranks: np.ndarray) -> pa.RecordBatch:
     """Take rows, with nulls in place of the long cells that are not sampled."""
     batch = batch.take(rows)
+    is_small = batch.get_total_buffer_size() <= _CELL_BYTES // 4 * len(rows) * batch.num_columns
+    if is_small and not any(map(pa.types.is_dictionary, batch.schema.types)):
+        return batch
     for position, column in enumerate(batch.columns):
         if pa.types.is_dictionary(column.type) or column.nbytes > _CELL_BYTES * len(column):
             is_kept = ranks * _sizes(column) <= _CELL_BYTES

@@ -1,6 +1,5 @@
 """Applies an `Encoder` to tokens or to a whole source, and yields `Examples`."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,27 +10,18 @@ from embedrock.data.dataset.examples import Examples
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.dataset.storage import Spool
 from embedrock.data.parallel import Tasks, map_ahead
-from embedrock.data.runs import transpose_runs
 from embedrock.data.sources.chunks import Chunk
 from embedrock.data.sources.source import Source
 from embedrock.errors import InvalidArgumentError
 
 
-def encode(
-    labels: np.ndarray, tokens: Sequence[Tokens], encoders: Sequence[Encode]
-) -> tuple[Examples, list[np.ndarray]]:
-    """Return the examples, and each feature's ids. Several threads may call this at once."""
-    lengths = np.array([x.lengths for x in tokens if x.lengths is not None], np.int32).reshape(-1, len(labels))
-    bounds = np.cumsum([0, *(len(x.values) for x in tokens)])
-    joined = np.empty(bounds[-1], np.int32)
-    parts = [joined[start:stop] for start, stop in itertools.pairwise(bounds)]
+def encode(tokens: Sequence[Tokens], encoders: Sequence[Encode]) -> list[Tokens]:
+    """Replace each feature's tokens with ids. Several threads may call this at once."""
+    encoded = [Tokens(np.empty(len(column.values), np.int32), column.lengths) for column in tokens]
     with Tasks() as tasks:
-        for write, column, ids in zip(encoders, tokens, parts, strict=True):
-            write(column.values, ids, tasks)
-    single, items = np.split(joined, [bounds[len(tokens) - len(lengths)]])
-    return Examples(
-        labels, single.reshape(-1, len(labels)).T.copy(), lengths.T.copy(), transpose_runs(items, lengths)
-    ), parts
+        for write, column, ids in zip(encoders, tokens, encoded, strict=True):
+            write(column.values, ids.values, tasks)
+    return encoded
 
 
 def read_examples(
@@ -39,18 +29,15 @@ def read_examples(
 ) -> Iterator[tuple[Chunk, Examples]]:
     """Encode a source as it is read, and warn of how it differs from the training data."""
 
-    def read(chunk: Chunk) -> tuple[Chunk, Rows, Examples, list[np.ndarray]]:
+    def read(chunk: Chunk) -> tuple[Chunk, Rows, list[Tokens], Examples]:
         rows = encoder.read(chunk, labelled=labelled)
-        return (
-            chunk,
-            rows,
-            *encode(rows.labels, list(rows.columns.values()), [codec.encode for codec in encoder.features]),
-        )
+        ids = encode(list(rows.columns.values()), [codec.encode for codec in encoder.features])
+        return chunk, rows, ids, Examples.from_columns(rows.labels, ids, np.arange(len(rows)))
 
-    for chunk, rows, examples, parts in map_ahead(read, source.chunks(encoder.selection(*copied, labelled=labelled))):
+    for chunk, rows, ids, examples in map_ahead(read, source.chunks(encoder.selection(*copied, labelled=labelled))):
         findings.add_rows(rows)
-        for (name, tokens), ids in zip(rows.columns.items(), parts, strict=True):
-            findings.add_ids(name, ids, tokens.lengths)
+        for name, column in zip(rows.columns, ids, strict=True):
+            findings.add_ids(name, column.values, column.lengths)
         yield chunk, examples
     if labelled and not findings.rows:
         raise InvalidArgumentError(f"{source} has no rows of data.")

@@ -6,7 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
+from embedrock.data.columns.kinds.base import Tokens
 from embedrock.data.runs import take_runs, transpose_runs
+from embedrock.dtypes import int32
+
+_TILE_ROWS = 64  # whose ids stay in the first cache while each column adds its own
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,16 @@ class Examples:
         return sum(array.nbytes for array in self.arrays)
 
     @classmethod
+    def from_columns(cls, labels: np.ndarray, columns: Sequence[Tokens], rows: np.ndarray) -> "Examples":
+        """Make examples of some `rows` of the features' ids."""
+        lists = [column for column in columns if column.lengths is not None]
+        ids = _gather_rows([column.values for column in columns if column.lengths is None], rows)
+        lengths = np.array([column.lengths for column in lists], np.int32).reshape(len(lists), len(labels))
+        items = np.concatenate([np.empty(0, np.int32), *(column.values for column in lists)])
+        runs = (rows[:, None] + len(labels) * np.arange(len(lists))).ravel()
+        return cls(labels[rows], ids, lengths.T[rows], take_runs(items, lengths.ravel(), runs))
+
+    @classmethod
     def join(cls, parts: Sequence["Examples"]) -> "Examples":
         return cls(*(np.concatenate(arrays) for arrays in zip(*(part.arrays for part in parts), strict=True)))
 
@@ -49,6 +65,20 @@ class Examples:
         """Return the ids and the length of every bag, feature after feature, as `er.Batch` takes them."""
         values = np.concatenate([self.ids.T.ravel(), transpose_runs(self.items, self.lengths)])
         return values, np.concatenate([np.ones(self.ids.size, np.int32), self.lengths.T.ravel()])
+
+
+def _gather_rows(columns: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
+    out, addresses = np.empty((len(rows), len(columns)), np.int32), np.array([*map(address_of, columns)], np.int64)
+    _transpose().call(*map(address_of, (addresses, rows, out)), *out.shape)
+    return out
+
+
+@kernel
+def _transpose(k: Kernel, columns: Expr, rows: Expr, out: Expr, count: Expr, width: Expr) -> None:
+    with k.loop(0, count, _TILE_ROWS) as first, k.loop(0, width) as column:
+        ids, stop = Array(k, Array(k, columns)[column], int32), k.min(first + _TILE_ROWS, count)
+        with k.loop(first, stop) as i:
+            Array(k, out, int32)[i * width + column] = ids[Array(k, rows)[i]]
 
 
 def in_batches(parts: Iterable[Examples], size: int) -> Iterator[Examples]:

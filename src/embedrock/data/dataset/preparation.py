@@ -13,8 +13,7 @@ from embedrock.data.columns.rules import Rules
 from embedrock.data.dataset.encoding import encode, spool_labelled
 from embedrock.data.dataset.examples import Examples
 from embedrock.data.dataset.fitting import fit_encoder
-from embedrock.data.dataset.storage import ShuffledStore, Spool
-from embedrock.data.dataset.survey import Kept
+from embedrock.data.dataset.storage import Dealt, ShuffledStore, Spool
 from embedrock.data.messages import Advance, quote
 from embedrock.data.parallel import map_ahead
 from embedrock.data.sources.source import Source
@@ -75,24 +74,22 @@ def prepare(
             replace(examples, labels=examples.labels.astype(np.float32)) if encoder.rules is Rules.FIRST else examples
         )
 
-    def split(part: Kept) -> tuple[Examples, Examples | None]:
-        (labels, kept, held), names = part, [column.name for column in encoder.used]
-        examples = narrowed(encode(labels, [kept[x] for x in names], [survey.fitted[x].encode for x in names])[0])
-        return (
-            (examples.take(np.flatnonzero(~held)), examples.take(np.flatnonzero(held)))
-            if held.any()
-            else (examples, None)
-        )
-
     lists = sum(column.kind.is_list for column in encoder.used)
     items = (_LIST_IDS - 1) * lists * survey.train_rows if encoder.rules is Rules.FIRST else survey.items
     words = (len(encoder.labels) + len(encoder.features)) * survey.train_rows + items
     store, held_out = ShuffledStore(4 * words, seed + 1), Spool[Examples]()
+
+    def split(index: int) -> tuple[Examples, Dealt, Examples]:
+        kept, names = survey.spool[index], [column.name for column in encoder.used]
+        ids = encode([kept.columns[name] for name in names], [survey.fitted[name].encode for name in names])
+        examples, held = (Examples.from_columns(kept.labels, ids, np.flatnonzero(x)) for x in (~kept.held, kept.held))
+        return narrowed(examples), store.deal(narrowed(examples), kept.start), narrowed(held)
+
     checksums, moments = [0, 0, 0, 0], [Moments() for _ in encoder.labels]
-    for done, (examples, held) in enumerate(map_ahead(split, survey.spool), 1):
+    for done, (examples, dealt, held) in enumerate(map_ahead(split, range(len(survey.spool))), 1):
         if held:
             held_out.append(held)
-        store.add(examples)
+        store.add(dealt)
         checksums = _extend_checksums(checksums, examples)
         for moment, labels in zip(moments, examples.labels.T, strict=True):
             moment.add(labels)

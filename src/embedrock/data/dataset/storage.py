@@ -11,12 +11,16 @@ import numpy as np
 
 from embedrock.data.columns.hashing import hash_rows
 from embedrock.data.dataset.examples import Examples
+from embedrock.data.parallel import map_ahead
 from embedrock.errors import Error
+from embedrock.locks import Lock
 
 PILE_BYTES = 16 << 20
 """About how much is shuffled in memory at once."""
 
 T = TypeVar("T")
+Dealt = tuple[Examples, np.ndarray]
+"""Examples in the order of their piles, and how many each pile gets."""
 
 
 class Spool(Generic[T]):
@@ -24,7 +28,7 @@ class Spool(Generic[T]):
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets = [0]
+        self._offsets, self._lock = [0], Lock()
         self.close = weakref.finalize(self, self._file.close)
 
     def append(self, item: T) -> int:
@@ -43,8 +47,10 @@ class Spool(Generic[T]):
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> T:
-        self._file.seek(self._offsets[index])
-        item: T = pickle.load(self._file)
+        """Read an item back. Several threads may call this at once."""
+        with self._lock:
+            self._file.seek(self._offsets[index])
+            item: T = pickle.load(self._file)
         return item
 
     def __iter__(self) -> Iterator[T]:
@@ -60,36 +66,39 @@ class ShuffledStore:
     def __init__(self, expected_bytes: int, seed: int) -> None:
         self._spool = Spool[Examples]()
         self._piles: list[list[int]] = [[] for _ in range(expected_bytes // PILE_BYTES + 1)]
-        self._waiting: list[Examples] = []
+        self._sizes = np.zeros(len(self._piles), np.int64)
+        self._waiting: list[Dealt] = []
         self._seed = seed
-        self._dealt = 0
 
     def __len__(self) -> int:
-        return self._dealt + sum(map(len, self._waiting))
+        return int(self._sizes.sum())
 
-    def add(self, examples: Examples) -> None:
-        self._waiting.append(examples)
-        if sum(part.nbytes for part in self._waiting) >= PILE_BYTES:
+    def deal(self, examples: Examples, start: int) -> Dealt:
+        """Sort examples, which are the store's from number `start`, by pile. Several threads may call this at once."""
+        count = len(self._piles)
+        piles = (hash_rows(start + np.arange(len(examples)), self._seed) % count).astype(np.min_scalar_type(count))
+        return examples.take(np.argsort(piles, kind="stable")), np.bincount(piles, minlength=count)
+
+    def add(self, dealt: Dealt) -> None:
+        """Add what `deal` has returned, in order."""
+        self._waiting.append(dealt)
+        self._sizes += dealt[1]
+        if sum(examples.nbytes for examples, _ in self._waiting) >= PILE_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        if not self._waiting:
-            return
-        examples, self._waiting = Examples.join(self._waiting), []
-        rows = self._dealt + np.arange(len(examples))
-        piles = (hash_rows(rows, self._seed) % np.uint64(len(self._piles))).astype(np.min_scalar_type(len(self._piles)))
-        bounds = np.concatenate([[0], np.cumsum(np.bincount(piles, minlength=len(self._piles)))])
-        for pile, part in zip(self._piles, examples.take(np.argsort(piles, kind="stable")).cut(bounds), strict=True):
-            if len(part):
-                pile.append(self._spool.append(part))
-        self._dealt += len(examples)
+        cuts, self._waiting = [examples.cut(np.r_[0, np.cumsum(sizes)]) for examples, sizes in self._waiting], []
+        for pile, parts in zip(self._piles, zip(*cuts, strict=True), strict=False):
+            if any(parts):
+                pile.append(self._spool.append(Examples.join(parts)))
 
     def epoch(self, number: int) -> Iterator[Examples]:
         """Yield every example once, in an order that the seed and the epoch's `number` decide."""
+
+        def load(job: tuple[list[int], np.ndarray]) -> Examples:
+            return Examples.join([self._spool[part] for part in job[0]]).take(job[1])
+
         self.flush()
         random = np.random.default_rng([self._seed, number])
-        for index in random.permutation(len(self._piles)):
-            if self._piles[index]:
-                pile = Examples.join([self._spool[part] for part in self._piles[index]])
-                pile = pile.take(random.permutation(len(pile)))
-                yield pile
+        order = (index for index in random.permutation(len(self._piles)) if self._sizes[index])
+        return map_ahead(load, ((self._piles[i], random.permutation(self._sizes[i])) for i in order), most_threads=1)

@@ -1,6 +1,7 @@
 """Makes the one pass over the training data: it keeps the tokens on disk, and counts and samples them on the way."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +16,17 @@ from embedrock.data.parallel import Tasks, map_ahead
 from embedrock.data.sources.chunks import Chunk
 from embedrock.errors import InvalidArgumentError
 
+_TOKEN_CELLS = 4_000_000  # it decides the edges of buckets, so a run that is resumed needs the same
 _COPY_SAMPLE = 50_000  # rows
 
-Kept = tuple[np.ndarray, dict[str, Tokens], np.ndarray]
-"""The labels of some rows, their tokens as the fitters keep them, and the mask of those that are held out."""
+
+class Kept(NamedTuple):
+    """Holds some consecutive rows, as they wait on disk."""
+
+    labels: np.ndarray
+    columns: dict[str, Tokens]  # as the fitters keep them
+    held: np.ndarray  # the mask of the validation rows
+    start: int  # how many training rows come before them
 
 
 class Survey:
@@ -31,7 +39,7 @@ class Survey:
         self.items = 0  # in all lists
         self.fitted: dict[str, Fitted] = {}
         self._fitters = {column.name: column.kind.fitter(column) for column in schema.used}
-        self._sample = Sample(sample_size(len(schema.labels) + len(schema.columns)), _take)
+        self._sample = Sample(sample_size(len(schema.labels) + len(schema.columns), _TOKEN_CELLS), _take)
         self._by_content = Sample(_COPY_SAMPLE, _take)  # which has all the copies of a row, or none
         for rows, held in split(self._read(chunks), seed):
             self._add(rows, held)
@@ -75,7 +83,7 @@ class Survey:
         weights, labels = (~held).view(np.uint8), rows.labels[:, 0]
         with Tasks() as tasks:
             kept = {name: fitter.add(rows.columns[name], weights, tasks) for name, fitter in self._fitters.items()}
-        self.spool.append((rows.labels, kept, held))
+        self.spool.append(Kept(rows.labels, kept, held, self.train_rows))
         self.findings.add_rows(rows)
         self.items += sum(int(x.lengths[~held].sum()) for x in rows.columns.values() if x.lengths is not None)
         self._by_content.add([labels, rows.hashes], hash_rows(rows.hashes, seed=0))
