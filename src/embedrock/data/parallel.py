@@ -39,7 +39,7 @@ class Tasks:
     def __init__(self) -> None:
         self._words = array.array("q")
         self._held: list[object] = []
-        self._afterwards: list[Callable[[], None]] = []
+        self._afterwards: list[Callable[[], object]] = []
 
     def add(self, function: Function, *arguments: np.ndarray | int) -> None:
         """Add a call. An array is passed as its address, and is kept alive until the job has run."""
@@ -47,7 +47,7 @@ class Tasks:
         words = [function.address, *(address_of(x) if isinstance(x, np.ndarray) else x for x in arguments)]
         self._words.extend(words + [0] * (_TASK_WORDS - len(words)))
 
-    def afterwards(self, function: Callable[[], None]) -> None:
+    def afterwards(self, function: Callable[[], object]) -> None:
         """Have `function` called once the job has run."""
         self._afterwards.append(function)
 

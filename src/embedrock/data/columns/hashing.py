@@ -53,10 +53,17 @@ def read_keys(array: pa.Array, spell: Callable[[pa.StringArray], pa.StringArray]
         text = TextColumn.of(values)
         return hash_text(spell(text.values)).take(text.codes)
 
-    if not (pa.types.is_integer(array.type) or pa.types.is_string(array.type)):
-        return respell(array)
     keys = np.empty(len(array), np.uint64)
-    scan(_hash_cells(), array.cast(pa.string()), keys, tasks, lambda texts, _: respell(texts))
+    if pa.types.is_dictionary(array.type) and len(array.dictionary) < len(array):
+        values, codes = array.dictionary, array.indices
+        if codes.null_count:
+            values, codes = pa.concat_arrays([values, pa.nulls(1, values.type)]), codes.cast("int32").fill_null(len(values))
+        distinct = read_keys(values, spell, tasks)
+        tasks.afterwards(lambda: distinct.take(codes.to_numpy(), out=keys, mode="clip"))
+    elif pa.types.is_integer(array.type) or pa.types.is_string(array.type):
+        scan(_hash_cells(), array.cast(pa.string()), keys, tasks, lambda texts, _: respell(texts))
+    else:
+        return respell(array)
     return keys
 
 

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from embedrock.data.columns.hashing import hash_rows
 from embedrock.data.columns.spelling import without_units
 from embedrock.data.sources.chunks import Chunk
+from embedrock.data.sources.tables import SHORT_BYTES
 from embedrock.data.sources.text import TextColumn, is_list, to_text
 
 Part = TypeVar("Part")
 
 _ROWS, _TEXT_CELLS = 50_000, 1_000_000
-_CELL_BYTES = 64  # a longer cell is sampled less often, in proportion, which bounds the sample in bytes
 
 
 def sample_size(columns: int, cells: int) -> int:
@@ -86,21 +86,22 @@ class TextSample:
 
 
 def _take_cells(batch: pa.RecordBatch, rows: np.ndarray, ranks: np.ndarray) -> pa.RecordBatch:
-    """Take rows, with nulls in place of the long cells that are not sampled."""
+    """Take rows. A long cell is kept less often, in proportion, which bounds the sample in bytes."""
     batch = batch.take(rows)
-    is_small = batch.get_total_buffer_size() <= _CELL_BYTES // 4 * len(rows) * batch.num_columns
+    is_small = batch.get_total_buffer_size() <= SHORT_BYTES // 4 * len(rows) * batch.num_columns
     if is_small and not any(map(pa.types.is_dictionary, batch.schema.types)):
         return batch
-    for position, column in enumerate(batch.columns):
-        if pa.types.is_dictionary(column.type) or column.nbytes > _CELL_BYTES * len(column):
-            is_kept = ranks * _sizes(column) <= _CELL_BYTES
-            if pa.types.is_dictionary(column.type):
-                values = column.filter(is_kept).dictionary_decode()
-                kept = pc.replace_with_mask(pa.nulls(len(column), values.type), is_kept, values)
-            else:
-                kept = column.take(pa.array(np.arange(len(column)), mask=~is_kept))
-            batch = batch.set_column(position, batch.schema.names[position], kept)
-    return batch
+    return pa.record_batch([_thinned(column, ranks) for column in batch.columns], batch.schema.names)
+
+
+def _thinned(column: pa.Array, ranks: np.ndarray) -> pa.Array:
+    is_dictionary = pa.types.is_dictionary(column.type)
+    if (values := column.dictionary if is_dictionary else column).nbytes <= SHORT_BYTES * len(values):
+        return column.dictionary_decode() if is_dictionary else column
+    is_kept = ranks * _sizes(column) <= SHORT_BYTES
+    if is_dictionary:  # decoding the others, even as nulls, would reserve their room
+        return pc.replace_with_mask(pa.nulls(len(column), values.type), is_kept, column.filter(is_kept).cast(values.type))
+    return column.take(pa.array(np.arange(len(column)), mask=~is_kept))
 
 
 def _sizes(column: pa.Array) -> np.ndarray:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.columns.encoder import Encoder, Schema, Usual
 from embedrock.data.columns.inference import ONE_PER_ROW
@@ -42,7 +44,8 @@ class _Passes:
         for chunk in self._source.chunks(self._selection):
             self.decimal = self.decimal or (ASK if chunk.decimal == "," else None)
             if self._kept is not None:
-                self._kept.append(chunk)
+                compact = {name: pa.concat_arrays([x]) for name, x in chunk.columns.items()}  # a slice pickles its whole
+                self._kept.append(replace(chunk, columns=compact))
             yield chunk
 
 

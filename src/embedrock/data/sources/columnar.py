@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from embedrock import lazy
 from embedrock.data.sources.chunks import Request
-from embedrock.data.sources.tables import CHUNK_BYTES, CHUNK_CELLS, TableReader
+from embedrock.data.sources.tables import CHUNK_BYTES, CHUNK_CELLS, SHORT_BYTES, TableReader
 
 _DICTIONARY_BYTES = 2 << 20  # writers give up on a dictionary at about half of this
 
@@ -37,9 +37,12 @@ def _parquet(file: IO[bytes], request: Request) -> TableReader:
 
 
 def _may_expand(column: Any) -> bool:
-    """Tell whether a column is a dictionary of texts, whose size on disk says nothing of its size once decoded."""
-    is_small = column.total_uncompressed_size < _DICTIONARY_BYTES + 4 * column.num_values
-    return bool(is_small and column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page)
+    """Tell whether a column may be a dictionary of long texts, whose size on disk says nothing of its size in memory."""
+    if not (column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page):
+        return False
+    bounds = column.statistics
+    are_short = bounds and bounds.has_min_max and max(len(bounds.min_raw), len(bounds.max_raw)) < SHORT_BYTES
+    return not are_short and column.total_uncompressed_size < _DICTIONARY_BYTES + 4 * column.num_values
 
 
 def _feather(file: IO[bytes], request: Request) -> TableReader:

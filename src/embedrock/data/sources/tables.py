@@ -7,13 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from embedrock.data.messages import quote
+from embedrock.data.parallel import map_ahead
 from embedrock.data.sources.chunks import Chunk, Request
 from embedrock.data.sources.names import check_distinct, check_width, match_names
 from embedrock.data.sources.text import is_list, to_text
 from embedrock.errors import InvalidArgumentError
 
 CHUNK_CELLS, CHUNK_BYTES = 1 << 20, 16 << 20
-_SHORT_BYTES = 64  # a dictionary of longer values is not decoded, since it could grow without bound
+SHORT_BYTES = 64  # a dictionary of longer values is not decoded, since it could grow without bound
 
 
 class TableReader:
@@ -50,13 +51,15 @@ class TableReader:
                 request.warn(f"{self._path}: ignored {problem}.")
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        first, fields = 1, dict.fromkeys(self._fields[name] for name in names if name in self._fields)
-        for table in _regroup(self._batches(list(fields))):
-            while any(pa.types.is_struct(field.type) for field in table.schema):
+        def read(table: pa.Table) -> tuple[int, dict[str, pa.Array]]:
+            while any(pa.types.is_struct(dtype) for dtype in table.schema.types):
                 table = table.flatten()
-            columns = {name: _plain(table[name]) if name in self._fields else pa.nulls(len(table)) for name in names}
-            yield Chunk(self._path, "row", first + np.arange(len(table)), columns, decimal=".")
-            first += len(table)
+            return len(table), {x: _plain(table[x]) if x in self._fields else pa.nulls(len(table)) for x in names}
+
+        first, fields = 1, dict.fromkeys(self._fields[name] for name in names if name in self._fields)
+        for rows, columns in map_ahead(read, _regroup(self._batches(list(fields)))):
+            yield Chunk(self._path, "row", first + np.arange(rows), columns, decimal=".")
+            first += rows
 
 
 def _leaves(field: pa.Field) -> list[pa.Field]:
@@ -86,18 +89,22 @@ def _regroup(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(waiting)
 
 
-def _plain(column: pa.ChunkedArray) -> pa.Array:
-    """Return one array that keeps its type, except that text, in any of Arrow's layouts, becomes plain strings."""
+def _plain(column: pa.ChunkedArray | pa.Array) -> pa.Array:
+    """Return one array that keeps its type, except that text, in any layout, becomes strings or a dictionary of them."""
+    parts = getattr(column, "chunks", [column])
     if pa.types.is_dictionary(column.type):
-        is_short = all(part.dictionary.nbytes <= _SHORT_BYTES * len(part.dictionary) for part in column.chunks)
-        parts = [pa.DictionaryArray.from_arrays(part.indices, _plain(part.dictionary)) for part in column.chunks]
-        return pa.concat_arrays([part.dictionary_decode() for part in parts] if is_short else parts)
-    array = pa.concat_arrays(getattr(column, "chunks", [column]))  # a copy, since a slice would hold on to its whole
+        parts = [pa.DictionaryArray.from_arrays(part.indices, _plain(part.dictionary), safe=False) for part in parts]
+        are_short = all(part.dictionary.nbytes <= SHORT_BYTES * len(part.dictionary) for part in parts)
+        is_useful = len(parts) == 1 and parts[0].type.value_type == pa.string() and len(parts[0].dictionary) < len(column)
+        parts = [part.dictionary_decode() for part in parts] if are_short and not is_useful else parts
+        return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
+    is_whole = len(parts) == 1 and parts[0].offset == 0  # a later slice of large strings may not be cast as it is
+    array = parts[0] if is_whole else pa.concat_arrays(parts)
     array = getattr(array, "storage", array)
     if pa.types.is_float16(array.type):
         return array.cast(pa.float32())
     if is_list(array.type) and not pa.types.is_primitive(array.type.value_type):
         offsets = np.r_[0, np.cumsum(array.value_lengths().fill_null(0))].astype(np.int32)
-        return pa.ListArray.from_arrays(offsets, _plain(pa.chunked_array([array.flatten()])))
+        return pa.ListArray.from_arrays(offsets, _plain(array.flatten()))
     is_typed = pa.types.is_primitive(array.type) or pa.types.is_decimal(array.type) or is_list(array.type)
     return array if is_typed else to_text(array)
