@@ -14,7 +14,11 @@ from timing import print_table
 
 ROWS = (500_000, 5_000_000)
 LARGEST_COLUMN = 20_000  # the smaller log then holds nearly every value twice, so both train the same tables
-LOGS = {"Criteo's layout": None, "cells of 1 KB": (1000, 1), "lists of 200 ids": (5, 200)}  # bytes of an item, and items
+LOGS = {
+    "Criteo's layout": None,
+    "cells of 1 KB": (1000, 1),
+    "lists of 200 ids": (5, 200),
+}  # bytes of an item, and items
 
 
 def write(path: str, log: str, rows: int) -> None:

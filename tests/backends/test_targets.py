@@ -13,6 +13,7 @@ import embedrock as er
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import Array, Columns, jit, kernel
 from embedrock.backends.cpu.llvm.target import Target
+from embedrock.data.sources.lines import LineBlock
 
 TARGETS = {
     "baseline x86-64": Target("x86_64-unknown-linux-gnu", "x86-64"),
@@ -40,6 +41,9 @@ def use_every_kind_of_kernel():
     keyed = er.Embedding({"x": er.FeatureConfig(table)})
     keyed.apply_gradients({"x": [1]}, ones(1, 3))
     keyed.load("t", keyed.retrieve("t"))
+    rows = {"y": [0.5, 1, 2, 3, 4] * 9, "price": ["1", "2.1", "3"] * 15, "size": [1, 2, 3] * 15, "tags": ["a|b"] * 45}
+    er.train(rows, model="lr", epochs=1).predict(rows)
+    LineBlock.of(b"text\n", 1)
     for dtype in dtypes.FLOATS:
         er.sparse_segment_mean_grad(er.sparse_segment_mean(np.ones((2, 3), dtype), [1], [0]), [1], [0], 2)
         x = np.ones((9, 9), dtype)

@@ -225,7 +225,13 @@ def test_a_clean_table_gives_no_warning():
 
 @pytest.mark.parametrize(
     "billed",
-    [LABELS.astype(int), np.where(LABELS, "no", "yes"), LABELS * random.random(ROWS), np.where(LABELS, PICKS, None)],
+    [
+        LABELS.astype(int),
+        np.where(LABELS, "no", "yes"),
+        LABELS * random.random(ROWS),
+        3 * LABELS + PICKS % 3,
+        np.where(LABELS, PICKS, None),
+    ],
 )
 def test_a_column_that_gives_the_label_away_is_named(billed):
     assert warned_of(train(table(IDS) | {"billed": billed}).results["warnings"], "'billed' alone gives away the label")

@@ -100,7 +100,9 @@ def _thinned(column: pa.Array, ranks: np.ndarray) -> pa.Array:
         return column.dictionary_decode() if is_dictionary else column
     is_kept = ranks * _sizes(column) <= SHORT_BYTES
     if is_dictionary:  # decoding the others, even as nulls, would reserve their room
-        return pc.replace_with_mask(pa.nulls(len(column), values.type), is_kept, column.filter(is_kept).cast(values.type))
+        return pc.replace_with_mask(
+            pa.nulls(len(column), values.type), is_kept, column.filter(is_kept).cast(values.type)
+        )
     return column.take(pa.array(np.arange(len(column)), mask=~is_kept))
 
 

@@ -85,7 +85,7 @@ class Findings:
             ):
                 warn(
                     f"{where}: {unseen / values:.0%} of the values of column {quote(name)} are unseen or rare in "
-                    f"training, where {usual.unseen:.0%} would be usual. Check that they are written as before."
+                    f"training, where {usual.unseen:.0%} would be usual. They are new, or are written another way."
                 )
 
     def warn_of_unseen(self, warn: Warn) -> None:

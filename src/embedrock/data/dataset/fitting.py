@@ -44,7 +44,9 @@ class _Passes:
         for chunk in self._source.chunks(self._selection):
             self.decimal = self.decimal or (ASK if chunk.decimal == "," else None)
             if self._kept is not None:
-                compact = {name: pa.concat_arrays([x]) for name, x in chunk.columns.items()}  # a slice pickles its whole
+                compact = {
+                    name: pa.concat_arrays([x]) for name, x in chunk.columns.items()
+                }  # a slice pickles its whole
                 self._kept.append(replace(chunk, columns=compact))
             yield chunk
 

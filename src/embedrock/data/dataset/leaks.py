@@ -29,6 +29,7 @@ def warn_of_label_leaks(
             leaks = column.kind is NUMBER and _are_proportional(labels, tokens.view(np.float64))
         else:
             leaks = any(_marks_a_class(labels == value, tokens) for value in (0, 1))
+            leaks = leaks or (column.kind is NUMBER and _has_a_threshold(labels == 1, tokens.view(np.float64)))
         if leaks:
             warn(
                 f"Column {quote(column.name)} alone gives away the label {quote(label.name)}, so the results may be "
@@ -45,6 +46,12 @@ def _marks_a_class(in_class: np.ndarray, tokens: np.ndarray) -> bool:
     some = np.sort(tokens[members[:99]])
     has_value = tokens == some[len(some) // 2]  # a value that most rows have is their median
     return bool(np.count_nonzero(has_value != in_class) <= (1 - _NEARLY_ALL) * fewest)
+
+
+def _has_a_threshold(is_positive: np.ndarray, numbers: np.ndarray) -> bool:
+    """Tell whether the label says on which side of some value a number is, as `liked` may of `rating`."""
+    one, other = numbers[is_positive], numbers[~is_positive]
+    return min(len(one), len(other)) >= _FEWEST_ROWS // 10 and bool(one.min() > other.max() or one.max() < other.min())
 
 
 def _are_proportional(labels: np.ndarray, numbers: np.ndarray) -> bool:

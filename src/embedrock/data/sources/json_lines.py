@@ -16,6 +16,7 @@ from embedrock.data.sources.text import ITEM_END
 from embedrock.errors import InvalidArgumentError
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_ROWS_AT_ONCE = 1000  # their objects stay in the cache until they are turned into columns
 
 _Object = dict[str, str | None]
 
@@ -27,49 +28,63 @@ class JsonLinesReader:
 
     def __init__(self, first: LineBlock, rest: Iterator[LineBlock], request: Request) -> None:
         self.path, self._warn, self._is_training = request.path, request.warn, request.selection.names is None
-        rows, places = self._parse(first)
-        self._parsed = itertools.chain([(rows, places)], map(self._parse, rest))
+        parsed = list(self._parse(first))
+        self._blocks = itertools.chain([iter(parsed)], map(self._parse, rest))
+        rows = [row for batch in parsed for row in batch.values()]
         self._known = set(itertools.chain.from_iterable(rows))
         self.names = common_keys(rows, self.path, self._warn if self._is_training else None)
         if self._is_training:
             check_width(len(self.names), self.path)
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        known, folded = self._known.union(names), set(map(fold, names))
-        for rows, places in self._parsed:
-            new = set(itertools.chain.from_iterable(rows)) - known
-            known |= new
-            if unknown := {key for key in new if self._is_training or fold(key) in folded}:  # the rest are of no use
-                line = next(place for row, place in zip(rows, places, strict=True) if not unknown.isdisjoint(row))
-                keys = quote_all(sorted(unknown))
-                self._warn(f"{self.path}, line {line}: ignored {keys}, which the start of the file does not have.")
-            try:
-                columns = {key: pa.array([row.get(key) for row in rows], pa.string()) for key in names}
-            except UnicodeEncodeError as error:
-                place = next(p for row, p in zip(rows, places, strict=True) if error.object in row.values())
-                raise InvalidArgumentError(f"{self.path}, line {place}: half of a surrogate pair.") from error
-            yield Chunk(self.path, "line", np.array(places, np.int64), columns, decimal=".")
+        self._known.update(names)
+        for batches in self._blocks:
+            lines, parts = list[int](), list[pa.RecordBatch]()
+            for rows in batches:
+                lines += rows
+                parts.append(self._to_columns(rows, list(dict.fromkeys(names))))
+            if parts:
+                table = pa.Table.from_batches(parts)
+                yield Chunk(self.path, "line", np.array(lines), {x: table[x].combine_chunks() for x in names}, ".")
 
-    def _parse(self, block: LineBlock) -> tuple[list[_Object], list[int]]:
-        rows, places = [], []
+    def _to_columns(self, rows: dict[int, _Object], names: list[str]) -> pa.RecordBatch:
+        new = set(itertools.chain.from_iterable(rows.values())) - self._known
+        self._known |= new
+        if new and (unknown := new if self._is_training else {x for x in new if fold(x) in map(fold, names)}):
+            line, keys = next(line for line in rows if not unknown.isdisjoint(rows[line])), quote_all(sorted(unknown))
+            self._warn(f"{self.path}, line {line}: ignored {keys}, which the start of the file does not have.")
+        try:
+            return pa.record_batch({x: pa.array([row.get(x) for row in rows.values()], pa.string()) for x in names})
+        except UnicodeEncodeError as error:
+            line = next(line for line in rows if error.object in rows[line].values())
+            raise InvalidArgumentError(f"{self.path}, line {line}: half of a surrogate pair.") from error
+
+    def _parse(self, block: LineBlock) -> Iterator[dict[int, _Object]]:
+        """Yield the objects by line, a few at a time."""
+        rows = {}
         for line, text in zip(
             block.filled_lines().tolist(), filter(None, block.data.decode().split("\n")), strict=True
         ):
             if text := text.strip().lstrip("\ufeff"):
                 try:
-                    rows.append(_flatten(_DECODER.decode(text)))
+                    rows[line] = _flatten(_DECODER.decode(text))
                 except (ValueError, RecursionError) as error:
                     cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
                     raise InvalidArgumentError(
                         f"{self.path}, line {line}: {cause}. JSON Lines has one whole object on each line."
                     ) from error
-                places.append(line)
-        return rows, places
+            if len(rows) == _ROWS_AT_ONCE:
+                yield rows
+                rows = {}
+        if rows:
+            yield rows
 
 
 def _flatten(value: Any, prefix: str = "") -> _Object:
     if not isinstance(value, dict):
         raise ValueError("not an object")
+    if {str, type(None)}.issuperset(map(type, value.values())) and not prefix:
+        return value
     row: _Object = {}
     for key, item in value.items():
         if item is None or type(item) is str:

@@ -95,7 +95,9 @@ def _plain(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         parts = [pa.DictionaryArray.from_arrays(part.indices, _plain(part.dictionary), safe=False) for part in parts]
         are_short = all(part.dictionary.nbytes <= SHORT_BYTES * len(part.dictionary) for part in parts)
-        is_useful = len(parts) == 1 and parts[0].type.value_type == pa.string() and len(parts[0].dictionary) < len(column)
+        is_useful = (
+            len(parts) == 1 and parts[0].type.value_type == pa.string() and len(parts[0].dictionary) < len(column)
+        )
         parts = [part.dictionary_decode() for part in parts] if are_short and not is_useful else parts
         return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
     is_whole = len(parts) == 1 and parts[0].offset == 0  # a later slice of large strings may not be cast as it is
