@@ -103,6 +103,12 @@ def test_a_pandas_column_of_dates_is_the_same_in_every_file(values, tmp_path):
             np.testing.assert_array_equal(model.predict(path), expected)
 
 
+def test_a_date_may_come_back_as_a_number():
+    model, day = train(table(DAYS)), {"x": ["2024-03-04"], "noise": ["a"]}
+    for number in 20240304, "20240304", 45355, "45355.0", 1709510400, 1709510400 * 10**9:
+        assert model.predict(day | {"x": [number]}) == model.predict(day)
+
+
 def test_a_date_that_could_be_read_either_way_is_asked_about():
     model, row = train(table(DAYS)), {"x": ["03/04/2024"], "noise": ["a"]}
     with pytest.raises(er.InvalidArgumentError, match=r"row 1: column 'x' has '03/04/2024'.*date_order='dmy'"):

@@ -11,6 +11,7 @@ from embedrock.data.sources.text import to_mask
 ISO_TIME = r"^\d{4}-\d\d-\d\d[T ]\d\d:"
 SECOND = 10**6
 DAY = 86_400 * SECOND
+_SPREADSHEET_1970 = 25_569
 
 _DAY_NUMBER, _MONTH_NAME = r"\d\d?(?:st|nd|rd|th)?", r"(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]*"
 _DAYS = (
@@ -70,12 +71,14 @@ def orders_shown(day_first: pa.Array, month_first: pa.Array) -> set[str]:
 
 
 def from_numbers(numbers: np.ndarray) -> pa.Int64Array:
-    """Read numbers such as 20240304 as days, and others as Unix time, in the unit that their size shows."""
+    """Read numbers such as 20240304 and a spreadsheet's 45355 as days, and others as Unix time in any unit."""
     missing = ~(np.abs(numbers) < 2.0**63)
     numbers = np.where(missing, 0, numbers)
     if np.all(missing | ((numbers > 19_000_100) & (numbers < 22_000_000))):
         digits = pa.array(numbers.astype(np.int64), mask=missing).cast(pa.string())
         return pc.strptime(digits, "%Y%m%d", "us", error_is_null=True).cast(pa.int64())
+    if np.all(missing | ((numbers > 0) & (numbers < 100_000))):
+        numbers = np.rint((numbers - _SPREADSHEET_1970) * (DAY // SECOND))
     return pa.array(np.rint(numbers * unit_of(numbers)).astype(np.int64), mask=missing)
 
 

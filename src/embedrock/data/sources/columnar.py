@@ -37,7 +37,7 @@ def _parquet(file: IO[bytes], request: Request) -> TableReader:
 
 
 def _may_expand(column: Any) -> bool:
-    """Tell whether a column may be a dictionary of long texts, whose size on disk says nothing of its size in memory."""
+    """Tell whether a column may be a dictionary of long texts, whose size on disk says little of that in memory."""
     if not (column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page):
         return False
     bounds = column.statistics

@@ -90,7 +90,7 @@ def _regroup(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 
 def _plain(column: pa.ChunkedArray | pa.Array) -> pa.Array:
-    """Return one array that keeps its type, except that text, in any layout, becomes strings or a dictionary of them."""
+    """Return one array that keeps its type, except that any text becomes strings, or a dictionary of them."""
     parts = getattr(column, "chunks", [column])
     if pa.types.is_dictionary(column.type):
         parts = [pa.DictionaryArray.from_arrays(part.indices, _plain(part.dictionary), safe=False) for part in parts]
