@@ -33,14 +33,16 @@ def test_a_stray_quote_cannot_swallow_rows(load, separator, columns):
     rows = [{"label": str(line % 2), "query": queries.get(line, "tv"), "n": "1"} for line in range(2, 2000)]
     text = [separator.join(columns), *(separator.join(map(row.get, columns)) for row in rows)]
     text[500] = ""
+    text[7::7] = [line and line + separator for line in text[7::7]]
     with pytest.raises(er.InvalidArgumentError, match="line 102: a quote opens and runs to line 903"):
         load("\n".join(text))
 
 
-def test_row_names_are_found_though_the_last_column_starts_empty(load):
+@pytest.mark.parametrize("name", ['"{}"', '"r{}"', "{}"])
+def test_row_names_are_found_though_the_last_column_starts_empty(load, name):
     rows = [{"label": str(i % 2), "city": f'"c{i % 5}"', "note": f'"n{i % 3}"' * (i > 300)} for i in range(600)]
     body = [",".join(row.values()) for row in rows]
-    from_r = '"label","city","note"\n' + "".join(f'"{i}",{line}\n' for i, line in enumerate(body, 1))
+    from_r = '"label","city","note"\n' + "".join(f"{name.format(i)},{line}\n" for i, line in enumerate(body, 1))
     assert load(from_r).fingerprint == load("label,city,note\n" + "\n".join(body)).fingerprint
 
 
@@ -102,6 +104,7 @@ def test_a_partition_is_a_column(tmp_path):
     model = train(data)
     assert sorted(model.predict(tmp_path)) == sorted(model.predict(data))
     assert column(train(tmp_path))["table_rows"] == 2 + 39
+    assert set(model.predict(tmp_path / "x=w0" / "noise=a")) == set(model.predict({"x": ["w0"], "noise": ["a"]}))
 
 
 def test_a_delta_table_is_read_only_if_nothing_was_deleted(tmp_path):
@@ -111,8 +114,10 @@ def test_a_delta_table_is_read_only_if_nothing_was_deleted(tmp_path):
         (tmp_path / "_delta_log" / f"{version:020}.json").write_text("\n".join(map(json.dumps, actions)))
         if version == 0:
             assert train(tmp_path).results["rows"]["train"] == 1800
-    with pytest.raises(er.InvalidArgumentError, match=r"is a Delta table.*live rows"):
-        train(tmp_path)
+    for files in tmp_path, [tmp_path / "0", tmp_path / "1"]:
+        with pytest.raises(er.InvalidArgumentError, match=r"is a Delta table.*live rows"):
+            train(files)
+    assert train(tmp_path / "1").results["rows"]["train"] == 1800
 
 
 def tar(content):
@@ -206,3 +211,16 @@ def test_millions_of_empty_lines_are_skipped_and_counted(load, line):
     text.insert(line, "\n" * 6_000_000)
     with pytest.raises(er.InvalidArgumentError, match="line 6000602: 2 fields"):
         load("".join(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["label | city | z\n" + "1 | New York | a\n0 | Old York | b\n" * 20, "label a\n" + "1 12:15\n0 13:45\n" * 20],
+)
+def test_a_header_shows_that_a_file_is_a_table(load, text):
+    assert rows_in(load(text)) == 40
+
+
+def test_prose_of_several_lines_is_one_value(load, warned):
+    assert rows_in(load("label,text\n" + '1,"Dear Ann\nfirst, this\nthen, that\nat last, bye"\n0,no\n' * 10)) == 20
+    assert warned == []

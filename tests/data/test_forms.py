@@ -7,6 +7,7 @@ import gzip
 import pickle
 import subprocess
 import sys
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from one_column import column, quietly, table, train, warned_of
+from one_column import NOISE, PICKS, column, quietly, table, train, warned_of
 
 import embedrock as er
 
@@ -200,6 +201,7 @@ def test_a_stream_that_breaks_is_an_error_and_not_its_end():
         ({"item_id": [1], "noise": ["\ud800"]}, "'noise' cannot be read"),
         (pd.DataFrame([[1, "a", "b"]], columns=["item_id", "noise", "noise"]), "2 columns are named 'noise'"),
         (pl.Series([1]), "cannot be read"),
+        ({"item_id": pd.Series([1]), "noise": pd.Series(["a"], [5])}, "another index"),
         ({}, "has no columns"),
     ],
 )
@@ -233,6 +235,7 @@ def test_a_model_can_be_copied_and_pickled(model, duplicate):
 def test_data_in_memory_needs_neither_pandas_nor_polars():
     program = """
 import sys
+import uuid
 
 class Absent:
     def find_spec(self, name, *_):
@@ -245,3 +248,48 @@ import embedrock as er
 print(er.train({"label": [0, 1] * 50, "x": ["a", "b", "c", "d"] * 25}, model="lr").predict([{"x": "b"}])[0] > 0.5)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "True\n"
+
+
+@pytest.mark.parametrize("odd", [{}, {"a": 1}, [], ["w1", "w2"], pd.NaT, np.nan, decimal.Decimal("inf")])
+@pytest.mark.parametrize(
+    "values",
+    [WORDS, range(40), [datetime.time(0, minute) for minute in range(40)], [f"w{i}|w{i % 3}" for i in range(40)]],
+    ids=["words", "integers", "times", "lists"],
+)
+def test_an_odd_cell_changes_no_other_row(values, odd):
+    model, rows = train(table(values)), [{"x": value, "noise": "a"} for value in values]
+    np.testing.assert_array_equal(quietly(model.predict, [*rows, {"x": odd}])[0][:-1], model.predict(rows))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pd.cut(PICKS, [-1, 3, 7, 50]),
+        pd.Categorical(pd.period_range("2020-01", periods=40, freq="M")[PICKS]),
+        [uuid.UUID(int=7919 * int(pick) << 64) for pick in PICKS],
+    ],
+)
+def test_the_objects_of_a_frame_are_the_text_in_its_file(values, tmp_path):
+    frame = pd.DataFrame(table(WORDS) | {"x": values})
+    frame.to_csv(tmp_path / "data", index=False)
+    model = train(frame)
+    assert column(model)["kind"] == "category"
+    np.testing.assert_array_equal(model.predict(frame), model.predict(tmp_path / "data"))
+    if isinstance(values, list):
+        typed = pa.array([value.bytes for value in values], pa.uuid())
+        np.testing.assert_array_equal(model.predict(frame), model.predict({"x": typed, "noise": NOISE}))
+
+
+def test_what_is_not_used_may_be_anything(model):
+    frame = pl.DataFrame(table(range(40), "item_id"))
+    wide = frame.with_columns(other=pl.col("item_id").cast(pl.Int128))
+    np.testing.assert_array_equal(model.predict(wide), model.predict(frame))
+    np.testing.assert_array_equal(model.predict(wide.with_columns(item_id="other")), model.predict(frame))
+    row = {"item_id": 1, "noise": "a"}
+    assert model.predict([dict.fromkeys(map(str, range(12_000))) | row]) == model.predict([row])
+
+
+def test_nested_keys_may_be_rare_or_absent():
+    model = train([{"label": i % 2, "user": {"city": WORDS[i % 4], f"key{i % 1000}": 1}} for i in range(2000)])
+    assert [each["name"] for each in model.results["columns"]] == ["user.city"]
+    assert quietly(model.predict, pd.DataFrame({"user": [None]}))[0] == quietly(model.predict, {"user.city": [""]})[0]

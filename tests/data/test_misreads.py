@@ -25,6 +25,7 @@ random = np.random.default_rng(1)
 IDS = range(100, 140)
 DAYS = [datetime.datetime(2024, 3, 1) + datetime.timedelta(3 * index) for index in range(40)]
 TIMES = [day + datetime.timedelta(hours=index % 24, minutes=index, seconds=7) for index, day in enumerate(DAYS)]
+BIRTHDAYS = [datetime.datetime(1950 + index, 6, 2) for index in range(40)]
 LISTS = [[2000 + index, 3000 + index % 3] for index in range(40)]
 BERLIN = datetime.timezone(datetime.timedelta(hours=1))
 
@@ -70,7 +71,15 @@ SPELLINGS = {
         [f"(₹{i}.50)" if i % 2 else f"{i}.50 EUR" for i in IDS],
         [np.float32((-1) ** i * (i + 0.5)) for i in IDS],
     ],
+    "times of day": [
+        [time.time() for time in TIMES],
+        spelled(TIMES, "%H:%M:%S"),
+        spelled(TIMES, "%H:%M:%S.000"),
+    ],
+    "birthdays": [BIRTHDAYS, unix(BIRTHDAYS, 1000)],
     "durations": [
+        [str(pd.Timedelta(seconds=i + i % 2 * 50)) for i in IDS],
+        [pd.Timedelta(seconds=i + i % 2 * 50).isoformat() for i in IDS],
         [datetime.timedelta(seconds=i + i % 2 * 50) for i in IDS],
         [np.timedelta64(10**9 * (i + i % 2 * 50), "ns") for i in IDS],
     ],
@@ -106,7 +115,8 @@ def test_a_pandas_column_of_dates_is_the_same_in_every_file(values, tmp_path):
 def test_a_date_may_come_back_as_a_number():
     model, day = train(table(DAYS)), {"x": ["2024-03-04"], "noise": ["a"]}
     for number in 20240304, "20240304", 45355, "45355.0", 1709510400, 1709510400 * 10**9:
-        assert model.predict(day | {"x": [number]}) == model.predict(day)
+        beside_others = {"x": [number, 0, 99991231, 253402300799], "noise": ["a"] * 4}
+        assert quietly(model.predict, beside_others)[0][0] == model.predict(day)
 
 
 def test_a_date_that_could_be_read_either_way_is_asked_about():
@@ -179,7 +189,7 @@ def test_a_float32_between_two_values_keeps_its_bucket():
     ("name", "values"),
     [
         ("timestamp", unix(TIMES, 1)),
-        ("created_at", unix(TIMES, 1)),
+        ("item_created_at", unix(TIMES, 1)),
         ("EventTimestamp", TIMES),
         ("ts", [x + 7 for x in unix(TIMES, 1000)]),
     ],
@@ -195,7 +205,8 @@ def test_the_time_of_each_event_is_left_out(name, values):
     ("name", "kind"),
     [
         *((x, "integer id") for x in ("PRODUCTID", "jobid", "postcode", "account_no")),
-        ("amountpaid", "number"),
+        *((x, "number") for x in ("amountpaid", "openbid", "votes_no")),
+        ("WIDGETID", "integer id"),
         ("bid", "number"),
     ],
 )
@@ -235,7 +246,8 @@ def test_a_clean_table_gives_no_warning():
         LABELS.astype(int),
         np.where(LABELS, "no", "yes"),
         LABELS * random.random(ROWS),
-        3 * LABELS + PICKS % 3,
+        np.where(PICKS, 3 * LABELS + PICKS % 3, np.nan),
+        np.where(PICKS > 1, LABELS, np.nan),
         np.where(LABELS, PICKS, None),
     ],
 )
@@ -251,15 +263,16 @@ def test_a_column_that_is_a_numeric_label_in_other_units_is_named():
 def test_copies_of_a_row_stay_on_one_side_of_the_split():
     rows = pd.DataFrame({name: random.integers(300, size=500).astype(str) for name in ("user", "item", "sku")})
     rows["label"] = random.integers(2, size=500)
-    results = train(pd.concat([rows] * 6).sample(frac=1, random_state=0)).results
+    copies = pd.concat([rows] * 6).sample(frac=1, random_state=0)
+    results = train(copies.assign(request=[f"r{row}" for row in range(3000)])).results
     assert results["valid"]["auc"] < 0.65
-    assert results["rows"]["valid"] % 6 == 0
+    assert results["rows"]["valid"] == 300
     assert warned_of(results["warnings"], "83% of the rows are duplicates")
 
 
 def test_copies_that_one_column_explains_are_only_warned_of():
     users = np.arange(ROWS) % 200
-    results = train({"label": users % 2, "user": users, "country": [f"c{user % 7}" for user in users]}).results
+    results = train({"label": users % 2, "user": users, "country": [f"c{user % 29}" for user in users]}).results
     assert results["rows"]["valid"] == ROWS // 10
     assert warned_of(results["warnings"], "duplicates", "may flatter")
 
@@ -294,3 +307,16 @@ def test_nothing_of_an_ignored_column_is_stored(options, tmp_path):
     model = train(table(IDS) | {"email": [f"someone{row}@example.org" for row in range(ROWS)]}, out=tmp_path, **options)
     assert column(model, "email")["kind"] == "ignored"
     assert not any(b"example.org" in path.read_bytes() for path in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("cases_covid", random.lognormal(4, 1, ROWS).astype(int)),
+        ("lifetime_revenue", random.integers(10**9, 2 * 10**9, ROWS)),
+        ("market_cap", 10**9 * random.normal(2000, 300, ROWS).astype(int)),
+        ("wait", np.r_[random.integers(20, size=ROWS - 2), 2**63 - 1, 2**63 - 1]),
+    ],
+)
+def test_a_measurement_that_resembles_an_id_or_a_time_is_a_number(name, values):
+    assert column(train(scale(values, name)), name)["kind"] == "number"

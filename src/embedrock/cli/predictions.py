@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedrock.data.columns.spelling import standardise
 from embedrock.data.messages import Warn, once, quote
 from embedrock.data.parallel import map_ahead
 from embedrock.data.sources.text import ITEM_END, to_text
@@ -22,6 +23,10 @@ def write_predictions(
     warn = once(warn)
 
     def cells(name: str, column: pa.Array) -> pa.StringArray:
+        is_id = (
+            pa.types.is_floating(column.type) or column.type == pa.uuid()
+        )  # as 12345678901, and not 1.2345678901e+10
+        column = standardise(column) if is_id else column
         texts = pc.replace_substring(pc.utf8_rtrim(to_text(column), ITEM_END), ITEM_END, "|").fill_null("")
         if pc.any(formulas := pc.match_substring_regex(texts, _FORMULA)).as_py():
             warn(f"--keep: values of {quote(name)} that a spreadsheet would take for formulas now start with a '.")

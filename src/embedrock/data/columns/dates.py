@@ -27,6 +27,10 @@ DATE = (
     r"(?:(?:T|,? +)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d{1,6})?)\d*)? ?(?:(?P<half>[ap])\.?m\.?)?"
     r" ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?$"
 )
+_DURATIONS = (
+    r"^(?P<d>-?\d+) days?(?:,? \+?(?P<h>\d\d?):(?P<m>\d\d):(?P<s>\d\d(?:\.\d+)?))?$",
+    r"^P(?:(?P<d>-?\d+)D)?T(?:(?P<h>\d+)H)?(?:(?P<m>\d+)M)?(?P<s>\d+(?:\.\d+)?)S$",
+)
 
 
 def readings(texts: pa.StringArray) -> tuple[pa.Int64Array, pa.Int64Array]:
@@ -71,18 +75,30 @@ def orders_shown(day_first: pa.Array, month_first: pa.Array) -> set[str]:
 
 
 def from_numbers(numbers: np.ndarray) -> pa.Int64Array:
-    """Read numbers such as 20240304 and a spreadsheet's 45355 as days, and others as Unix time in any unit."""
+    """Read each number as a day such as 20240304, as a spreadsheet's such as 45355, or else as Unix time."""
     missing = ~(np.abs(numbers) < 2.0**63)
     numbers = np.where(missing, 0, numbers)
-    if np.all(missing | ((numbers > 19_000_100) & (numbers < 22_000_000))):
-        digits = pa.array(numbers.astype(np.int64), mask=missing).cast(pa.string())
-        return pc.strptime(digits, "%Y%m%d", "us", error_is_null=True).cast(pa.int64())
-    if np.all(missing | ((numbers > 0) & (numbers < 100_000))):
-        numbers = np.rint((numbers - _SPREADSHEET_1970) * (DAY // SECOND))
-    return pa.array(np.rint(numbers * unit_of(numbers)).astype(np.int64), mask=missing)
+    digits = pa.array(numbers.astype(np.int64), mask=(numbers < 1e7) | (numbers >= 1e8)).cast(pa.string())
+    from_spreadsheet = SECOND * np.rint((numbers - _SPREADSHEET_1970) * (DAY // SECOND))
+    instants = np.where((numbers > 0) & (numbers < 1e5), from_spreadsheet, np.rint(numbers * units_of(numbers)))
+    days = pc.strptime(digits, "%Y%m%d", "us", error_is_null=True).cast(pa.int64())
+    return pc.coalesce(days, pa.array(instants.astype(np.int64), mask=missing))
 
 
-def unit_of(numbers: np.ndarray) -> float:
-    """Return the microseconds in one unit of these Unix times, which are taken to lie before the year 5000."""
-    largest = np.abs(numbers).max(initial=0)
-    return next((unit for unit in (1e6, 1e3, 1.0) if largest * unit < 1e17), 1e-3)
+def units_of(numbers: np.ndarray) -> np.ndarray:
+    """Return the microseconds in the unit of each Unix time, which is taken to lie before the year 5000."""
+    size = np.abs(numbers)
+    is_day_near_1970 = (numbers % (DAY // 1000) == 0) & ((numbers < 6e8) | (numbers > 4e9))  # in milliseconds
+    return np.select([(size < 1e11) & ~is_day_near_1970, size < 1e14, size < 1e17], [1e6, 1e3, 1.0], 1e-3)
+
+
+def to_seconds(texts: pa.StringArray) -> np.ndarray:
+    """Parse durations as pandas prints them, or in ISO 8601. It is NaN for other text."""
+
+    def parse(pattern: str) -> np.ndarray:
+        parts = pc.extract_regex(texts, pattern).flatten()
+        numbers = [np.asarray(pc.if_else(pc.equal(part, ""), "0", part).cast(pa.float64())) for part in parts]
+        return np.asarray(np.dot([86_400, 3600, 60, 1], numbers))
+
+    printed, iso = map(parse, _DURATIONS)
+    return np.where(np.isnan(printed), iso, printed)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedrock.data.columns.hashing import hash_columns
 from embedrock.data.columns.kinds.base import Codec, Column, ColumnKind, Role, Tokens
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
 from embedrock.data.columns.kinds.date import DATE
@@ -28,7 +27,6 @@ class Rows:
     labels: np.ndarray  # [rows, labels]
     negatives: set[str]  # the label's values other than `--positive`
     columns: dict[str, Tokens]
-    hashes: np.ndarray  # of each row's features, if they were asked for
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -48,14 +46,13 @@ class Schema:
         """The columns in use, in the order of `Examples`: those with one id, and then the lists."""
         return sorted((c for c in self.columns if c.role is Role.FEATURE), key=lambda column: column.kind.is_list)
 
-    def read(self, chunk: Chunk, *, labelled: bool = True, hashed: bool = False) -> Rows:
+    def read(self, chunk: Chunk, *, labelled: bool = True) -> Rows:
         """Read the columns in use. Unless `labelled`, the labels are zeros. Several threads may call this at once."""
         labels = [label.read(chunk) if labelled else np.zeros(len(chunk), np.float32) for label in self.labels]
         with Tasks() as tasks:
             columns = {column.name: column.kind.read(chunk, column, tasks) for column in self.used}
         negatives = self.labels[0].negatives(chunk) if labelled else set()
-        hashes = hash_columns([tokens.by_row() for tokens in columns.values()], len(chunk)) if hashed else np.empty(0)
-        return Rows(chunk.path, np.stack(labels, axis=1), negatives, columns, hashes)
+        return Rows(chunk.path, np.stack(labels, axis=1), negatives, columns)
 
     @staticmethod
     def from_stored(description: Mapping[str, Any]) -> "Schema":

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.columns.inference import as_dates
 from embedrock.data.columns.kinds.base import Column, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
 from embedrock.data.columns.kinds.lists import LIST, list_items
 from embedrock.data.columns.kinds.number import NUMBER
 from embedrock.data.columns.labels import BinaryLabel, Label, NumericLabel, infer_label
 from embedrock.data.columns.numbers import guess_numbers
+from embedrock.data.columns.time_inference import as_dates
 from embedrock.data.messages import Warn, quote, quote_all
 from embedrock.data.sources.chunks import Chunk
 from embedrock.data.sources.names import fold, match_names

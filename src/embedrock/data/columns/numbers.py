@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
+from embedrock.data.columns import dates
 from embedrock.data.columns.cells import Cells, scan
 from embedrock.data.columns.rules import LATEST, Rules
-from embedrock.data.columns.spelling import spell_booleans, without_units
+from embedrock.data.columns.spelling import spell_booleans, standardise
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk, is_missing
 from embedrock.data.sources.decimal_marks import ASK, cast_numbers, marks_shown, readings
@@ -28,8 +29,8 @@ def guess_numbers(values: pa.StringArray) -> np.ndarray:
     """Parse each value as a finite float64, or NaN, to infer a column's kind. `1,234` may get either reading."""
     if (numbers := _cast(values)) is None:
         numbers = np.full(len(values), np.nan)
-        if len(rows := np.flatnonzero(matches(values, r"^[^a-y]*\d([^a-z]|e[-+]?\d+$|kr|zł)*$|^kr"))):
-            point, comma = readings(_without_currency(values.take(rows)))
+        if len(rows := np.flatnonzero(matches(values, r"^[^a-y]*\d([^a-z]|e[-+]?\d+$|kr|zł)*$|^kr| day"))):
+            point, comma = _readings(values.take(rows))
             numbers[rows] = np.where(np.isnan(point), comma, point)
     return np.where(np.isinf(numbers), np.nan, numbers)
 
@@ -53,7 +54,7 @@ def read_numbers(
             array.type == pa.float64() and not pc.any(pc.is_inf(array)).as_py()
         )
     else:
-        array = without_units(array) if types.is_duration(array.type) else array
+        array = standardise(array) if types.is_duration(array.type) else array
         is_number = any(
             x(array.type) for x in (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean)
         )
@@ -79,7 +80,7 @@ def _parse(chunk: Chunk, name: str, array: pa.Array, rows: np.ndarray, rules: Ru
     values = text.values
     if (numbers := cast(values)) is not None:
         return numbers.take(text.codes)
-    point, comma = readings(values if rules is Rules.FIRST else _without_currency(spell_booleans(values, rules)))
+    point, comma = readings(values) if rules is Rules.FIRST else _readings(spell_booleans(values, rules))
     shown = marks_shown(point, comma)
     mark = shown.pop() if len(shown) == 1 else chunk.decimal
     if mark in (None, ASK):
@@ -104,8 +105,13 @@ def _cast(texts: pa.StringArray) -> np.ndarray | None:
     return None
 
 
-def _without_currency(values: pa.StringArray) -> pa.StringArray:
-    return pc.replace_substring_regex(values, rf"^([-+(\x{{2212}}]?) ?{_CURRENCY} ?| ?{_CURRENCY}(\)?)$", r"\1\2")
+def _readings(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
+    """Extend `readings` to amounts in any currency, and to durations."""
+    currency = rf"^([-+(\x{{2212}}]?) ?{_CURRENCY} ?| ?{_CURRENCY}(\)?)$"
+    point, comma = readings(pc.replace_substring_regex(values, currency, r"\1\2"))
+    if (are_durations := matches(values, r"^P.*S$| day")).any():
+        point[are_durations] = comma[are_durations] = dates.to_seconds(values.filter(are_durations))
+    return point, comma
 
 
 @kernel

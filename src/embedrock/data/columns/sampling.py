@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedrock.data.columns.hashing import hash_rows
-from embedrock.data.columns.spelling import without_units
+from embedrock.data.columns.spelling import standardise
 from embedrock.data.sources.chunks import Chunk
 from embedrock.data.sources.tables import SHORT_BYTES
 from embedrock.data.sources.text import TextColumn, is_list, to_text
@@ -81,7 +81,7 @@ class TextSample:
         runs = itertools.groupby(self._sample.parts(), lambda batch: batch.schema)
         tables = [pa.Table.from_batches(batches) for _, batches in runs]
         return lambda name: TextColumn.of(
-            pa.concat_arrays([to_text(without_units(table[name].combine_chunks())) for table in tables])
+            pa.concat_arrays([to_text(standardise(table[name].combine_chunks())) for table in tables])
         )
 
 

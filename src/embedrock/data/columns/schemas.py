@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+import pyarrow as pa
+
 from embedrock.data.columns import flags
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.columns.encoder import Schema
 from embedrock.data.columns.inference import infer_column
 from embedrock.data.columns.kinds.base import Column, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
+from embedrock.data.columns.kinds.number import NUMBER
 from embedrock.data.columns.sampling import TextSample
 from embedrock.data.messages import Warn, quote
 from embedrock.data.parallel import map_ahead
@@ -22,6 +25,9 @@ class SchemaFinder:
         self._choices, self._path, self._date_order = choices, first.path, first.date_order
         self.flagged, self._label = flags.flagged_columns(choices, first), flags.label_name(choices, first)
         self.names = list(first.columns)
+        for name, column in first.columns.items():
+            if pa.types.is_duration(column.type):  # whose sample would show only whole numbers, as ids have
+                self.flagged.setdefault(name, Column(name, NUMBER, "has a unit"))
         self.sample = TextSample(len(self.names))
         names = {column.name for column in earlier.columns} | {earlier.labels[0].name} if earlier else None
         self._earlier = earlier if names == set(self.names) else None

@@ -17,8 +17,10 @@ _BOOLEANS_SPELLED = {Rules.FIRST: pa.array(["true"] * 3 + ["false"] * 3), Rules.
 _PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
-def without_units(array: pa.Array) -> pa.Array:
-    """Remove what depends on how a value was stored: times become UTC, durations seconds, whole numbers integers."""
+def standardise(array: pa.Array) -> pa.Array:
+    """Undo how values were stored: times become UTC, durations seconds, whole numbers integers, and UUIDs text."""
+    if array.type == pa.uuid():
+        return pa.array([value and str(value) for value in array.to_pylist()], pa.string())
     if pa.types.is_timestamp(array.type):
         return array.cast(pa.timestamp("us"), safe=False)
     if pa.types.is_duration(array.type):
@@ -40,6 +42,7 @@ def spell(texts: pa.StringArray, rules: Rules, *, is_id: bool = False, decimal: 
         return texts
     zeros = r"[.,](00?|0{4,})" if decimal == "," else r"(\.0+|,00?|,0{4,})"  # three zeros may be a thousand
     texts = _as_digits(texts, zeros, 2.0**63)
+    texts = pc.replace_substring_regex(texts, r"^(\d\d:\d\d:\d\d)(?:\.|(\.\d*[1-9]))0*$", r"\1\2")
     if pc.any(times := pc.match_substring_regex(texts, dates.ISO_TIME)).as_py():
         instants = pc.cast(dates.readings(pc.if_else(times, texts, None))[0], pa.timestamp("us"))
         texts = pc.coalesce(pc.replace_substring_regex(to_text(instants), r"( 00:00:00)?\.0+$", ""), texts)

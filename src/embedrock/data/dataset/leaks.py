@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from embedrock.data.columns.hashing import hash_columns
+from embedrock.data.columns.hashing import NO_VALUE, hash_columns
 from embedrock.data.columns.kinds.base import Column
 from embedrock.data.columns.kinds.number import NUMBER
 from embedrock.data.columns.labels import Label, NumericLabel
+from embedrock.data.dataset.splits import Split, hold_by_content
 from embedrock.data.dataset.survey import Survey
 from embedrock.data.messages import Warn, quote
 
@@ -24,12 +25,14 @@ def warn_of_label_leaks(
     if len(labels) < _FEWEST_ROWS:
         return
     for column in columns:
-        tokens = sample[column.name]
+        tokens, is_number = sample[column.name], column.kind is NUMBER
+        known = ~np.isnan(tokens.view(np.float64)) if is_number else tokens != NO_VALUE
+        is_filled, values = 2 * known.sum() >= len(known), tokens[known]
         if isinstance(label, NumericLabel):
-            leaks = column.kind is NUMBER and _are_proportional(labels, tokens.view(np.float64))
+            leaks = is_filled and is_number and _are_proportional(labels[known], values.view(np.float64))
         else:
-            leaks = any(_marks_a_class(labels == value, tokens) for value in (0, 1))
-            leaks = leaks or (column.kind is NUMBER and _has_a_threshold(labels == 1, tokens.view(np.float64)))
+            leaks = _marks_a_class(labels == 1, tokens) or (is_filled and _marks_a_class(labels[known] == 1, values))
+            leaks = leaks or (is_filled and is_number and _has_a_threshold(labels[known] == 1, values.view(np.float64)))
         if leaks:
             warn(
                 f"Column {quote(column.name)} alone gives away the label {quote(label.name)}, so the results may be "
@@ -38,14 +41,16 @@ def warn_of_label_leaks(
             )
 
 
-def _marks_a_class(in_class: np.ndarray, tokens: np.ndarray) -> bool:
+def _marks_a_class(is_positive: np.ndarray, tokens: np.ndarray) -> bool:
     """Tell whether one value, or the lack of one, is in the rows of a class and in no others."""
-    members = np.flatnonzero(in_class)
-    if (fewest := min(len(members), len(tokens) - len(members))) < _FEWEST_ROWS // 10:
-        return False
-    some = np.sort(tokens[members[:99]])
-    has_value = tokens == some[len(some) // 2]  # a value that most rows have is their median
-    return bool(np.count_nonzero(has_value != in_class) <= (1 - _NEARLY_ALL) * fewest)
+    fewest = min(int(is_positive.sum()), int((~is_positive).sum()))
+
+    def marks(in_class: np.ndarray) -> bool:
+        some = np.sort(tokens[np.flatnonzero(in_class)[:99]])
+        has_value = tokens == some[len(some) // 2]  # a value that most rows have is their median
+        return bool(np.count_nonzero(has_value != in_class) <= (1 - _NEARLY_ALL) * fewest)
+
+    return fewest >= _FEWEST_ROWS // 10 and (marks(is_positive) or marks(~is_positive))
 
 
 def _has_a_threshold(is_positive: np.ndarray, numbers: np.ndarray) -> bool:
@@ -55,36 +60,34 @@ def _has_a_threshold(is_positive: np.ndarray, numbers: np.ndarray) -> bool:
 
 
 def _are_proportional(labels: np.ndarray, numbers: np.ndarray) -> bool:
-    known = np.abs(numbers) < 1e100
-    if 2 * known.sum() < len(known) or not (np.ptp(numbers[known]) and np.ptp(labels[known])):
-        return False
-    return bool(abs(np.corrcoef(labels[known], numbers[known])[0, 1]) > 0.9999)
+    is_varied = np.abs(numbers).max() < 1e100 and np.ptp(numbers) and np.ptp(labels)
+    return bool(is_varied and abs(np.corrcoef(labels, numbers)[0, 1]) > 0.9999)
 
 
-def must_keep_copies_together(survey: Survey, warn: Warn) -> bool:
-    """Look for rows that were copied, label and all. Warn of them, and tell whether to split by content.
+def split_for_copies(survey: Survey, names: list[str], warn: Warn) -> Split | None:
+    """Look for rows that were copied, label and all. Warn of them, and return a better split if there is one.
 
     Rows also repeat by chance, as they will in the future. Those are as frequent as their columns make them, and
     their labels differ.
     """
-    labels, hashes, share = survey.sample_by_content()
+    labels, hashes, share = survey.sample_by_content(names)
     labels = labels.astype(np.float64)
     whole = hash_columns([hashes, labels], len(labels))
     distinct = len(np.unique(whole))
     if distinct < _FEWEST_ROWS or distinct > (1 - _MANY_COPIES) * len(whole):
-        return False
+        return None
     alike, equal = (share * _chance_of_a_match(x) for x in (hashes, whole))
-    chances = [_chance_of_a_match(tokens.view(np.uint64)) for tokens in survey.sample()[1].values()]
+    sample = survey.sample()[1]
+    chances = [_chance_of_a_match(sample[name]) for name in names]
     if alike < _BEYOND_CHANCE * math.prod(chances) or 1 - equal / alike > 0.2 * (1 - _chance_of_a_match(labels)):
-        return False
-    # If one column decides the rest of its row, holding out all the copies would leave its values untrained.
-    can_split = alike < 0.9 * min(chances) and distinct >= 2 * _FEWEST_ROWS
+        return None
     found = f"{1 - distinct / len(whole):.0%} of the rows are duplicates: copies of another row, label and all."
-    if can_split:
-        warn(f"{found} Each is kept on the same side of the validation split as its copies.")
-    else:
+    # If one column decides the rest of its row, holding out all the copies would leave its values untrained.
+    if alike >= 0.9 * min(chances) or distinct < 2 * _FEWEST_ROWS:
         warn(f"{found} The rows that are held out are then also trained on, so validation may flatter. Give --valid.")
-    return can_split
+        return None
+    warn(f"{found} Each is kept on the same side of the validation split as its copies.")
+    return hold_by_content(survey.hashes(names), hashes)
 
 
 def _chance_of_a_match(values: np.ndarray) -> float:

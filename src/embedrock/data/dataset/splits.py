@@ -33,6 +33,12 @@ def hold_by_position(parts: Iterable[Rows], seed: int) -> Iterator[tuple[Rows, n
             start += len(part)
 
 
-def hold_by_content(parts: Iterable[Rows], seed: int) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Hold out a tenth of the distinct rows, each with all its copies."""
-    return ((part, hash_rows(part.hashes, seed) % TENTH == 0) for part in parts)
+def hold_by_content(hashes: Iterable[np.ndarray], sample: np.ndarray) -> Split:
+    """Hold out a tenth of the rows, each with all its copies, given the `hashes` of each part's rows and a sample."""
+
+    def split(parts: Iterable[Rows], seed: int) -> Iterator[tuple[Rows, np.ndarray]]:
+        ranks = np.sort(hash_rows(sample, seed))
+        limit = max(ranks[len(ranks) // TENTH], ranks[0] + 1)
+        return ((part, hash_rows(own, seed) < limit) for part, own in zip(parts, hashes, strict=True))
+
+    return split

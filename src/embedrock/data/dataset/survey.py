@@ -1,12 +1,12 @@
 """Makes the one pass over the training data: it keeps the tokens on disk, and counts and samples them on the way."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from embedrock.data.columns.encoder import Rows, Schema
-from embedrock.data.columns.hashing import hash_rows
+from embedrock.data.columns.hashing import hash_columns, hash_rows
 from embedrock.data.columns.kinds.base import Fitted, Tokens
 from embedrock.data.columns.sampling import Sample, sample_size
 from embedrock.data.dataset.findings import Findings
@@ -18,6 +18,7 @@ from embedrock.errors import InvalidArgumentError
 
 _TOKEN_CELLS = 4_000_000  # it decides the edges of buckets, so a run that is resumed needs the same
 _COPY_SAMPLE = 50_000  # rows
+_TELLING_COLUMNS = 8  # those with the most values, which are enough to choose rows at random
 
 
 class Kept(NamedTuple):
@@ -40,7 +41,6 @@ class Survey:
         self.fitted: dict[str, Fitted] = {}
         self._fitters = {column.name: column.kind.fitter(column) for column in schema.used}
         self._sample = Sample(sample_size(len(schema.labels) + len(schema.columns), _TOKEN_CELLS), _take)
-        self._by_content = Sample(_COPY_SAMPLE, _take)  # which has all the copies of a row, or none
         for rows, held in split(self._read(chunks), seed):
             self._add(rows, held)
 
@@ -48,28 +48,42 @@ class Survey:
     def train_rows(self) -> int:
         return self._sample.rows
 
-    def fit(self, min_count: int) -> None:
+    def fit(self, min_count: int) -> dict[str, Fitted]:
         _, sample = self.sample()
 
         def finish(name: str) -> Fitted:
             return self._fitters[name].finish(sample[name], self.train_rows, min_count)
 
         self.fitted = dict(zip(self._fitters, map_ahead(finish, self._fitters), strict=True))
+        return self.fitted
 
     def sample(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Return the first label and each column's `Tokens.by_row`, for an even sample of the training rows."""
         labels, *columns = map(np.concatenate, zip(*self._sample.parts(), strict=True))
         return labels, dict(zip(self._fitters, columns, strict=True))
 
-    def sample_by_content(self) -> tuple[np.ndarray, np.ndarray, float]:
-        """Return the first label and the features' hash for some rows with all their copies, and their share."""
-        labels, hashes = map(np.concatenate, zip(*self._by_content.parts() or [[np.empty(0)] * 2], strict=True))
-        return labels, hashes, self._by_content.share
+    def hashes(self, names: Sequence[str]) -> Iterator[np.ndarray]:
+        """Yield a hash of these columns for each row, a chunk at a time."""
+        return (hash_columns([kept.columns[x].by_row() for x in names], len(kept.labels)) for kept in self.spool)
+
+    def sample_by_content(self, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray, float]:
+        """Return the first label and the `hashes` of some rows with all their copies, and the share of those."""
+        telling = sorted(names, key=lambda name: -len(self.fitted[name].lookup))[:_TELLING_COLUMNS]
+        share = min(1.0, _COPY_SAMPLE / self.train_rows)
+
+        def sample(index: int) -> tuple[np.ndarray, np.ndarray]:
+            labels, columns, *_ = self.spool[index]
+            hashes = hash_rows(hash_columns([columns[name].by_row() for name in telling], len(labels)), seed=0)
+            rows = np.flatnonzero(hashes / 2.0**64 <= share)
+            return labels[rows, 0], hash_columns([columns[name].by_row(rows) for name in names], len(rows))
+
+        labels, hashes = map(np.concatenate, zip(*map_ahead(sample, range(len(self.spool))), strict=True))
+        return labels, hashes, share
 
     def _read(self, chunks: Iterable[Chunk]) -> Iterator[Rows]:
         def read(chunk: Chunk) -> Rows | InvalidArgumentError:
             try:
-                return self.schema.read(chunk, hashed=True)
+                return self.schema.read(chunk)
             except InvalidArgumentError as error:
                 return error
 
@@ -86,7 +100,6 @@ class Survey:
         self.spool.append(Kept(rows.labels, kept, held, self.train_rows))
         self.findings.add_rows(rows)
         self.items += sum(int(x.lengths[~held].sum()) for x in rows.columns.values() if x.lengths is not None)
-        self._by_content.add([labels, rows.hashes], hash_rows(rows.hashes, seed=0))
         training = np.flatnonzero(weights)
         columns = [labels, *(tokens.by_row() for tokens in rows.columns.values())]
         self._sample.add(columns, self._sample.next_hashes(len(training)), training)

@@ -41,7 +41,7 @@ def readings(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
 
 def cast_numbers(values: pa.StringArray) -> np.ndarray:
     """Parse plain numbers, with NaN for missing ones. Any other text raises `pa.ArrowInvalid`."""
-    return np.asarray(pc.cast(values, pa.float64()))
+    return np.array(pc.cast(values, pa.float64()))
 
 
 def marks_shown(point: np.ndarray, comma: np.ndarray) -> set[str]:

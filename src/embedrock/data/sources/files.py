@@ -19,7 +19,8 @@ from embedrock.data.sources.columnar import FORMATS
 from embedrock.data.sources.delimited.reader import DelimitedReader
 from embedrock.data.sources.json_lines import JsonLinesReader
 from embedrock.data.sources.lines import decompressed, read_blocks
-from embedrock.data.sources.paths import STANDARD_INPUT
+from embedrock.data.sources.names import match_names
+from embedrock.data.sources.paths import STANDARD_INPUT, read_partition
 from embedrock.errors import InvalidArgumentError
 
 _REFUSED = {
@@ -27,16 +28,17 @@ _REFUSED = {
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
     rb"(?s).{257}ustar {0,2}\0": "a tar archive. Unpack it",
     rb"7z\xbc\xaf|Rar!\x1a": "an archive. Unpack it",
+    rb"FEA1\0": "a Feather file of version 1. Save it in version 2",
     rb"Obj\x01.{1,20}avro": "an Avro file. Save it as Parquet",
     rb"\s*\[\s*\{\s*\"": 'a JSON array. Save one object on each line, as pandas does with orient="records", lines=True',
 }
 
 
 class File:
-    """Implements `Part`. The `partition` holds the columns that the names of its folders give."""
+    """Implements `Part`. In training, the `depth` folders above it give columns; for a model, any folder may."""
 
-    def __init__(self, path: str, partition: Mapping[str, str | None]) -> None:
-        self._is_standard_input, self._partition = path == STANDARD_INPUT, partition
+    def __init__(self, path: str, depth: int) -> None:
+        self._is_standard_input, self._depth = path == STANDARD_INPUT, depth
         self.path = "standard input" if self._is_standard_input else path
         self.identity: Hashable = os.path.realpath(path)
         self.is_repeatable = not self._is_standard_input and os.path.isfile(path)
@@ -44,8 +46,8 @@ class File:
     @contextlib.contextmanager
     def open(self, request: Request) -> Iterator[tuple[Reader, Callable[[Chunk], float]]]:
         with contextlib.ExitStack() as stack:
-            target = sys.stdin.fileno() if self._is_standard_input else self.path
-            file = stack.enter_context(open(target, "rb", closefd=not self._is_standard_input))
+            target = (sys.stdin.fileno() if sys.stdin else os.devnull) if self._is_standard_input else self.path
+            file = stack.enter_context(open(target, "rb", closefd=isinstance(target, str)))
             stream, size = decompressed(file), os.fstat(file.fileno()).st_size if file.seekable() else 0
             start = stream.peek()
             for magic, kind in _REFUSED.items():
@@ -59,7 +61,10 @@ class File:
                 reader: Reader = columnar(whole, request)
             else:
                 reader = _text_reader(stream, request)
-            reader = _Partitioned(reader, self._partition) if self._partition else reader
+            lacks_some = len(match_names(request.expected, reader.names, self.path)) < len(request.expected)
+            depth = None if lacks_some and request.selection.names and self.is_repeatable else self._depth
+            if partition := read_partition(self.path, depth):
+                reader = _Partitioned(reader, partition)
             yield reader, lambda _: file.tell() / size if size else 0
 
 

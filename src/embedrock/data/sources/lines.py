@@ -32,7 +32,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     **{b"BZh%d1AY&" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda file: pa.CompressedInputStream(file, "zstd"),
+    **dict.fromkeys([b"\x28\xb5\x2f\xfd", b"P*M\x18"], lambda file: pa.CompressedInputStream(file, "zstd")),
     b"\x04\x22\x4d\x18": lambda file: pa.CompressedInputStream(file, "lz4"),
 }
 

@@ -1,5 +1,6 @@
-"""Expands the paths that a user gives into a list of files, each with the partition that it belongs to."""
+"""Expands the paths that a user gives into a list of files, and reads the partition that a file belongs to."""
 
+import functools
 import itertools
 import json
 import os
@@ -16,29 +17,39 @@ from embedrock.errors import InvalidArgumentError
 STANDARD_INPUT = "-"
 
 
-def expand(paths: Sequence[str | os.PathLike[str]], warn: Warn) -> list[tuple[str, dict[str, str | None]]]:
-    """Check that the paths exist, and return them in order, with each folder replaced by its files."""
-    found: list[tuple[str, dict[str, str | None]]] = []
+def expand(paths: Sequence[str | os.PathLike[str]], warn: Warn) -> list[tuple[str, int]]:
+    """Check that the paths exist. Return their files in order, each with its depth in the folders that were walked."""
+    found: list[tuple[str, int]] = []
+    read_log = functools.cache(_read_delta_log)
     for given in paths:
         path = Path(os.path.expanduser(given))  # unlike Path's, it leaves a name such as `~$data.csv` alone
         try:
             if given == STANDARD_INPUT:
-                found.append((STANDARD_INPUT, {}))
-            elif not (os.fspath(given) and path.exists()):
+                found.append((STANDARD_INPUT, 0))
+                continue
+            if not (os.fspath(given) and path.exists()):
                 raise InvalidArgumentError(f"{os.fspath(given) or 'A file with an empty name'} does not exist.")
-            elif not path.is_dir():
-                found.append(("./-" if str(path) == STANDARD_INPUT else str(path), {}))
-            elif files := _files_in(path, warn):
-                _check_all_are_live(path, files)
-                found += [(str(file), _partition(file.relative_to(path))) for file in files]
-            else:
+            if not (files := _files_in(path, warn) if (is_folder := path.is_dir()) else [path]):
                 raise InvalidArgumentError(
                     f"{path} has no files with content. Folders inside it are read only if named like country=de."
                 )
+            folder = path.absolute() if is_folder else path.absolute().parent
+            for table in dict.fromkeys([folder, *folder.parents[: len(_partition_folders(folder))]]):
+                (live, removed), names = read_log(table), {file.name for file in files}
+                if names & removed or (is_folder and live is not None and names - live):
+                    raise _holds_deleted_rows(
+                        table, "Delta", ", as deltalake.DeltaTable(path).to_pyarrow_table() makes"
+                    )
+                if is_folder and (table / ".hoodie").is_dir():
+                    raise _holds_deleted_rows(table, "Hudi", "")
         except OSError as error:
             raise InvalidArgumentError(f"{error.filename} cannot be read: {error.strerror}.") from error
+        for file in files:
+            found.append(
+                ("./-" if str(file) == STANDARD_INPUT else str(file), len(file.parents) - len(path.parents) - is_folder)
+            )
     if not found:
-        raise InvalidArgumentError("No file was given.")
+        raise InvalidArgumentError("No file or row was given.")
     return found
 
 
@@ -52,39 +63,36 @@ def _files_in(folder: Path, warn: Warn) -> list[Path]:
     return files + [file for partition in partitions for file in _files_in(partition, warn)]
 
 
-def _partition(file: Path) -> dict[str, str | None]:
-    """Read the columns in a path such as `country=de/day=2/part-0.parquet`, as text."""
-    if not file.parent.parts:
+def _partition_folders(folder: Path) -> list[str]:
+    """List the names like `country=de` that a path ends with, from the innermost."""
+    return list(itertools.takewhile(lambda name: "=" in name, reversed(folder.parts)))
+
+
+def read_partition(file: str, depth: int | None) -> dict[str, str | None]:
+    """Read the columns in a path such as `country=de/day=2/part-0.parquet`, as text, from its `depth` last folders."""
+    if not (folders := _partition_folders(Path(file).absolute().parent)[:depth][::-1]):
         return {}
-    dataset = lazy.module("pyarrow.dataset")
-    names = [unquote(folder.partition("=")[0]) for folder in file.parent.parts]
+    dataset, names = lazy.module("pyarrow.dataset"), [unquote(folder.partition("=")[0]) for folder in folders]
     hive = dataset.HivePartitioning(pa.schema(dict.fromkeys(names, pa.string())))
-    return dict.fromkeys(names) | dict(dataset.get_partition_keys(hive.parse(file.as_posix())))
+    return dict.fromkeys(names) | dict(dataset.get_partition_keys(hive.parse("/".join([*folders, ""]))))
 
 
-def _check_all_are_live(folder: Path, files: list[Path]) -> None:
-    """Refuse a Delta or Hudi table, or a partition of one, unless its log shows that it was only ever added to."""
-    folder = folder.absolute()
-    table = next(itertools.dropwhile(lambda path: "=" in path.name, [folder, *folder.parents]))
-    for root in {folder, table}:
-        if (root / ".hoodie").is_dir():
-            raise _holds_deleted_rows(root, "Hudi", "")
-        if (log := root / "_delta_log").is_dir() and not {file.name for file in files} <= _only_added(log):
-            raise _holds_deleted_rows(root, "Delta", ": in Python, deltalake.DeltaTable(path).to_pyarrow_table()")
-
-
-def _only_added(log: Path) -> set[str]:
-    """Return the names of the files that a Delta log adds, or none if it removes anything or cannot be understood."""
+def _read_delta_log(table: Path) -> tuple[set[str] | None, set[str]]:
+    """Return the names of the files that a folder's Delta log adds, or None if it has none, and those it removes."""
+    if not os.path.isdir(log := table / "_delta_log"):
+        return None, set()
     try:
         actions = [json.loads(line) for commit in log.glob("*.json") for line in commit.read_bytes().splitlines()]
-        added = {Path(unquote(action["add"]["path"])).name for action in actions if "add" in action}
+        added, removed = (
+            {Path(unquote(x[verb]["path"])).name for x in actions if verb in x} for verb in ("add", "remove")
+        )
     except (ValueError, KeyError, TypeError):
-        return set()
-    return set() if any("remove" in action for action in actions) else added
+        return set(), set()
+    return added, removed
 
 
-def _holds_deleted_rows(root: Path, kind: str, how: str) -> InvalidArgumentError:
+def _holds_deleted_rows(table: Path, kind: str, how: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"{root} is a {kind} table, whose files may hold deleted rows. Export its live rows to Parquet, or pass "
-        f"them as a table{how}."
+        f"{table} is a {kind} table, and these files may hold deleted rows. Export its live rows to Parquet, or pass "
+        f"them in Python as an Arrow table{how}."
     )

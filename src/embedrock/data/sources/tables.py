@@ -69,6 +69,7 @@ def _leaves(field: pa.Field) -> list[pa.Field]:
 def _is_usable(dtype: pa.DataType) -> bool:
     dtype = getattr(dtype, "storage_type", dtype)
     item = dtype.value_type if is_list(dtype) else dtype
+    item = item.value_type if pa.types.is_dictionary(item) else item
     item = getattr(item, "storage_type", item)
     return not (pa.types.is_nested(item) or pa.types.is_interval(item) or pa.types.is_run_end_encoded(item))
 
@@ -102,6 +103,8 @@ def _plain(column: pa.ChunkedArray | pa.Array) -> pa.Array:
         return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
     is_whole = len(parts) == 1 and parts[0].offset == 0  # a later slice of large strings may not be cast as it is
     array = parts[0] if is_whole else pa.concat_arrays(parts)
+    if array.type == pa.uuid():
+        return array
     array = getattr(array, "storage", array)
     if pa.types.is_float16(array.type):
         return array.cast(pa.float32())

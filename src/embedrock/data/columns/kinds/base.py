@@ -11,10 +11,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from embedrock.data.columns.hashing import hash_rows
 from embedrock.data.columns.rules import LATEST, Rules
 from embedrock.data.columns.vocabulary import FIRST_VALUE
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
+
+_ALL = slice(None)
 
 
 class Role(enum.StrEnum):
@@ -58,12 +61,12 @@ class Tokens:
     first_stray: str | None = None  # its place and its text
     warning: str | None = None
 
-    def by_row(self) -> np.ndarray:
-        """Return a uint64 for each row, which is equal where the values are: its token's bits, or its list's sum."""
+    def by_row(self, rows: np.ndarray | slice = _ALL) -> np.ndarray:
+        """Return a uint64 for each of `rows`, which is equal where the values are: a token's bits, or a list's hash."""
         if self.lengths is None:
-            return self.values.view(np.uint64)
-        sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(self.values)])
-        return np.asarray(np.diff(sums[np.r_[0, np.cumsum(self.lengths)]]))
+            return self.values[rows].astype(f"{self.values.dtype.kind}8", copy=False).view(np.uint64)
+        sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(hash_rows(self.values, seed=0))])
+        return np.asarray(np.diff(sums[np.r_[0, np.cumsum(self.lengths)]])[rows])
 
 
 class Codec(ABC):
@@ -91,7 +94,7 @@ class Fitted(NamedTuple):
 
     lookup: np.ndarray
     encode: Encode  # for the tokens that the fitter has kept
-    filled: int  # the training rows that have a value
+    missing: float  # the share of the training rows that have no value
     rare: float = 0.0  # the share of values that have no row of their own
     unseen: float = 0.0  # the share of later values that will have none, if they are like these
     is_identifier: bool = False  # nearly every row has a value of its own, so the model could learn nothing from it

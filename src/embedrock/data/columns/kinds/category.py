@@ -4,13 +4,12 @@ import functools
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
 from embedrock.data.columns.hashing import read_keys
 from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Tokens
 from embedrock.data.columns.rules import Rules
-from embedrock.data.columns.spelling import spell, without_units
+from embedrock.data.columns.spelling import spell, standardise
 from embedrock.data.columns.vocabulary import FIRST_VALUE, MISSING, RARE, KeyMap
 from embedrock.data.messages import quote
 from embedrock.data.parallel import Tasks
@@ -36,13 +35,13 @@ class Category:
 
     def keys(self, values: pa.Array, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
         warning = None
-        if (bits := _EXACT_BITS.get(values.type)) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**bits:
+        if (bits := _EXACT_BITS.get(values.type)) and np.any(np.nan_to_num(np.abs(values), posinf=0) >= 2**bits):
             warning = (
                 f"{chunk.path}: column {quote(column.name)} has ids above {2**bits:,} as float{values.type.bit_width}, "
                 "which has rounded them, so different ids may have become one. Store them as integers or text."
             )
         spelling = functools.partial(spell, rules=column.rules, is_id=self is INTEGER_ID, decimal=chunk.decimal)
-        values = values if column.rules is Rules.FIRST else without_units(values)
+        values = values if column.rules is Rules.FIRST else standardise(values)
         return Tokens(read_keys(values, spelling, tasks), warning=warning)
 
     def fitter(self, column: Column) -> Fitter:
@@ -82,7 +81,7 @@ class _Counter:
         return Fitted(
             keys[frequent],
             lambda numbers, ids, tasks: tasks.add(_look_up(), row_of, numbers, numbers.itemsize, ids, len(ids)),
-            filled=self._filled_lists if self._is_list else total,
+            missing=(rows - (self._filled_lists if self._is_list else total)) / rows,
             rare=rare,
             unseen=unseen,
             is_identifier=not self._is_list and int(np.count_nonzero(counts)) >= _NEARLY_ALL * rows,

@@ -8,7 +8,7 @@ from embedrock.data.columns import dates
 from embedrock.data.columns.kinds.base import Column, Tokens
 from embedrock.data.columns.kinds.category import Category
 from embedrock.data.columns.numbers import guess_numbers
-from embedrock.data.columns.spelling import without_units
+from embedrock.data.columns.spelling import standardise
 from embedrock.data.messages import quote
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
@@ -20,7 +20,7 @@ class Date(Category):
     def read(self, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
         array = chunk.columns[column.name]
         if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
-            instants = without_units(array).cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+            instants = standardise(array).cast(pa.timestamp("us"), safe=False).cast(pa.int64())
             return self.keys(instants, chunk, column, tasks)
         if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
             return self.keys(dates.from_numbers(np.asarray(array.cast("float64", safe=False))), chunk, column, tasks)

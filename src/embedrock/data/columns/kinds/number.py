@@ -59,7 +59,7 @@ class _Quantiles:
             raise InvalidArgumentError(f"--numeric: column {quote(self._column.name)} holds words, not numbers.")
         numbers = sample.view(np.float64)
         codec = _Buckets(self._column, _bucket_edges(np.nan_to_num(numbers[~np.isnan(numbers)]), self._column.rules))
-        return Fitted(codec.lookup, codec.encode, self._filled)
+        return Fitted(codec.lookup, codec.encode, missing=(rows - self._filled) / rows)
 
 
 @kernel

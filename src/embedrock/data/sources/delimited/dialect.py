@@ -25,7 +25,7 @@ _SEPARATORS = "\t;,|\x01"  # a tie goes to the earlier: commas and bars also occ
 _LINES_SEEN = 200
 _CHARACTERS_SEEN = 1 << 20
 _ENOUGH_ROW_NAMES = 10  # fewer distinct first fields, without quotes, could be chance
-_NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 _SPARSE_FORMATS = {
     "LibSVM": re.compile(r"[-+\d.,]+([ \t]+qid:\d+)?([ \t]+\d+(:\d+)?:[-+\d.eE]+)+\s*(#.*)?$"),
     "Vowpal Wabbit": re.compile(r"([-+\d.]+ [^|,\t]*\|([^|\s,]+ [^|\s]| [^|\s]+( [^|\s]|:\S+$)))|\| ?\S+ [^|\s]"),
@@ -130,16 +130,20 @@ def _positional_names(rows: list[ParsedRow], request: Request) -> list[str]:
 
 
 def _first_lines(data: bytes) -> list[str]:
+    """Return the first lines. If they end with a separator, add one that does not: their last column may be empty."""
     end = data.find(b"\n", _CHARACTERS_SEEN) + 1 or len(data)
-    return [line + "\n" for line in data[:end].decode().split("\n", _LINES_SEEN)[:-1]]
+    *lines, rest = data[:end].decode().split("\n", _LINES_SEEN)
+    if lines and (last := lines[-1][-1:]) and last in _SEPARATORS and (later := re.search(rf"[^{last}\n]\n", rest)):
+        line = rest[rest.rfind("\n", 0, later.start()) + 1 : later.end() - 1]
+        lines += [line] * (line.count('"') % 2 == 0)
+    return [line + "\n" for line in lines]
 
 
 def _check_is_delimited(lines: list[str], separator: str, path: str) -> None:
     """Refuse the formats of text that could be split at some character, to no purpose."""
+    starts = [line[:1000].rpartition(" ")[0] if line[1000:] else line for line in lines]
     for name, pattern in _SPARSE_FORMATS.items():
-        if sum(
-            bool(pattern.match(line[:1000].rpartition(" ")[0] if line[1000:] else line)) for line in lines
-        ) > 0.9 * len(lines):
+        if pattern.match(starts[0]) and sum(bool(pattern.match(start)) for start in starts) > 0.9 * len(starts):
             raise InvalidArgumentError(
                 f"{path} has the lines of {name}, which are not read. Save it as a table with a column for each "
                 "feature or, if it is one, pass --separator."
@@ -205,7 +209,7 @@ def _pad_short_header(rows: list[ParsedRow], lines: list[str], separator: str) -
 
 def _quotes_all(lines: list[str], rows: list[ParsedRow]) -> bool:
     """Tell whether every value is in quotes, even a number after the first field."""
-    has_numbers = any(_NUMBER.fullmatch(field) for field in rows[0].fields[1:])
+    has_numbers = any(NUMBER.fullmatch(field) for field in rows[0].fields[1:])
     return has_numbers and all(lines[row.start].count('"') >= 2 * row.filled for row in rows)
 
 
@@ -233,7 +237,7 @@ def _find_named(rows: list[ParsedRow], expected: Collection[str]) -> ParsedRow |
 def _is_title(row: ParsedRow, width: int) -> bool:
     """Tell whether a line at the top of a file without a header is a title, rather than a sparse or short row."""
     first, *rest = (field.strip() for field in row.fields)
-    return first.startswith("#") or not (_NUMBER.fullmatch(first) or (len(row.fields) == width and any(rest)))
+    return first.startswith("#") or not (NUMBER.fullmatch(first) or (len(row.fields) == width and any(rest)))
 
 
 def _is_comment(row: ParsedRow, rows: list[ParsedRow]) -> bool:
@@ -251,7 +255,7 @@ def _is_data(first: ParsedRow, below: list[ParsedRow]) -> bool:
         return False  # pandas numbers the columns that have no names
     rows = [[field.strip() for field in row.fields] for row in below if len(row.fields) == len(fields)]
     columns = list(zip(*(row for row in rows if row != fields), strict=True))
-    if any(_NUMBER.fullmatch(field) for field in fields):
+    if any(NUMBER.fullmatch(field) for field in fields):
         words_over_numbers = [
             field[:1].isalpha() and fold(field) not in ("na", "n/a", "nan", "null", "none")
             for field, column in zip(fields, columns, strict=False)
@@ -262,7 +266,7 @@ def _is_data(first: ParsedRow, below: list[ParsedRow]) -> bool:
 
 
 def _all_numbers(column: Iterable[str]) -> bool:
-    matches = [_NUMBER.fullmatch(field) for field in column if field]
+    matches = [NUMBER.fullmatch(field) for field in column if field]
     return bool(matches) and all(matches)
 
 

@@ -18,7 +18,7 @@ import pyarrow.csv
 from embedrock.data.messages import plural
 from embedrock.data.parallel import map_ahead
 from embedrock.data.sources.chunks import Chunk, Request
-from embedrock.data.sources.delimited.dialect import ParsedRow, find_dialect, split_rows
+from embedrock.data.sources.delimited.dialect import NUMBER, ParsedRow, find_dialect, split_rows
 from embedrock.data.sources.delimited.escapes import with_doubled_quotes
 from embedrock.data.sources.lines import MAX_LINE_BYTES, LineBlock
 from embedrock.data.sources.text import TextColumn, to_mask
@@ -35,7 +35,7 @@ class DelimitedReader:
 
     def __init__(self, first: LineBlock, rest: Iterator[LineBlock], request: Request) -> None:
         self.path, self._warn = request.path, request.warn
-        blocks = with_doubled_quotes(itertools.chain([first], rest))
+        blocks = with_doubled_quotes(itertools.chain([first], rest), request.options.separator)
         data = (first := next(blocks)).data.lstrip(b"\n")
         start = LineBlock.of(data, first.first_line + len(first.data) - len(data))
         self._dialect = dialect = find_dialect(start, request)
@@ -155,9 +155,15 @@ class DelimitedReader:
             list(split_rows((re.sub('" +', '"', text) for text in lines), separator, strict=True))
         except csv.Error as error:
             raise InvalidArgumentError(f"{where}, where text follows it. Close the quote, or remove it.") from error
-        filled = [text for text in lines if text.strip()]
-        whole = sum(text.count(separator) + 1 in (len(self.names), self._dialect.width) for text in filled)
-        if len(self.names) > 1 and whole > max(1, 0.9 * len(filled)):
+        width, rows = len(self.names), [text.rstrip("\n").split(separator) for text in lines if text.strip()]
+        numeric = [at for at, field in enumerate(rows[0][:width]) if NUMBER.fullmatch(field)]
+        whole = sum(
+            len(row) >= width
+            and not "".join(row[width:]).strip()
+            and all(NUMBER.fullmatch(row[at] or "0") for at in numeric[:1])
+            for row in rows
+        )
+        if width > 1 and whole > max(1, (0.5 if numeric or separator == "\t" else 0.9) * len(rows)):
             if separator == "\t" or whole >= _TOO_MANY_FOR_CHANCE:
                 raise InvalidArgumentError(
                     f"{where}, over lines that look like rows of their own. Remove the quote, or quote the whole "

@@ -1,0 +1,73 @@
+"""Infers from a sample whether a column holds dates, and whether they are the times of the events themselves."""
+
+import numpy as np
+import pyarrow.compute as pc
+
+from embedrock.data.columns import dates, naming
+from embedrock.data.columns.kinds.base import Column, Role
+from embedrock.data.columns.kinds.date import DATE
+from embedrock.data.columns.kinds.number import BUCKETS
+from embedrock.data.columns.numbers import guess_numbers
+from embedrock.data.messages import Warn, quote
+from embedrock.data.sources.decimal_marks import MOSTLY
+from embedrock.data.sources.text import TextColumn, matches, to_mask
+
+_UNIX_SECONDS, _UNIX_FINER = "Unix seconds", "Unix times"
+
+
+def as_dates(name: str, sample: TextColumn, given_order: str | None, warn: Warn) -> tuple[Column, np.ndarray] | None:
+    """Return a column of dates with its distinct instants, if the values are dates or Unix times."""
+    counts, start = sample.counts() * ~sample.missing, sample.values[:100].drop_null()
+    if 2 * matches(start, dates.DATE).sum() < max(1, len(start)):
+        return _as_unix_times(name, sample) if matches(start, r"^-?\d{9}|^\d\.\d+e\+").any() else None
+    day_first, month_first = dates.readings(sample.values)
+    instants, shown = pc.coalesce(day_first, month_first), dates.orders_shown(day_first, month_first)
+    if 2 * counts[to_mask(instants.is_valid())].sum() < counts.sum():
+        return None
+    order = shown.pop() if len(shown) == 1 else given_order
+    if order is None and (doubtful := to_mask(pc.not_equal(day_first, month_first))).any():
+        warn(
+            f"Column {quote(name)} has dates such as {quote(sample.values[int(doubtful.argmax())].as_py())}, which "
+            "could have the day or the month first. They are read as text, so another spelling would be unseen. "
+            "Pass --date-order dmy or --date-order mdy."
+        )
+        return None
+    return Column(name, DATE, "dates", date_order=order), np.unique(instants.drop_null())
+
+
+def _as_unix_times(name: str, sample: TextColumn) -> tuple[Column, np.ndarray] | None:
+    """Recognise recent times under a time's name, and under any name the milliseconds that pandas writes to JSON."""
+    numbers, is_named = guess_numbers(sample.values.drop_null()), naming.is_a_time(name)
+    if (
+        not np.all(np.abs(numbers) < 2.0**63)
+        or naming.is_a_measurement(name)
+        or (naming.is_an_id(name) and not is_named)
+    ):
+        return None
+    unit, instants = np.median(dates.units_of(numbers)), np.unique(dates.from_numbers(numbers).drop_null())
+    years, step = 1970 + instants / (365 * dates.DAY), np.gcd.reduce(instants)
+    are_recent = np.count_nonzero((years > 1990) & (years < 2100)) > MOSTLY * len(years)
+    is_clock = step == dates.SECOND or step % (60 * dates.SECOND) == 0  # and not round amounts, such as billions
+    if (are_recent and is_named) or (unit == 1000 and (is_clock if are_recent else step % dates.DAY == 0)):
+        return Column(name, DATE, _UNIX_SECONDS if unit == dates.SECOND else _UNIX_FINER), instants
+    return None
+
+
+def unless_a_time(column: Column, instants: np.ndarray, sample: TextColumn, warn: Warn) -> Column:
+    """Leave out the time of each event: a row for each moment flatters validation, and no later moment has one."""
+    name = column.name
+    if len(instants) <= BUCKETS:
+        return column
+    is_a_clocks = column.reason == _UNIX_SECONDS or (column.reason == _UNIX_FINER and np.any(instants % dates.SECOND))
+    if is_a_clocks or naming.is_a_timestamp(name):
+        warn(
+            f"Column {quote(name)} is a time, so it is left out: a model would learn nothing of later times from it. "
+            f"To use it all the same, pass --categorical {quote(name)}."
+        )
+        return Column(name, DATE, "a time", role=Role.IGNORED)
+    if np.any(instants % dates.DAY) and len(instants) < MOSTLY * len(sample.codes):  # else it will be ignored
+        warn(
+            f"Column {quote(name)} is a time. Each moment gets a row, so validation may flatter, and later times will "
+            f"have none. Pass --ignore {quote(name)} to leave it out."
+        )
+    return column
