@@ -67,6 +67,7 @@ def test_a_model_knows_that_its_file_had_no_header(tmp_path):
     model = train(write(tmp_path / "train", body), label="column1")
     assert len(quietly(model.predict, write(tmp_path / "new", ",u3,a3\n,u4,a4\n,u5,a5\n"))[0]) == 3
     assert len(quietly(model.predict, write(tmp_path / "new", "x,,\n,u4,a4\n"))[0]) == 2
+    assert warned_of(quietly(model.predict, write(tmp_path / "new", "y,user,item\n,u4,a4\n"))[1], "line 1", "as a row")
 
 
 def test_options_overrule_what_a_file_suggests(tmp_path):
@@ -136,7 +137,7 @@ def tar(content):
         (json.dumps(ROWS, indent=1), "a JSON array"),
         ("1::1193::5::978300760\n" * 20, "with '::'"),
         ("label~|~x\n" + "1~|~a\n" * 20, "with '~|~'"),
-        ("1 1:0.63 2:0.97\n0 1:0.1 2:0.2\n" * 20, "LibSVM"),
+        ("# made by hand\n" + "1 1:0.63 2:0.97\n0 1:0.1 2:0.2\n0\n" * 20, "LibSVM"),
         ("2 qid:1 1:0.63 7:1e-3 # doc\n0 qid:1 3:0.1\n" * 20, "LibSVM"),
         ("1 |user u1 |item a2 price:0.5\n-1 2.0 'tag|user u2\n" * 20, "Vowpal Wabbit"),
         ("1 | price:.23 sqft:.25\n0 | price:.18 sqft:.15\n" * 20, "Vowpal Wabbit"),

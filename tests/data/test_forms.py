@@ -293,3 +293,12 @@ def test_nested_keys_may_be_rare_or_absent():
     model = train([{"label": i % 2, "user": {"city": WORDS[i % 4], f"key{i % 1000}": 1}} for i in range(2000)])
     assert [each["name"] for each in model.results["columns"]] == ["user.city"]
     assert quietly(model.predict, pd.DataFrame({"user": [None]}))[0] == quietly(model.predict, {"user.city": [""]})[0]
+
+
+@pytest.mark.parametrize("padding", ["", "x" * 100])
+def test_each_batch_may_have_a_dictionary_of_its_own(padding):
+    values = [[f"{word}{part}{padding}" for word in WORDS] + [None] for part in range(5)]
+    parts = [pa.DictionaryArray.from_arrays((PICKS[:400] + 1).astype(np.int8), words) for words in values]
+    data = pa.table(table(WORDS) | {"x": pa.chunked_array(parts)})
+    model = train(data)
+    np.testing.assert_array_equal(model.predict(data), model.predict(data.to_pydict()))

@@ -29,8 +29,10 @@ DATE = (
 )
 _DURATIONS = (
     r"^(?P<d>-?\d+) days?(?:,? \+?(?P<h>\d\d?):(?P<m>\d\d):(?P<s>\d\d(?:\.\d+)?))?$",
-    r"^P(?:(?P<d>-?\d+)D)?T(?:(?P<h>\d+)H)?(?:(?P<m>\d+)M)?(?P<s>\d+(?:\.\d+)?)S$",
+    r"^P(?:(?P<d>-?\d+)D)?T?(?:(?P<h>\d+)H)?(?:(?P<m>\d+)M)?(?:(?P<s>\d+(?:\.\d+)?)S)?$",
 )
+DURATION = r"^P(T\d.*[HMS]|\d+D(T.*)?)$|\d days?\b"
+"""Is found in the texts that `to_seconds` may read."""
 
 
 def readings(texts: pa.StringArray) -> tuple[pa.Int64Array, pa.Int64Array]:

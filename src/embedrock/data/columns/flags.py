@@ -64,7 +64,8 @@ def label_name(choices: ColumnChoices, chunk: Chunk) -> str:
             break
     if len(candidates) != 1:
         names = quote_all(chunk.columns)
-        raise InvalidArgumentError(f"Say with --label which column to predict. {chunk.path} has {names}.")
+        hint = " If that is several columns, pass --separator." if len(chunk.columns) == 1 else ""
+        raise InvalidArgumentError(f"Say with --label which column to predict. {chunk.path} has {names}.{hint}")
     return candidates[0]
 
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from embedrock.data.columns import naming
+from embedrock.data.columns import dates, naming
 from embedrock.data.columns.kinds.base import Column, ColumnKind, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
 from embedrock.data.columns.kinds.lists import LIST, list_items
@@ -25,7 +25,7 @@ _INDEX_NAMES = {ROW_NAMES, "Unnamed: 0", "__index_level_0__"}
 _SPARSE = 10  # the usual gap between integers that are no counts
 _SENTINELS = 2  # such as the largest int64, which stand for "never" or "unknown" among ordinary numbers
 _LIST_SEPARATORS = "|;,^ "
-_UNIT = r"[\p{Sc}%]|^P.*S$| day"  # an amount, a share or a duration
+_UNIT = rf"[\p{{Sc}}%]|{dates.DURATION}"  # an amount, a share or a duration
 _PLACEHOLDER = r"(?i)^([?.\p{Pd}]+|n[./]?a\.?|nan|none|null|missing|unknown)$"
 
 # The mean squared difference between the counts of neighbouring integers, in standard deviations and capped at 9.

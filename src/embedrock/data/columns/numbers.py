@@ -109,7 +109,7 @@ def _readings(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
     """Extend `readings` to amounts in any currency, and to durations."""
     currency = rf"^([-+(\x{{2212}}]?) ?{_CURRENCY} ?| ?{_CURRENCY}(\)?)$"
     point, comma = readings(pc.replace_substring_regex(values, currency, r"\1\2"))
-    if (are_durations := matches(values, r"^P.*S$| day")).any():
+    if (are_durations := matches(values, dates.DURATION)).any():
         point[are_durations] = comma[are_durations] = dates.to_seconds(values.filter(are_durations))
     return point, comma
 

@@ -32,7 +32,8 @@ class Converter:
         self._stems = set(map(fold, stems))
 
     def rows(self, rows: Sequence[Mapping[Any, Any]], prefix: str = "") -> Columns:
-        keys = common_keys(rows, self._request.path, self._request.warn if self._names is None else None)
+        where = self._request.path + (f", column {quote(prefix[:-1])}" if prefix else "")
+        keys = common_keys(rows, where, self._request.warn if self._names is None else None)
         for index, key in enumerate(keys):
             if self._is_wanted(name := f"{prefix}{key}"):
                 yield from self.column(name, [row.get(key) for row in rows])

@@ -90,17 +90,22 @@ def _regroup(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
         yield pa.Table.from_batches(waiting)
 
 
+def _plain_dictionary(parts: list[pa.DictionaryArray]) -> pa.Array:
+    """Decode, unless the values are long, or are few enough to be read once each."""
+    values = [_plain(part.dictionary) for part in parts]
+    is_text, are_short = values[0].type == pa.string(), all(x.nbytes <= SHORT_BYTES * len(x) for x in values)
+    if not is_text or (are_short and (len(parts) > 1 or len(values[0]) >= len(parts[0]))):
+        return pa.concat_arrays([x.take(part.indices) for part, x in zip(parts, values, strict=True)])
+    # Arrow joins dictionaries only if they have no nulls, and their indices have room for all the values.
+    indices, values = [part.indices.cast(pa.int32()) for part in parts], [x.fill_null("") for x in values]
+    return pa.concat_arrays(list(map(pa.DictionaryArray.from_arrays, indices, values)))
+
+
 def _plain(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     """Return one array that keeps its type, except that any text becomes strings, or a dictionary of them."""
     parts = getattr(column, "chunks", [column])
     if pa.types.is_dictionary(column.type):
-        parts = [pa.DictionaryArray.from_arrays(part.indices, _plain(part.dictionary), safe=False) for part in parts]
-        are_short = all(part.dictionary.nbytes <= SHORT_BYTES * len(part.dictionary) for part in parts)
-        is_useful = (
-            len(parts) == 1 and parts[0].type.value_type == pa.string() and len(parts[0].dictionary) < len(column)
-        )
-        parts = [part.dictionary_decode() for part in parts] if are_short and not is_useful else parts
-        return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
+        return _plain_dictionary(parts)
     is_whole = len(parts) == 1 and parts[0].offset == 0  # a later slice of large strings may not be cast as it is
     array = parts[0] if is_whole else pa.concat_arrays(parts)
     if array.type == pa.uuid():

@@ -97,6 +97,10 @@ def find_dialect(block: LineBlock, request: Request) -> Dialect:
         is_known = options.header is False or (trained and trained == set(numbered_names(len(trained))))
         is_data = _criteo_names([header]) or _is_data(header, [r for r in rows if r.start > header.start])
         if not options.header and (is_known or is_data):
+            is_wordy = header.filled == width and not any(map(NUMBER.fullmatch, header.fields))
+            if options.header is None and is_wordy and not is_data:
+                line = block.first_line + header.start
+                request.warn(f"{path}, line {line}: this is read as a row, since the training file had no header.")
             above = itertools.takewhile(lambda r: r is not header and _is_title(r, width), rows)
             titles = [r for r in above if not is_known or len(r.fields) != width]
             names = _positional_names([r for r in rows if len(r.fields) == width], request)
@@ -142,6 +146,7 @@ def _first_lines(data: bytes) -> list[str]:
 def _check_is_delimited(lines: list[str], separator: str, path: str) -> None:
     """Refuse the formats of text that could be split at some character, to no purpose."""
     starts = [line[:1000].rpartition(" ")[0] if line[1000:] else line for line in lines]
+    starts = [start for start in starts if not start.startswith("#") and not NUMBER.fullmatch(start.strip())] or starts
     for name, pattern in _SPARSE_FORMATS.items():
         if pattern.match(starts[0]) and sum(bool(pattern.match(start)) for start in starts) > 0.9 * len(starts):
             raise InvalidArgumentError(
