@@ -2,6 +2,8 @@
 
 import array
 import collections
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
@@ -31,6 +33,12 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], most_threads: int 
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Advance an iterator on another thread. It must not yield None."""
+    results = map_ahead(lambda _: next(items, None), itertools.count(), most_threads=1)
+    return iter(functools.partial(next, results), None)
 
 
 class Tasks:

@@ -30,18 +30,14 @@ class Sample(Generic[Part]):
     """
 
     def __init__(self, size: int, take: Callable[[Part, np.ndarray, np.ndarray], Part]) -> None:
-        self._size, self._take, self.rows, self._pruned_at = size, take, 0, size
+        self._size, self._take, self.rows, self._pruned_at = size, take, 0, 0
         self._parts: list[tuple[np.ndarray, Part]] = []
-
-    @property
-    def share(self) -> float:
-        return min(1.0, self._size / self.rows)
 
     def add(self, part: Part, hashes: np.ndarray, offered: np.ndarray | None = None) -> None:
         """Offer all the rows of a part, or those at the positions `offered`, each with a hash."""
         self.rows += len(hashes)
         self._keep(hashes / 2.0**64, part, offered)
-        if self.rows > 8 * self._pruned_at:
+        if self.rows > 8 * max(self._pruned_at, self._size):
             self.parts()
 
     def next_hashes(self, count: int) -> np.ndarray:
@@ -49,9 +45,10 @@ class Sample(Generic[Part]):
         return hash_rows(self.rows + np.arange(count), seed=0)
 
     def parts(self) -> list[Part]:
-        parts, self._parts, self._pruned_at = self._parts, [], max(self.rows, self._size)
-        for priorities, part in parts:
-            self._keep(priorities, part)
+        if self.rows != self._pruned_at:
+            parts, self._parts, self._pruned_at = self._parts, [], self.rows
+            for priorities, part in parts:
+                self._keep(priorities, part)
         return [part for _, part in self._parts]
 
     def _keep(self, priorities: np.ndarray, part: Part, offered: np.ndarray | None = None) -> None:

@@ -8,11 +8,10 @@ import numpy as np
 
 from embedrock.backends.cpu.buffers import address_of
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm.lanes import gather
 from embedrock.data.columns.kinds.base import Tokens
 from embedrock.data.runs import take_runs, transpose_runs
 from embedrock.dtypes import int32
-
-_TILE_ROWS = 64  # whose ids stay in the first cache while each column adds its own
 
 
 @dataclass(frozen=True)
@@ -75,10 +74,12 @@ def _gather_rows(columns: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
 
 @kernel
 def _transpose(k: Kernel, columns: Expr, rows: Expr, out: Expr, count: Expr, width: Expr) -> None:
-    with k.loop(0, count, _TILE_ROWS) as first, k.loop(0, width) as column:
-        ids, stop = Array(k, Array(k, columns)[column], int32), k.min(first + _TILE_ROWS, count)
-        with k.loop(first, stop) as i:
-            Array(k, out, int32)[i * width + column] = ids[Array(k, rows)[i]]
+    with k.loop(0, count) as i:
+        offset, target = 4 * Array(k, rows)[i], Array(k, out, int32) + i * width
+        for strip, mask in k.strips(0, width, k.target.vector_bytes // 4):
+            starts = Array(k, columns).load(strip, mask)
+            starts = starts if mask is None else mask.where(starts, Array(k, columns)[0])
+            target.store(strip, gather(starts + offset, int32), mask)
 
 
 def in_batches(parts: Iterable[Examples], size: int) -> Iterator[Examples]:

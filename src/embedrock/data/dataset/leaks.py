@@ -70,6 +70,10 @@ def split_for_copies(survey: Survey, names: list[str], warn: Warn) -> Split | No
     Rows also repeat by chance, as they will in the future. Those are as frequent as their columns make them, and
     their labels differ.
     """
+    labels, sample = survey.sample()
+    pairs = _MANY_COPIES * len(labels) ** 2 / survey.train_rows  # of copies, that the sample would hold at least
+    if pairs > _FEWEST_ROWS // 5 and not _chance_of_a_match(hash_columns([sample[x] for x in names], len(labels))):
+        return None
     labels, hashes, share = survey.sample_by_content(names)
     labels = labels.astype(np.float64)
     whole = hash_columns([hashes, labels], len(labels))
@@ -77,7 +81,6 @@ def split_for_copies(survey: Survey, names: list[str], warn: Warn) -> Split | No
     if distinct < _FEWEST_ROWS or distinct > (1 - _MANY_COPIES) * len(whole):
         return None
     alike, equal = (share * _chance_of_a_match(x) for x in (hashes, whole))
-    sample = survey.sample()[1]
     chances = [_chance_of_a_match(sample[name]) for name in names]
     if alike < _BEYOND_CHANCE * math.prod(chances) or 1 - equal / alike > 0.2 * (1 - _chance_of_a_match(labels)):
         return None

@@ -6,6 +6,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from embedrock import lazy
+from embedrock.data.parallel import read_ahead
 from embedrock.data.sources.chunks import Request
 from embedrock.data.sources.tables import CHUNK_BYTES, CHUNK_CELLS, SHORT_BYTES, TableReader
 
@@ -29,9 +30,9 @@ def _parquet(file: IO[bytes], request: Request) -> TableReader:
                         repetitive.add(path)
             rows = min(rows, max(1, CHUNK_BYTES * group.num_rows // size)) if group.num_rows else rows
         reader = parquet.ParquetFile(
-            file, metadata=metadata, read_dictionary=repetitive, buffer_size=1 << 16, pre_buffer=False
+            file, metadata=metadata, read_dictionary=repetitive, buffer_size=1 << 20, pre_buffer=False
         )
-        yield from reader.iter_batches(rows, columns=names)
+        yield from read_ahead(reader.iter_batches(rows, columns=names))
 
     return TableReader(opened.schema_arrow, batches, request)
 
