@@ -21,16 +21,24 @@ def scan(
     """Fill `out` when `tasks` run. `read_marked` gets the texts and the rows that the kernel has marked."""
     texts = texts.fill_null("") if texts.null_count else texts
     _, offsets, data = texts.buffers()
-    marks = np.empty(len(texts), bool)
+    marks = bytearray(len(texts))
 
     def finish() -> None:
-        if read_marked and len(rows := np.flatnonzero(marks)):
+        if read_marked and 1 in marks:  # unlike NumPy, this keeps the GIL, which is slow to get back
+            rows = np.flatnonzero(np.frombuffer(marks, bool))
             out[rows] = read_marked(texts if len(rows) == len(texts) else texts.take(rows), rows)
 
     if len(texts):
         bytes_ = np.frombuffer(data or b"", np.uint8)
         bytes_ = bytes_ if len(bytes_) >= 8 else np.resize(bytes_, 8)
-        tasks.add(function, np.frombuffer(offsets, np.int32)[texts.offset :], bytes_, len(texts), out, marks)
+        tasks.add(
+            function,
+            np.frombuffer(offsets, np.int32)[texts.offset :],
+            bytes_,
+            len(texts),
+            out,
+            np.frombuffer(marks, bool),
+        )
         tasks.afterwards(finish)
 
 

@@ -12,7 +12,7 @@ from embedrock.backends.cpu.llvm.lanes import bit_mask, split_lanes
 from embedrock.data.columns.cells import Cells, scan
 from embedrock.data.columns.spelling import BOOLEANS
 from embedrock.data.parallel import Tasks
-from embedrock.data.sources.text import MISSING_WORDS, TextColumn
+from embedrock.data.sources.text import MISSING_WORDS, TextColumn, to_text
 from embedrock.dtypes import bool_, uint8, uint64
 
 NO_VALUE = 0
@@ -64,7 +64,7 @@ def read_keys(array: pa.Array, spell: Callable[[pa.StringArray], pa.StringArray]
         distinct = read_keys(values, spell, tasks)
         tasks.afterwards(lambda: distinct.take(codes.to_numpy(), out=keys, mode="clip"))
     elif pa.types.is_integer(array.type) or pa.types.is_string(array.type):
-        scan(_hash_cells(), array.cast(pa.string()), keys, tasks, lambda texts, _: respell(texts))
+        scan(_hash_cells(), to_text(array), keys, tasks, lambda texts, _: respell(texts))
     else:
         return respell(array)
     return keys

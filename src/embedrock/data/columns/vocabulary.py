@@ -9,7 +9,7 @@ from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, kernel
 from embedrock.data.columns.hashing import NO_VALUE
 from embedrock.data.parallel import Tasks
-from embedrock.dtypes import int32, int64, uint8, uint32, uint64
+from embedrock.dtypes import int32, int64, uint8, uint16, uint32, uint64
 
 MISSING, RARE, FIRST_VALUE = 0, 1, 2
 """Every table starts with a row for missing values, and one that rare and unseen values share."""
@@ -34,7 +34,7 @@ class KeyMap:
         return int(self._words[0, 0])
 
     def add(self, keys: np.ndarray, amounts: np.ndarray, tasks: Tasks) -> np.ndarray:
-        """Add a uint8 amount to the count of each key, and return the keys' numbers, once `tasks` have run."""
+        """Add a uint8 amount to the count of each key, once `tasks` have run. See `numbers_in` for the result."""
         if 4 * (len(self) + len(keys)) > 3 * len(self._words):
             old, self._words = self._words, _empty_table(len(self) + len(keys))
             _move().call(buffers.address_of(self._words), buffers.address_of(old), len(old) - 1)
@@ -42,6 +42,10 @@ class KeyMap:
         numbers = np.empty(len(keys), np.uint32)
         tasks.add(_add(), self._words, keys, amounts, numbers, len(keys))
         return numbers
+
+    def numbers_in(self, added: np.ndarray) -> np.ndarray:
+        """Return the numbers of the keys of the latest `add`, in as few bytes as all numbers so far fit in."""
+        return added.view(np.min_scalar_type(len(self)))[: len(added)]
 
     def find(self, keys: np.ndarray, rows: np.ndarray, tasks: Tasks) -> None:
         """Write each key's row in a table whose values have rows in the order of their numbers."""
@@ -87,6 +91,10 @@ def _add(k: Kernel, table: Expr, keys: Expr, amounts: Expr, numbers: Expr, count
         slot[0], slot[1] = key, (entry := is_new.where(used.value, slot[1]) + amount)
         Array(k, numbers, uint32)[i] = (entry & _NUMBER_MASK).astype(uint32)
     Array(k, table, uint64)[0] = used.value
+    for dtype, least in (uint8, 0), (uint16, 2**8):
+        with k.when((used.value >= least) & (used.value < 2 ** (8 * dtype.itemsize))):
+            for strip, mask in k.strips(0, count, k.target.vector_bytes // 4):
+                Array(k, numbers, dtype).store(strip, Array(k, numbers, uint32).load(strip, mask).astype(dtype), mask)
 
 
 @kernel

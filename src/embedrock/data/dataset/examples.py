@@ -6,11 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from embedrock.backends.cpu.buffers import address_of
-from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
-from embedrock.backends.cpu.llvm.lanes import gather
 from embedrock.data.columns.kinds.base import Tokens
-from embedrock.data.runs import take_runs, transpose_runs
+from embedrock.data.runs import gather_rows, take_runs, transpose_runs
 from embedrock.dtypes import int32
 
 
@@ -38,7 +35,7 @@ class Examples:
     def from_columns(cls, labels: np.ndarray, columns: Sequence[Tokens], rows: np.ndarray) -> "Examples":
         """Make examples of some `rows` of the features' ids."""
         lists = [column for column in columns if column.lengths is not None]
-        ids = _gather_rows([column.values for column in columns if column.lengths is None], rows)
+        ids = gather_rows([column.values for column in columns if column.lengths is None], rows, int32)
         lengths = np.array([column.lengths for column in lists], np.int32).reshape(len(lists), len(labels))
         items = np.concatenate([np.empty(0, np.int32), *(column.values for column in lists)])
         runs = (rows[:, None] + len(labels) * np.arange(len(lists))).ravel()
@@ -64,22 +61,6 @@ class Examples:
         """Return the ids and the length of every bag, feature after feature, as `er.Batch` takes them."""
         values = np.concatenate([self.ids.T.ravel(), transpose_runs(self.items, self.lengths)])
         return values, np.concatenate([np.ones(self.ids.size, np.int32), self.lengths.T.ravel()])
-
-
-def _gather_rows(columns: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
-    out, addresses = np.empty((len(rows), len(columns)), np.int32), np.array([*map(address_of, columns)], np.int64)
-    _transpose().call(*map(address_of, (addresses, rows, out)), *out.shape)
-    return out
-
-
-@kernel
-def _transpose(k: Kernel, columns: Expr, rows: Expr, out: Expr, count: Expr, width: Expr) -> None:
-    with k.loop(0, count) as i:
-        offset, target = 4 * Array(k, rows)[i], Array(k, out, int32) + i * width
-        for strip, mask in k.strips(0, width, k.target.vector_bytes // 4):
-            starts = Array(k, columns).load(strip, mask)
-            starts = starts if mask is None else mask.where(starts, Array(k, columns)[0])
-            target.store(strip, gather(starts + offset, int32), mask)
 
 
 def in_batches(parts: Iterable[Examples], size: int) -> Iterator[Examples]:

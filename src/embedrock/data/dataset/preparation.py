@@ -1,5 +1,6 @@
 """Turns training data into examples on disk, shuffled, with some held out for validation."""
 
+import threading
 import zlib
 from dataclasses import dataclass, replace
 from typing import Any
@@ -95,7 +96,7 @@ def prepare(
             moment.add(labels)
         advance(done / len(survey.spool))
     store.flush()
-    survey.spool.close()
+    threading.Thread(target=survey.spool.close).start()  # freeing a large file takes a while
     for label, moment in zip(encoder.labels, moments, strict=True):
         if moment.deviation == 0:
             raise InvalidArgumentError(f"{train}: {_constant(label, moment.mean)}, so there is nothing to learn.")

@@ -1,7 +1,7 @@
 """Makes the one pass over the training data: it keeps the tokens on disk, and counts and samples them on the way."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from embedrock.data.dataset.findings import Findings
 from embedrock.data.dataset.splits import Split
 from embedrock.data.dataset.storage import Spool
 from embedrock.data.parallel import Tasks, map_ahead
+from embedrock.data.runs import gather_rows
 from embedrock.data.sources.chunks import Chunk
+from embedrock.dtypes import uint64
 from embedrock.errors import InvalidArgumentError
 
 _TOKEN_CELLS = 4_000_000  # it decides the edges of buckets, so a run that is resumed needs the same
@@ -40,7 +42,7 @@ class Survey:
         self.items = 0  # in all lists
         self.fitted: dict[str, Fitted] = {}
         self._fitters = {column.name: column.kind.fitter(column) for column in schema.used}
-        self._sample = Sample(sample_size(len(schema.labels) + len(schema.columns), _TOKEN_CELLS), _take)
+        self._sample = Sample[Any](sample_size(len(schema.labels) + len(schema.columns), _TOKEN_CELLS), _take)
         for rows, held in split(self._read(chunks), seed):
             self._add(rows, held)
 
@@ -59,8 +61,8 @@ class Survey:
 
     def sample(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Return the first label and each column's `Tokens.by_row`, for an even sample of the training rows."""
-        labels, *columns = map(np.concatenate, zip(*self._sample.parts(), strict=True))
-        return labels, dict(zip(self._fitters, columns, strict=True))
+        labels, *columns = np.concatenate(self._sample.parts()).T.copy()
+        return labels.view(np.float64), dict(zip(self._fitters, columns, strict=True))
 
     def hashes(self, names: Sequence[str]) -> Iterator[np.ndarray]:
         """Yield a hash of these columns for each row, a chunk at a time."""
@@ -101,9 +103,10 @@ class Survey:
         self.findings.add_rows(rows)
         self.items += sum(int(x.lengths[~held].sum()) for x in rows.columns.values() if x.lengths is not None)
         training = np.flatnonzero(weights)
-        columns = [labels, *(tokens.by_row() for tokens in rows.columns.values())]
+        columns = [labels.astype(np.float64), *(tokens.by_row() for tokens in rows.columns.values())]
         self._sample.add(columns, self._sample.next_hashes(len(training)), training)
 
 
-def _take(columns: list[np.ndarray], rows: np.ndarray, ranks: np.ndarray) -> list[np.ndarray]:
-    return [column.take(rows) for column in columns]
+def _take(part: list[np.ndarray] | np.ndarray, rows: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """Take rows as a matrix, from a chunk's columns or from an earlier such matrix."""
+    return gather_rows(part, rows, uint64) if isinstance(part, list) else part.take(rows, axis=0)

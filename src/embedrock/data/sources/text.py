@@ -57,6 +57,8 @@ class TextColumn:
 
 def to_text(array: pa.Array) -> pa.StringArray:
     """Write each value as its shortest exact text."""
+    if pa.types.is_string(array.type):
+        return array
     if is_list(array.type):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         items = pc.binary_join_element_wise(to_text(array.flatten()).fill_null(""), ITEM_END, "")

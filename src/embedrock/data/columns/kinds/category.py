@@ -64,7 +64,7 @@ class _Counter:
         kept = Tokens(self._counts.add(tokens.values, weights, tasks), tokens.lengths)
 
         def narrow() -> None:
-            kept.values = kept.values.astype(np.min_scalar_type(len(self._counts)), copy=False)
+            kept.values = self._counts.numbers_in(kept.values)
 
         tasks.afterwards(narrow)
         return kept
