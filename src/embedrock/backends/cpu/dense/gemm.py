@@ -10,8 +10,9 @@ from embedrock.backends.cpu.llvm.strided import transpose
 from embedrock.backends.cpu.llvm.target import Target
 from embedrock.dtypes import float32, int32
 
-PANEL_DEPTH = 256  # from 128 to 512, the speed differs by under 6%
+PANEL_DEPTH = 1024  # a panel stays in the second-level cache, and each further layer is another pass over c
 PREFETCH_STEPS = 10  # along the depth; it makes a product with a column-major `a` 10 to 16% faster
+PREFETCH_ROWS = 32  # of b while it is packed, where a step is too short to hide a miss
 ITEM = float32.itemsize
 
 
@@ -52,10 +53,12 @@ def _pack(k: Kernel, b: Matrix, depth: Expr, width: Expr, panel: Rows) -> None:
     lanes = _lanes(k)
     with k.when(b.column_stride == ITEM), k.loop(0, depth) as row, k.loop(0, width, lanes) as column:
         columns = Columns(column, lanes)
-        Array(k, b.at(row + PREFETCH_STEPS, 0).address, float32).prefetch(columns, level=2)
+        Array(k, b.at(row + PREFETCH_ROWS, 0).address, float32).prefetch(columns, level=2)
         panel[row][columns] = Array(k, b.at(row, 0).address, float32).load(columns, _first(k, width - column))
     with k.when(b.column_stride != ITEM), k.loop(0, width, lanes) as column, k.loop(0, depth, lanes) as row:
         sources = [Array(k, b.at(0, k.min(column + i, width - 1)).address, float32) for i in range(lanes)]
+        for source in sources:
+            Array(k, source.address + lanes * b.column_stride, float32).prefetch(Columns(row, 1), level=2)
         inside = _first(k, depth - row)
         for i, vector in enumerate(transpose([source.load(Columns(row, lanes), inside) for source in sources])):
             panel[row + i][Columns(column, lanes)] = vector

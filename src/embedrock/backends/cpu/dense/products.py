@@ -12,6 +12,8 @@ from embedrock.risc.graph import TensorType
 TILE_SIDE = 512  # a tile's part of the left operand then stays in the second-level cache
 TASK_WORK = 1 << 19  # multiply-adds; this takes tens of microseconds, and smaller tasks are not worth sharing
 MOST_TILES = 256
+STRIP_WIDTH = 64  # a whole number of the panels of `gemm`
+SHARED_ELEMENTS = 1 << 20  # a left operand of this size stays in the last-level cache
 
 
 def can_multiply(a: View, b: View) -> bool:
@@ -47,14 +49,17 @@ def product(a: View, b: View, result: View) -> list[Native]:
     All three come from `as_matrices` and have 2 columns or more, and `result` is contiguous.
     """
     sizes = (*result.shape, a.shape[2])
-    counts, settings = boxes(sizes, _tile(*sizes))
+    calls_blas = result.dtype != dtypes.float32 or not gemm.suits(jit.host())
+    batch, height, width, depth = _tile(*sizes)
+    if not calls_blas:  # the bits of our kernel depend only on a tile's depth, but those of BLAS on every side
+        height, width = _as_strip(height, width, *sizes[1:])
+    counts, settings = boxes(sizes, (batch, height, width, depth))
     loops.prepare_total(result, "sum")
     written = result if counts[3] == 1 else View.new(TensorType(result.dtype, (counts[3], *result.shape)))
     for place, matrices in ((a, a), (b, b), (written, result)):
         settings += [place, *(_strides(matrices) or ())]
     settings.append(result.type.nbytes)
 
-    calls_blas = result.dtype != dtypes.float32 or not gemm.suits(jit.host())
     function = blas.blas_tile(dtype=result.dtype) if calls_blas else gemm.gemm_tile()
     step = Native(function, math.prod(counts), settings, [a, b], [written], calls_blas=calls_blas)
     return [step] if written is result else [step, *loops.total(written, result, "sum")]
@@ -75,3 +80,14 @@ def _tile(batch: int, m: int, n: int, k: int) -> tuple[int, int, int, int]:
         sides[longest] = -(-sides[longest] // 32) * 16  # half, rounded up to whole vectors
         tasks *= 2
     return max(TASK_WORK // max(math.prod(sides), 1 << 12), 1), sides[0], sides[1], sides[2]
+
+
+def _as_strip(height: int, width: int, m: int, n: int, k: int) -> tuple[int, int]:
+    """Make a tile tall and narrow, if the left operand is cheap to read again.
+
+    Each tile packs its columns of the right operand, so cutting the rows repeats that work.
+    """
+    if height == m or m * k > SHARED_ELEMENTS:
+        return height, width
+    tiles, strips = math.ceil(m / height) * math.ceil(n / width), math.ceil(n / STRIP_WIDTH)
+    return math.ceil(m / math.ceil(tiles / strips)), STRIP_WIDTH  # as many tasks, so that as many threads have work
