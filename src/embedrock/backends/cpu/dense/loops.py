@@ -12,6 +12,7 @@ from embedrock.risc.graph import TensorType
 
 BOX_ELEMENTS = 1 << 14  # a few microseconds of work, and few enough sequential additions to keep a sum accurate
 LEAST_REDUCED = 32  # a box reduces at least this many elements, so that its partial results are small beside its input
+SHORTEST_ROW = 8  # axes are not split into shorter rows, which would leave most of a vector idle
 
 POSITIONS = Buffer(0)
 """A fake buffer at address 0, so that each byte's address equals its position. `Iota` reads those addresses."""

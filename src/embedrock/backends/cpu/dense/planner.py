@@ -10,7 +10,7 @@ from embedrock.backends.cpu.dense.fusion import Group, loop_shape, schedule
 from embedrock.backends.cpu.dense.loop_kernel import Instruction
 from embedrock.backends.cpu.dense.simplify import Pick
 from embedrock.backends.cpu.dense.steps import Library, Step
-from embedrock.backends.cpu.dense.views import Buffer, View
+from embedrock.backends.cpu.dense.views import Buffer, View, splits
 from embedrock.risc.graph import Constant, Graph, Op, TensorType, Value
 from embedrock.risc.ops.bundles import BundleType, Part
 from embedrock.risc.ops.control import Control, Runner
@@ -32,6 +32,8 @@ class Plan:
         """Each group with the way it is computed, for printing."""
         self._prepare = prepare
         self._views = dict(zip(graph.inputs, self.inputs, strict=True))
+        self._unshaped: dict[Value, View] = {}
+        """The operand of each reshape that needs a copy. The copy is put off, since a loop may do without it."""
         self._bundles: dict[Value, list[View]] = {}
         self._homes = _homes(graph, self.outputs)
 
@@ -44,7 +46,7 @@ class Plan:
 
         unclaimed = {view.buffer for step in self.steps if isinstance(step, Library) for view in step.writes}
         for number, value in enumerate(graph.outputs):
-            view = self._views[value]
+            view = self._view(value)
             if view.buffer in unclaimed and view.is_whole and number not in updates:
                 unclaimed.remove(view.buffer)
                 self.outputs[number] = view
@@ -59,12 +61,14 @@ class Plan:
         if isinstance(value.op, Part):
             self._views[value] = self._bundles[value.operands[0]][value.op.number]
             return "view"
-        operands = [self._views[operand] for operand in value.operands]
+        operands = [self._view(operand) for operand in value.operands]
         match value.op:
             case Constant(array):
                 self._views[value] = self._constant(array)
+            case Reshape() if reshaped := operands[0].reshape(value.shape):
+                self._views[value] = reshaped
             case Reshape():
-                self._views[value] = self._arranged(operands[0], lambda view: view.reshape(value.shape))
+                self._unshaped[value] = operands[0]
             case Broadcast(shape):
                 self._views[value] = operands[0].broadcast(shape)
             case Transpose(perm):
@@ -87,8 +91,8 @@ class Plan:
         return "view"
 
     def _loop(self, shape: tuple[int, ...], group: Group) -> None:
-        members = set(group)
-        sources = {value: self._sources(value, members) for value in group}
+        members, walked = set(group), self._walked_shape(shape, group)
+        sources = {value: self._sources(value, members, walked) for value in group}
         reads = list(dict.fromkeys(x for listed in sources.values() for x in listed if isinstance(x, View)))
         numbers: dict[View | Value, int] = {view: number for number, view in enumerate(reads)}
         instructions: list[Instruction] = []
@@ -104,19 +108,42 @@ class Plan:
             if not isinstance(op, Iota):
                 instructions.append(Instruction(None if isinstance(op, Pick) else op, value.dtype, operands))
             if value in self._stored:
-                outputs.append(loops.Output(numbers[value], self._place(value)))
-        self.steps += loops.loop(shape, reads, instructions, outputs)
+                outputs.append(loops.Output(numbers[value], self._place(value).split(walked)))
+        self.steps += loops.loop(walked, reads, instructions, outputs)
 
-    def _sources(self, value: Value, members: set[Value]) -> Sequence[View | Value]:
+    def _walked_shape(self, shape: tuple[int, ...], group: Group) -> tuple[int, ...]:
+        """Split the axes of a loop, if it can then read the operand of a reshape in place of a copy."""
+        if any(isinstance(value.op, Reduce | Iota | Pick) for value in group):  # these depend on the axes
+            return shape
+        operands = (x for value in group for x in value.operands if x in self._unshaped and x.shape == shape)
+        shapes = (self._unshaped[x].shape for x in operands)
+        return next((finer for finer in shapes if splits(shape, finer) and finer[-1] >= loops.SHORTEST_ROW), shape)
+
+    def _sources(self, value: Value, members: set[Value], walked: tuple[int, ...]) -> Sequence[View | Value]:
         """Return the inputs of `value` in its loop: views of memory, and earlier members of its group."""
         if isinstance(value.op, Iota):
             positions = View.new(replace(value.type, dtype=np.dtype(np.uint8)))
             return [loops.Addresses(loops.POSITIONS, value.dtype, value.shape, positions.strides)]
         if isinstance(value.op, Pick):
-            x, indices = (self._views[operand] for operand in value.operands)
+            x, indices = (self._view(operand) for operand in value.operands)
             rows = loops.Addresses(x.buffer, x.dtype, value.shape, (*x.strides[:-1], 0), x.offset)
             return [rows, indices, self._constant(np.array(x.strides[-1], np.int64))]
-        return [x if x in members else self._views[x] for x in value.operands]
+        shape = loop_shape(value) or ()
+        return [x if x in members else self._read(x, shape, walked) for x in value.operands]
+
+    def _read(self, value: Value, shape: tuple[int, ...], walked: tuple[int, ...]) -> View:
+        """Return the view through which a loop over `shape`, with its axes split to `walked`, reads a value."""
+        if walked == shape:
+            return self._view(value)
+        if (source := self._unshaped.get(value)) and (value.shape, source.shape) == (shape, walked):
+            return source
+        return self._view(value).broadcast(shape).split(walked)
+
+    def _view(self, value: Value) -> View:
+        """Return the view of a value that is already planned, making the copy that its reshape may have put off."""
+        if source := self._unshaped.pop(value, None):
+            self._views[value] = self._arranged(source, lambda view: view.reshape(value.shape))
+        return self._views[value]
 
     def _constant(self, array: np.ndarray) -> View:
         view = View.new(TensorType.of(array))

@@ -79,6 +79,18 @@ class View:
             left, stride = left // size, stride * size
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 
+    def split(self, shape: tuple[int, ...]) -> View:
+        """Reshape to a shape that `splits` this one, which never needs a copy."""
+        view = self.reshape(shape)
+        assert view is not None
+        return view
+
+
+def splits(shape: tuple[int, ...], finer: tuple[int, ...]) -> bool:
+    """Return whether `finer`, a shape of the same size, only cuts the axes of `shape` into several."""
+    coarse, fine = ({math.prod(x[axis:]) for axis in range(len(x) + 1)} for x in (shape, finer))
+    return coarse <= fine
+
 
 Axis = tuple[int, tuple[int, ...]]
 """An axis's size, and the stride of each of several views along it."""
