@@ -11,6 +11,7 @@ from embedrock.backends.cpu.llvm.target import Target
 from embedrock.dtypes import float32, int32
 
 PANEL_DEPTH = 1024  # a panel stays in the second-level cache, and each further layer is another pass over c
+CROWDED_STRIDE, CROWDED_DEPTH = 1024, 256  # at a stride of 4096 bytes, the full depth is 30% slower
 PREFETCH_STEPS = 10  # along the depth; it makes a product with a column-major `a` 10 to 16% faster
 PREFETCH_ROWS = 32  # of b while it is packed, where a step is too short to hide a miss
 ITEM = float32.itemsize
@@ -31,11 +32,9 @@ def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
     tile, lanes, heights = Tile(k, context, task), _lanes(k), _block_heights(k.target)
     widest = max(heights) * lanes
     panel = Rows(k, k.stack((PANEL_DEPTH + lanes) * widest * ITEM), widest * ITEM, float32)
-    layers = (tile.depth + PANEL_DEPTH - 1) // PANEL_DEPTH
-    thickness = (tile.depth + layers - 1) // layers
     with (
         tile.matrices() as (a, b, c),
-        k.loop(0, tile.depth, thickness) as inner,
+        k.loop(0, tile.depth, thickness := _thickness(k, a, tile.depth)) as inner,
         k.loop(0, tile.width, widest) as column,
     ):
         depth, width = k.min(thickness, tile.depth - inner), k.min(widest, tile.width - column)
@@ -46,6 +45,13 @@ def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
                 rows = [k.min(first + i, tile.height - 1) for i in range(height)]
                 targets = [Array(k, c.at(row, column).address, float32) for row in rows]
                 _block(k, [a.at(row, inner) for row in rows], panel, targets, vectors, depth, width, adds=inner != 0)
+
+
+def _thickness(k: Kernel, a: Matrix, depth: Expr) -> Expr:
+    """Cut the depth into equal layers, which are thin if the columns of `a` compete for a few sets of the cache."""
+    most = (a.column_stride % CROWDED_STRIDE == 0).where(k.constant(CROWDED_DEPTH), PANEL_DEPTH)
+    layers = (depth + most - 1) // most
+    return (depth + layers - 1) // layers
 
 
 def _pack(k: Kernel, b: Matrix, depth: Expr, width: Expr, panel: Rows) -> None:
