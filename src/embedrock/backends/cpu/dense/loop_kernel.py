@@ -15,11 +15,13 @@ import numpy as np
 from embedrock import dtypes
 from embedrock.backends.cpu.dense.steps import Settings, Span
 from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm.kernel import Variable
 from embedrock.backends.cpu.llvm.lowering import lower
 from embedrock.backends.cpu.llvm.strided import gather, scatter
 from embedrock.dtypes import DType
 from embedrock.risc.graph import Op, TensorType, Value
 
+PREFETCH_BYTES = 2048  # ahead of each contiguous walk; the processor alone falls behind on several at once
 COMBINE: dict[str, Callable[[Expr, Expr], Expr]] = {"sum": operator.add, "max": Kernel.max, "min": Kernel.min}
 
 
@@ -110,6 +112,11 @@ def fused_loop(k: Kernel, context: Expr, task: Expr, thread: Expr, *, body: Body
         return {number: load.element.splat(lanes) for number, load in enumerate(loads) if load.walk is walk}
 
     scalars = hoist(Walk.SCALAR)
+    carried = {
+        number: k.variable(k.constant(0, store.dtype, lanes))
+        for number, store in enumerate(body.stores)
+        if body.rank - 2 in store.reduced_axes and store.walk is not Walk.STILL
+    }
     with contextlib.ExitStack() as outer_loops:
         at_start = []
         for axis, span in enumerate(box[:-1]):
@@ -117,7 +124,7 @@ def fused_loop(k: Kernel, context: Expr, task: Expr, thread: Expr, *, body: Body
             at_start.append(index == span.start)
             for cursor in (*loads, *stores):
                 cursor.address += index * cursor.strides[axis]
-        _Row(k, body, lanes, loads, stores, scalars | hoist(Walk.STILL), at_start).emit(box[-1])
+        _Row(k, body, lanes, loads, stores, scalars | hoist(Walk.STILL), at_start, carried).emit(box[-1])
 
 
 @dataclass
@@ -131,6 +138,8 @@ class _Row:
     stores: list[_Cursor]
     hoisted: dict[int, Expr]
     at_start: list[Expr]
+    carried: dict[int, Variable]
+    """The vector last written by each store that reduces consecutive rows into one."""
 
     def emit(self, span: Span) -> None:
         k = self.k
@@ -139,6 +148,7 @@ class _Row:
             for number, store in enumerate(self.body.stores)
             if store.walk is Walk.STILL
         }
+        self._is_long = span.length > self.lanes
         left = span.length & self.lanes - 1
         with k.loop(span.start, span.stop - left, self.lanes) as column:
             self._vector(Columns(column, self.lanes), None)
@@ -152,6 +162,9 @@ class _Row:
             Array(k, cursor.address, store.dtype)[0] = self._accumulated(store, cursor.element, row_total)
 
     def _vector(self, columns: Columns, mask: Expr | None) -> None:
+        for cursor in (*self.loads, *self.stores):
+            if cursor.walk is Walk.CONTIGUOUS and mask is None and self.lanes > 1:
+                Array(self.k, cursor.address + PREFETCH_BYTES, cursor.dtype).prefetch(Columns(columns.start, 1))
         values = [
             self.hoisted[number] if number in self.hoisted else load.load(columns, mask)
             for number, load in enumerate(self.loads)
@@ -167,6 +180,11 @@ class _Row:
             if number in self._totals:
                 value = value if mask is None else mask.where(value, self._identity(store))
                 self._totals[number].value = COMBINE[str(store.reduction)](self._totals[number].value, value)
+            elif last := self.carried.get(number):
+                with self.k.when(self._is_long | self.at_start[-1]):  # a row of one vector need not wait for its store
+                    last.value = cursor.load(columns, mask)
+                last.value = self._accumulated(store, last.value, value)
+                cursor.store(columns, last.value, mask)
             elif store.reduced_axes:
                 cursor.store(columns, self._accumulated(store, cursor.load(columns, mask), value), mask)
             else:
