@@ -7,6 +7,7 @@ import numpy as np
 
 from embedrock.backends.cpu.dense import loops, products
 from embedrock.backends.cpu.dense.fusion import Group, loop_shape, schedule
+from embedrock.backends.cpu.dense.homes import borrowed_homes, final_homes
 from embedrock.backends.cpu.dense.loop_kernel import Instruction
 from embedrock.backends.cpu.dense.simplify import Pick
 from embedrock.backends.cpu.dense.steps import Library, Step
@@ -35,9 +36,10 @@ class Plan:
         self._unshaped: dict[Value, View] = {}
         """The operand of each reshape that needs a copy. The copy is put off, since a loop may do without it."""
         self._bundles: dict[Value, list[View]] = {}
-        self._homes = _homes(graph, self.outputs)
 
         groups = schedule(graph)
+        self._homes = final_homes(graph, self.outputs)
+        self._borrowed = borrowed_homes(graph, groups, self._homes, {self.outputs[n].buffer for n in updates})
         group_of = {value: group for group in groups for value in group}
         self._stored = {x for value in group_of for x in value.operands if group_of.get(x) is not group_of[value]}
         self._stored.update(graph.outputs)
@@ -167,7 +169,7 @@ class Plan:
         """Decide where a step is to write `value`."""
         home = self._homes.get(value)
         if home is None or (contiguous and not home.is_contiguous):
-            home = View.new(value.type)
+            home = self._borrowed.get(value) or View.new(value.type)
         self._views[value] = home
         return home
 
@@ -181,16 +183,3 @@ class Plan:
     def _move(self, source: View, target: View) -> None:
         if source != target:
             self.steps += loops.copy(source, target)
-
-
-def _homes(graph: Graph, outputs: list[View]) -> dict[Value, View]:
-    """Find the values whose final place is an output or part of a concatenation. Computing them there saves a copy."""
-    homes = dict(zip(graph.outputs, outputs, strict=True))
-    for value, op in reversed(graph.nodes):
-        if isinstance(op, Concat):
-            home = homes.setdefault(value, View.new(value.type))
-            for part, region in zip(value.operands, op.regions(*value.operands), strict=True):
-                homes.setdefault(part, home.slice(region))
-        elif isinstance(op, Reshape) and value in homes and (reshaped := homes[value].reshape(value.operands[0].shape)):
-            homes.setdefault(value.operands[0], reshaped)
-    return homes

@@ -7,12 +7,14 @@ from embedrock.backends.cpu.dense import blas, gemm, loops
 from embedrock.backends.cpu.dense.steps import Native, boxes
 from embedrock.backends.cpu.dense.views import View
 from embedrock.backends.cpu.llvm import jit
+from embedrock.backends.threads import get_num_threads
 from embedrock.risc.graph import TensorType
 
 TILE_SIDE = 512  # a tile's part of the left operand then stays in the second-level cache
 TASK_WORK = 1 << 19  # multiply-adds; this takes tens of microseconds, and smaller tasks are not worth sharing
 MOST_TILES = 256
 STRIP_WIDTH = 64  # a whole number of the panels of `gemm`
+PACKING_ROWS = 24  # packing a strip takes as long as computing this many of its rows
 SHARED_ELEMENTS = 1 << 20  # a left operand of this size stays in the last-level cache
 
 
@@ -43,13 +45,26 @@ def _strides(matrices: View) -> tuple[int, int, int] | None:
     return None
 
 
+def can_write(result: View, depth: int) -> bool:
+    """Return whether a product can be written into this view, even with gaps between its rows, to the same bits."""
+    matrices = as_matrices(result)
+    if matrices is None or _calls_blas(result) or matrices.strides[-1] != result.dtype.itemsize:
+        return False
+    batch, m, n = matrices.shape
+    return _tile(batch, m, n, depth)[-1] == depth  # partial products are summed only into a contiguous result
+
+
+def _calls_blas(result: View) -> bool:
+    return result.dtype != dtypes.float32 or not gemm.suits(jit.host())
+
+
 def product(a: View, b: View, result: View) -> list[Native]:
     """Return the steps of `result = a @ b`.
 
-    All three come from `as_matrices` and have 2 columns or more, and `result` is contiguous.
+    All three come from `as_matrices` and have 2 columns or more, and `result` is contiguous or passes `can_write`.
     """
     sizes = (*result.shape, a.shape[2])
-    calls_blas = result.dtype != dtypes.float32 or not gemm.suits(jit.host())
+    calls_blas = _calls_blas(result)
     batch, height, width, depth = _tile(*sizes)
     if not calls_blas:  # the bits of our kernel depend only on a tile's depth, but those of BLAS on every side
         height, width = _as_strip(height, width, *sizes[1:])
@@ -85,9 +100,13 @@ def _tile(batch: int, m: int, n: int, k: int) -> tuple[int, int, int, int]:
 def _as_strip(height: int, width: int, m: int, n: int, k: int) -> tuple[int, int]:
     """Make a tile tall and narrow, if the left operand is cheap to read again.
 
-    Each tile packs its columns of the right operand, so cutting the rows repeats that work.
+    Each tile packs its columns of the right operand, so the rows are cut only to keep the threads evenly busy.
     """
     if height == m or m * k > SHARED_ELEMENTS:
         return height, width
-    tiles, strips = math.ceil(m / height) * math.ceil(n / width), math.ceil(n / STRIP_WIDTH)
-    return math.ceil(m / math.ceil(tiles / strips)), STRIP_WIDTH  # as many tasks, so that as many threads have work
+    most, strips, threads = math.ceil(m / height), math.ceil(n / STRIP_WIDTH), get_num_threads()
+    least = min(
+        math.ceil(most * math.ceil(n / width) / strips), most
+    )  # no fewer tasks, in case threads are added later
+    cuts = min(range(least, most + 1), key=lambda cuts: math.ceil(cuts * strips / threads) * (m / cuts + PACKING_ROWS))
+    return math.ceil(m / cuts), STRIP_WIDTH
