@@ -71,7 +71,7 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     )
     shown = field.metadata["shown"] or (show_option(default) if default or type(default) in (int, float) else False)
     option = typer.Option(
-        flag(field.name) + (f"/--no-{field.name}" if field.type == bool | None else ""),
+        flag(field.name) + (f"/{flag('no_' + field.name)}" if field.type == bool | None else ""),
         help=field.metadata["help"],
         metavar=metavar,
         show_default=shown,

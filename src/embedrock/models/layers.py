@@ -1,7 +1,7 @@
 """Provides the layers that architectures are built from."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,16 +33,22 @@ class ModelInputs:
 class Network:
     """Runs one pass through a model. A layer creates its variables on first use, so an architecture is one function.
 
-    `key` numbers the training step, for dropout. Without one, the pass is for prediction.
+    `key` numbers the training step, for dropout. Without one, the pass is for prediction. `counts` are the
+    batch's label counts, which the first layer of every perceptron gets.
     """
 
     def __init__(
-        self, settings: Any, parameters: Mapping[str, Tensor], statistics: Mapping[str, Tensor], key: Tensor = None
+        self,
+        settings: Any,
+        parameters: Mapping[str, Tensor],
+        statistics: Mapping[str, Tensor],
+        key: Tensor = None,
+        counts: Sequence[Tensor] = (),
     ) -> None:
         self.settings = settings  # a `Settings`, whose module imports the architectures
         self.parameters = dict(parameters)
         self.statistics = dict(statistics)  # batch norm's running moments; training replaces them
-        self._key = key
+        self._key, self._counts = key, counts
 
     def parameter(self, name: str, initial: Callable[[np.random.Generator], np.ndarray]) -> Tensor:
         if name not in self.parameters:
@@ -59,13 +65,20 @@ class Network:
         """Project to one number for each example."""
         return risc.reshape(self.linear("head", x, 1), (-1,))
 
-    def mlp(self, x: Tensor) -> Tensor:
+    def mlp(self, x: Tensor, prefix: str = "") -> Tensor:
         for index, width in enumerate(self.settings.layers):
-            x = self.linear(f"mlp{index}", x, width)
+            x = self.linear(f"{prefix}mlp{index}", x, width)
+            if index == 0 and self._counts:  # joining them to the vectors would copy those
+                x = x + self._from_counts(f"{prefix}counts/kernel", width)
             if self.settings.batch_norm:
-                x = self._batch_norm(f"norm{index}", x)
-            x = self._dropout(f"dropout{index}", risc.relu(x))
+                x = self._batch_norm(f"{prefix}norm{index}", x)
+            x = self._dropout(f"{prefix}dropout{index}", risc.relu(x))
         return x
+
+    def _from_counts(self, name: str, width: int) -> Tensor:
+        """Project the label counts. The kernel starts at zero, or they would drown the vectors, which start small."""
+        counts = risc.concatenate(self._counts, axis=1)
+        return counts @ self.parameter(name, lambda _: np.zeros((counts.shape[1], width)))
 
     def _batch_norm(self, name: str, x: Tensor) -> Tensor:
         width = x.shape[1]

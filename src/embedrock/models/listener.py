@@ -17,6 +17,9 @@ class Listener:
     def warn(self, message: str) -> None:
         warnings.warn(self.phrase(message), stacklevel=2)
 
+    def tell(self, message: str) -> None:
+        """Report something that needs no action."""
+
     def progress(self, stage: str, share: float) -> None:
         """Report that `share` of the work of `stage` is done."""
 

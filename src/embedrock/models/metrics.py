@@ -22,10 +22,9 @@ class Metric(NamedTuple):
     compute: Callable[[np.ndarray, np.ndarray], float | None]  # from the fields of a `Scored`
 
 
-def merit(metrics: Metrics) -> float:
-    """Return the number that early stopping maximises: the first metric that is defined, negated if it is a loss."""
-    name, value = next((name, value) for name, value in metrics.items() if value is not None)
-    return value if METRICS[name].higher_is_better else -value
+def merits(metrics: Metrics) -> list[float]:
+    """Return the metrics that are defined, with the losses negated, so that more is better."""
+    return [x if METRICS[name].higher_is_better else -x for name, x in metrics.items() if x is not None]
 
 
 def roc(labels: np.ndarray, predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,16 +1,29 @@
 """Defines `ModelParts`, which is all that a model consists of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from embedrock.data.columns.encoder import Encoder
 from embedrock.data.dataset.examples import Examples
-from embedrock.embedding.step.interface import Engine, Prepared
+from embedrock.embedding.batch import Batch
+from embedrock.embedding.step.interface import Engine
+from embedrock.models.counts import LabelCounts
 from embedrock.models.dense import DenseVariables
 from embedrock.models.layout import TableLayout
 from embedrock.models.settings import Settings
 from embedrock.models.tasks import Task
+
+
+class Inputs(NamedTuple):
+    """Holds this rank's part of a batch."""
+
+    batch: Batch
+    counts: list[np.ndarray]
+    targets: np.ndarray
+    whole_size: int  # of all ranks' parts
 
 
 @dataclass
@@ -20,6 +33,7 @@ class ModelParts:
     encoder: Encoder
     settings: Settings
     task: Task
+    counts: Sequence[LabelCounts]
     dense: DenseVariables
     engine: Engine
 
@@ -27,8 +41,14 @@ class ModelParts:
         self.layout = TableLayout(self.encoder, self.settings)
         self.num_parameters = self.layout.num_parameters + sum(map(np.size, self.dense.groups["parameters"].values()))
 
-    def prepare(self, examples: Examples) -> tuple[Examples, Prepared]:
-        """Take this rank's part of a batch that all ranks have, and prepare its ids for the engine."""
+    @property
+    def counted_columns(self) -> list[list[str]]:
+        return [[self.encoder.features[feature].column.name for feature in each.features] for each in self.counts]
+
+    def inputs(self, examples: Examples, counts: Sequence[np.ndarray]) -> Inputs:
+        """Take this rank's part of a batch that all ranks have, and of its label counts."""
         rank, size = self.engine.exchange.rank, self.engine.exchange.size
-        own = examples if size == 1 else next(examples.cut([len(examples) * r // size for r in (rank, rank + 1)]))
-        return own, self.engine.prepare(self.layout.batch(own))
+        start, stop = (len(examples) * r // size for r in (rank, rank + 1))
+        own = examples if size == 1 else next(examples.cut([start, stop]))
+        targets = self.task.targets(own.labels[:, 0])
+        return Inputs(self.layout.batch(own), [numbers[start:stop] for numbers in counts], targets, len(examples))

@@ -33,7 +33,8 @@ class Scorer:
     def _batches(self, examples: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         parts, exchange = self._parts, self._parts.engine.exchange
         for batch in in_batches(examples, _BATCH * exchange.size):
-            activations = parts.engine.lookup(parts.prepare(batch)[1])
-            own = parts.dense.outputs(activations) if activations.shape[0] else np.empty(0, np.float32)
+            inputs = parts.inputs(batch, [counts.numbers(batch.ids) for counts in parts.counts])
+            activations = parts.engine.lookup(parts.engine.prepare(inputs.batch))
+            own = parts.dense.outputs(activations, inputs.counts) if activations.shape[0] else np.empty(0, np.float32)
             outputs = np.concatenate(deliver(exchange, Call.AGREEMENT, [own] * exchange.size))
             yield batch.labels[:, 0].copy(), outputs  # a view of the labels would keep their whole chunk alive

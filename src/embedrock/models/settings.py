@@ -12,7 +12,7 @@ from embedrock.embedding.config import STORED_DTYPES
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.layers import BYTES_A_PARAMETER
-from embedrock.options import Options, option
+from embedrock.options import Options, flag, option
 
 OPTIMIZER_RATES = {
     "Adam": 0.002,
@@ -31,6 +31,10 @@ OPTIMIZER_RATES = {
 }
 """The optimizers that can train a table, each with a rate that suits gradients summed over a batch."""
 
+AVERAGED, CLASSIC = "averaged", "classic"
+CLASSIC_SETTINGS = ("l2", "optimizer", "table_rate", "linear_rate")
+"""Giving any of these selects the classic recipe."""
+MOST_EPOCHS = 15
 _MOST_LAYERS = 1000  # each takes up to a twentieth of a second to compile
 _count = functools.partial(arguments.integer, at_least=1, below=2**63)
 
@@ -61,7 +65,8 @@ class Shape(Options):
     cross_layers: int = option(3, "DCN-v2's cross layers.", _count, at_least=0)
     dropout: float = option(0.0, "The share of hidden units dropped.", number, at_least=0, below=1)
     batch_norm: bool = option(False, "Normalise the hidden layers.", arguments.flag)
-    l2: float | None = option(None, "The penalty on each vector that a batch touches.", number, "by rows", at_least=0)
+    label_counts: bool | None = option(None, "Give the perceptron counts of the label.", arguments.flag, "on")
+    l2: float | None = option(None, "Classic: the penalty on a touched vector.", number, "by rows", at_least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,11 +92,24 @@ class Shape(Options):
 class Settings(Shape):
     """Adds the options that say how it is trained. A `Recipe` fills in those that are None."""
 
-    optimizer: str | None = _choice(None, "For the tables", OPTIMIZER_RATES, "Adam; FTRL for lr")
+    recipe: str | None = _choice(None, "The way of training", (AVERAGED, CLASSIC), "averaged; classic for lr")
+    optimizer: str | None = _choice(None, "Classic: for the tables", OPTIMIZER_RATES, "Adam; FTRL for lr")
     learning_rate: float = option(0.002, "Adam's, for the dense layers.", number, above=0)
-    table_rate: float | None = option(None, "The rate of --optimizer.", number, "by optimizer", above=0)
-    linear_rate: float | None = option(None, "FTRL's, for linear weights.", number, "by columns", above=0)
+    table_rate: float | None = option(None, "Classic: the rate of --optimizer.", number, "by optimizer", above=0)
+    linear_rate: float | None = option(None, "Classic: FTRL's, for linear weights.", number, "by columns", above=0)
     batch_size: int | None = option(None, "Examples in a step.", _count, "1024; less for a small file")
     patience: int = option(3, "Stop after this many stalled epochs.", _count)
-    epochs: int = option(15, "The most epochs to train.", _count)
+    epochs: int | None = option(None, "The most epochs to train.", _count, f"{MOST_EPOCHS}; fewer for a large file")
     seed: int = option(0, "Decides every random choice.", _count, at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        classic = [flag(name) for name in CLASSIC_SETTINGS if getattr(self, name) is not None]
+        classic += ["--model lr"] * (self.model == "lr")
+        if self.recipe == AVERAGED and classic:
+            raise InvalidArgumentError(f"{classic[0]} belongs to the classic recipe, so leave it or --recipe out.")
+        object.__setattr__(self, "recipe", self.recipe or (CLASSIC if classic else AVERAGED))
+        if self.label_counts and self.recipe == CLASSIC:
+            cause = classic[0] if classic else "--recipe"
+            raise InvalidArgumentError(f"{cause} selects the classic recipe, which has no --label-counts.")
+        object.__setattr__(self, "label_counts", self.recipe == AVERAGED and self.label_counts is not False)

@@ -13,6 +13,7 @@ from embedrock.data.columns.encoder import Encoder
 from embedrock.data.columns.rules import Rules
 from embedrock.embedding.formats import checkpoints
 from embedrock.embedding.site import Site
+from embedrock.models.counts import LabelCounts
 from embedrock.models.dense import DenseVariables
 from embedrock.models.parts import ModelParts
 from embedrock.models.settings import Settings
@@ -21,6 +22,7 @@ from embedrock.models.tasks import TASKS, Task
 SECTION, RUN_SECTION = "model", "training"
 EXPORTED = "exported_as"  # the dtype, which is all that an export has in `RUN_SECTION`
 _VERSION = 2  # which adds the rules of reading. 0.1.0 must refuse such a model, since it would misread its data
+_AllButTables = tuple[Encoder, Settings, Task, list[LabelCounts], DenseVariables]
 
 
 def save(path: AnyPath, parts: ModelParts, run: Mapping[str, Any]) -> None:
@@ -41,7 +43,7 @@ def load(path: AnyPath, site: Site) -> tuple[ModelParts, dict[str, Any]]:
     return ModelParts(*rest, site.engine(state)), run
 
 
-def read(reader: checkpoint.Reader, device: str) -> tuple[Encoder, Settings, Task, DenseVariables]:
+def read(reader: checkpoint.Reader, device: str) -> _AllButTables:
     """Read all of a model but its tables."""
     section, slots = read_section(reader), EXPORTED not in reader.sections.get(RUN_SECTION, {})
     try:
@@ -55,23 +57,31 @@ def describe(parts: ModelParts, *, slots: bool) -> tuple[dict[str, Any], dict[st
     description, lookups = parts.encoder.to_stored()
     output = {"task": parts.task.name, **dataclasses.asdict(parts.task)}
     section = {"version": _VERSION, **description, "settings": dataclasses.asdict(parts.settings), "output": output}
-    dense = {f"dense/{name}": np.asarray(buffer) for name, buffer in parts.dense.arrays(slots).items()}
-    return section, {f"columns/{name}": array for name, array in lookups.items()} | dense
+    arrays = {f"columns/{name}": array for name, array in lookups.items()}
+    arrays |= {f"dense/{name}": np.asarray(buffer) for name, buffer in parts.dense.arrays(slots).items()}
+    for number, counts in enumerate(parts.counts):
+        arrays |= {f"counts/{number}/keys": counts.keys, f"counts/{number}/totals": counts.totals}
+    return section | {"counts": parts.counted_columns}, arrays
 
 
 def rebuild(
     section: Mapping[str, Any], read: Callable[[str], np.ndarray], device: str, *, slots: bool
-) -> tuple[Encoder, Settings, Task, DenseVariables]:
+) -> _AllButTables:
     """Invert `describe`. `read` returns an array by name."""
     encoder = Encoder.restore(section, lambda name: read(f"columns/{name}"))
     settings, output = Settings(**section["settings"]), {**section["output"]}
     task = TASKS[output.pop("task")](**output)
-    dense = DenseVariables(settings, task, len(encoder.features), device)
+    places = {column.name: place for place, column in enumerate(encoder.used)}
+    counts = [
+        LabelCounts([places[name] for name in names], read(f"counts/{number}/keys"), read(f"counts/{number}/totals"))
+        for number, names in enumerate(section.get("counts", ()))
+    ]
+    dense = DenseVariables(settings, task, len(encoder.features), device, len(counts))
     for name, buffer in dense.arrays(slots).items():
         if (values := read(f"dense/{name}")).shape != buffer.shape:
             raise TypeError(f"array 'dense/{name}' has shape {list(values.shape)}, not {list(buffer.shape)}")
         dense.backend.upload(values, buffer)
-    return encoder, settings, task, dense
+    return encoder, settings, task, counts, dense
 
 
 def read_section(reader: checkpoint.Reader) -> Any:

@@ -3,7 +3,7 @@
 import abc
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -40,6 +40,10 @@ class Task(abc.ABC):
     def training_metrics(self, loss: float) -> Metrics:
         """Express an epoch's mean loss, in the label's units, as a metric."""
 
+    @abc.abstractmethod
+    def unexplained(self, metrics: Any, mean: float) -> float:
+        """Divide the loss that `metrics` show by that of always predicting the labels' `mean`."""
+
     def in_label_units(self, loss: float) -> float:
         return loss
 
@@ -73,6 +77,9 @@ class Regression(Task):
     def training_metrics(self, loss: float) -> Metrics:
         return {RMSE.name: math.sqrt(loss)}
 
+    def unexplained(self, metrics: Any, mean: float) -> float:
+        return float(metrics[RMSE.name] / self.scale) ** 2
+
     def in_label_units(self, loss: float) -> float:
         return 2 * loss * self.scale**2
 
@@ -94,6 +101,9 @@ class Binary(Task):
 
     def training_metrics(self, loss: float) -> Metrics:
         return {LOGLOSS.name: loss}
+
+    def unexplained(self, metrics: Any, mean: float) -> float:
+        return -float(metrics[LOGLOSS.name]) / (mean * math.log(mean) + (1 - mean) * math.log1p(-mean))
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         return _sigmoid(super().predict(x))

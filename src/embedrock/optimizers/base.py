@@ -42,6 +42,7 @@ class DynamicLearningRate:
 
 
 LearningRate: TypeAlias = float | DynamicLearningRate
+LAST_STEP = "last_step"  # the slot of `prior_factor`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,14 +128,16 @@ class Step:
 class Optimizer:
     """The base class of optimizers. To write one, subclass it as a frozen dataclass, and define `slots` and `update`.
 
-    Each row in a batch is updated once. Its summed gradient is clamped, the L2 term is added, the row decays, `update`
-    runs, and the result is clamped, in that order.
+    Each row in a batch is updated once. Its summed gradient is clamped, the L2 term and the prior are added, the row
+    decays, `update` runs, and the result is clamped, in that order.
 
     Args:
         learning_rate: A constant, or an `er.DynamicLearningRate`.
         clip_weight_min, clip_weight_max: Bounds on the updated parameters. None leaves that side open.
         clipvalue: Bounds on the gradient: a number c for [-c, c], or a pair in which None is an open side.
         l2_factor: Adds this multiple of the row to its gradient.
+        prior_factor: Adds this multiple of the row to its gradient for each step since the row's last update, so that
+            rare rows pay as much as frequent ones. It adds the slot `last_step`, of one number a row.
         weight_decay_factor: Subtracts this fraction of the row from it.
         multiply_weight_decay_factor_by_learning_rate: Whether that fraction is scaled by the learning rate.
         use_gradient_accumulation: Accepted for TensorFlow's sake. A row's gradients are summed either way.
@@ -161,6 +164,7 @@ class Optimizer:
     clip_weight_max: float | None = None
     clipvalue: float | tuple[float | None, float | None] | None = None
     l2_factor: float | None = None
+    prior_factor: float | None = None
     weight_decay_factor: float | None = None
     multiply_weight_decay_factor_by_learning_rate: bool = False
     use_gradient_accumulation: bool = True
@@ -221,6 +225,9 @@ class Optimizer:
         """Return the latest step that these slots record. Some of the slots may be absent."""
         return 0
 
+    def _prior(self, step: Step) -> Tensor:
+        return self.prior_factor
+
     def _check_dim(self, dim: int) -> None:
         """Raise if the rule makes no sense for rows of this width."""
 
@@ -261,10 +268,14 @@ class Optimizer:
             gradient = risc.clip(gradient, -self.clipvalue, self.clipvalue)
         if self.l2_factor:
             gradient = gradient + self.l2_factor * row.parameters
+        if self.prior_factor:  # a row owes nothing for the time before its first update, when it may not have existed
+            steps = risc.where(row.last_step > 0, step.count - row.last_step, 1.0)
+            gradient = gradient + self._prior(step) * steps * row.parameters
         if decay := self.weight_decay_factor:
             decay = decay * step.learning_rate if self.multiply_weight_decay_factor_by_learning_rate else decay
             row = row.replace(parameters=row.parameters - decay * row.parameters)
         row = self.update(row, gradient, step)
         if not isinstance(row, Row):
             raise InvalidArgumentError(f"update returned {row!r}. Return row.replace(parameters=..., ...).")
+        row = Row(**vars(row) | {LAST_STEP: step.count}) if self.prior_factor else row
         return row.replace(parameters=risc.clip(row.parameters, self.clip_weight_min, self.clip_weight_max))

@@ -9,7 +9,7 @@ from embedrock import risc
 from embedrock.backends.rule import Rule, RuleInputs
 from embedrock.dtypes import DType, float32
 from embedrock.errors import InvalidArgumentError
-from embedrock.optimizers.base import Optimizer, Row, Slot, Step
+from embedrock.optimizers.base import LAST_STEP, Optimizer, Row, Slot, Step
 from embedrock.optimizers.rounding import round_stochastically
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor, as_value
@@ -31,14 +31,14 @@ class Rules:
 
     def steps_shown(self, arrays: Mapping[str, np.ndarray]) -> int:
         """Return the latest step that these slots record, or 0 if they record none."""
-        return self._optimizer._steps_shown(arrays)
+        last = arrays[LAST_STEP] if self._optimizer.prior_factor and LAST_STEP in arrays else np.zeros(0)
+        return max(self._optimizer._steps_shown(arrays), int(last.max(initial=0, where=last < 2**62)))
 
     def update(self, dtype: DType = float32, first_row: int = 0) -> Rule | None:
         """Trace the update, for parameters stored as `dtype` in a shard that begins at `first_row`."""
 
         def new_row(inputs: RuleInputs[Value]) -> Row:
-            row = Row(**dict(zip(self.widths, inputs.arrays, strict=True)))
-            row = self._optimizer._apply(row, inputs.gradient, Step(inputs.learning_rate, inputs.count))
+            row = self._optimizer._apply(self._row(inputs), inputs.gradient, Step(inputs.learning_rate, inputs.count))
             if dtype == float32:
                 return row
             exact = _checked("parameters", row.parameters, self.widths["parameters"])
@@ -57,6 +57,13 @@ class Rules:
             return self._optimizer._resume(self._filled(inputs.arrays[0]), Step(inputs.learning_rate, inputs.count))
 
         return self._trace(new_row)
+
+    def change(self, function: Callable[[Row, Step], Row]) -> Rule:
+        """Trace a rule that takes no gradient."""
+        return self._trace(lambda inputs: function(self._row(inputs), Step(inputs.learning_rate, inputs.count)))
+
+    def _row(self, inputs: RuleInputs[Value]) -> Row:
+        return Row(**dict(zip(self.widths, inputs.arrays, strict=True)))
 
     def _filled(self, parameters: Tensor) -> Row:
         fills = {name: as_value(float32.type(slot.fill)) for name, slot in self._slots.items()}
@@ -93,7 +100,9 @@ def _slots_of(optimizer: Optimizer) -> dict[str, Slot]:
     for name in slots:
         if not str(name).isidentifier() or keyword.iskeyword(name) or name in ("parameters", "replace", "self"):
             raise InvalidArgumentError(f"{owner} cannot have a slot named {name!r}: it must work as `row.<name>`.")
-    return dict(slots)
+    if optimizer.prior_factor and LAST_STEP in slots:
+        raise InvalidArgumentError(f"{owner} cannot have a slot named {LAST_STEP!r}: prior_factor keeps its own there.")
+    return {**slots, LAST_STEP: Slot(width=1)} if optimizer.prior_factor else dict(slots)
 
 
 def _checked(name: str, new: Tensor, width: int) -> Tensor:

@@ -76,6 +76,8 @@ def _find_shard(
         found = "has no optimizer" if table.optimizer is None else f"uses the optimizer {actual.__name__}"
         instead = f"the {_SPELLINGS[actual]} ops" if actual in _SPELLINGS else "engine.load and engine.retrieve"
         raise InvalidArgumentError(f"Table {table.name!r} {found}, not {optimizer.__name__}. Use {instead}.")
+    if table.optimizer and table.optimizer.prior_factor:
+        raise InvalidArgumentError(f"Table {table.name!r} has a prior_factor: use engine.load and engine.retrieve.")
     strategy = own.sharding_strategy if (own := config_of(engine)) else "div"
     if not shard_rows(table.vocabulary_size, num_shards, shard_id, strategy):
         raise InvalidArgumentError(

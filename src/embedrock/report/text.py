@@ -6,6 +6,7 @@ from typing import Any
 from embedrock.data.messages import plural
 from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.metrics import METRICS
+from embedrock.models.settings import AVERAGED
 from embedrock.options import flag, show_option
 
 COLUMN_HEADINGS = ("column", "type", "why", "table rows", "missing", "rare", "commonest values")
@@ -61,6 +62,8 @@ def show_settings(settings: Mapping[str, Any]) -> str:
     """Write the flags that give these settings, without those that their model ignores."""
     idle, words = ARCHITECTURES[settings["model"]].idle_settings, []
     for name, value in settings.items():
-        if name not in idle and value is not False:
+        if name == "label_counts":  # the one switch that is on unless it is given
+            words += ["--no-label-counts"] * (not value and settings["recipe"] == AVERAGED)
+        elif name not in idle and value is not False and value is not None:
             words += [flag(name)] if value is True else [flag(name), show_option(value)]
     return " ".join(words)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from embedrock.data.dataset.examples import in_batches
 from embedrock.data.dataset.preparation import Dataset
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.folder import RunFolder
 from embedrock.models.listener import Listener
-from embedrock.models.metrics import Metrics, merit
+from embedrock.models.metrics import Metrics
 from embedrock.models.settings import Settings
+from embedrock.training.feed import feed
 from embedrock.training.learner import Learner
 from embedrock.training.ranks import from_first
 
@@ -44,7 +44,7 @@ class Progress:
 
     def limits_reached(self, settings: Settings) -> list[str]:
         """List the settings whose limits training has reached."""
-        reached = {"epochs": len(self.history) >= settings.epochs, "patience": self.stalls >= settings.patience}
+        reached = {"epochs": len(self.history) >= (settings.epochs or 0), "patience": self.stalls >= settings.patience}
         return [name for name in reached if reached[name]]
 
 
@@ -69,15 +69,16 @@ class Loop:
 
     def _train_epoch(self, learner: Learner, progress: Progress) -> None:
         epoch, size = len(progress.history) + 1, learner.recipe.batch_size
-        batches = in_batches(self.dataset.train.epoch(epoch), size)
+        if progress.history and not progress.epoch_steps:  # between epochs, the model holds the average
+            learner.shift(to_average=False)
         total = math.ceil(len(self.dataset.train) / size)
         every, exchange = self.checkpoint_every, learner.parts.engine.exchange
         saved = clock = time.perf_counter()
-        for examples in itertools.islice(batches, progress.epoch_steps, None):
-            loss = learner.step(examples, progress.steps + 1, progress.rate_scale)
-            _check_finite(loss, epoch)
+        for inputs in itertools.islice(feed(self.dataset, learner, progress.history), progress.epoch_steps, None):
+            loss = learner.step(inputs, progress.steps + 1, progress.rate_scale)
+            _check_finite(loss, epoch, learner)
             progress.steps += 1
-            progress.examples += len(examples)
+            progress.examples += inputs.whole_size
             progress.epoch_steps += 1
             progress.epoch_loss += loss
             progress.seconds += time.perf_counter() - clock
@@ -89,10 +90,11 @@ class Loop:
 
     def _end_epoch(self, learner: Learner, progress: Progress) -> None:
         epoch, loss = len(progress.history) + 1, progress.epoch_loss / len(self.dataset.train)
+        learner.shift(to_average=True)
         scored = learner.validate(self.dataset.valid)
-        _check_finite(scored.predictions.sum(), epoch)
+        _check_finite(scored.predictions.sum(), epoch, learner)
         train, valid = learner.parts.task.training_metrics(loss), learner.parts.task.measure(scored)
-        if epoch == 1 or merit(valid) > merit(progress.best_valid):
+        if epoch == 1 or learner.recipe.merit(valid) > learner.recipe.merit(progress.best_valid):
             progress.best_epoch = epoch
         progress.history.append({"epoch": epoch, "train": train, "valid": valid})
         progress.epoch_steps, progress.epoch_loss = 0, 0.0
@@ -100,6 +102,7 @@ class Loop:
             progress.rate_scale *= learner.recipe.decay
 
 
-def _check_finite(value: float, epoch: int) -> None:
+def _check_finite(value: float, epoch: int, learner: Learner) -> None:
     if not math.isfinite(value):
-        raise InvalidArgumentError(f"Training diverged in epoch {epoch}. Lower --table-rate or --learning-rate.")
+        flags = "--table-rate or --learning-rate" if learner.recipe.settings.table_rate else "--learning-rate"
+        raise InvalidArgumentError(f"Training diverged in epoch {epoch}. Lower {flags}.")

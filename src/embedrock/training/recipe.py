@@ -1,60 +1,134 @@
-"""Defines the `Recipe`, which chooses how a model is trained: its defaults, optimizers and learning rates."""
+"""Defines the recipes, which choose how a model is trained: its defaults, optimizers and learning rates.
 
+Their numbers were chosen on the validation rows of the data sets in docs/models.md, which also gives their reasons.
+"""
+
+import abc
 import dataclasses
 import math
-from typing import Any
+from typing import Any, cast
 
 from embedrock import optimizers
 from embedrock.models.architectures import ARCHITECTURES
-from embedrock.models.settings import OPTIMIZER_RATES, Settings
+from embedrock.models.metrics import Metrics, merits
+from embedrock.models.settings import AVERAGED, MOST_EPOCHS, OPTIMIZER_RATES, Settings
+from embedrock.optimizers.averaged import AveragedAdam
 from embedrock.optimizers.base import DynamicLearningRate, Optimizer
 
-# Chosen on the validation rows of the four data sets in docs/models.md.
-_LINEAR_RATE = 0.8
-_L2_TIMES_ROWS, _LARGEST_L2 = 1000, 0.015
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 16
 _STEPS_AN_EPOCH = 12  # with fewer, early stopping would end the training of a small file before it had begun
-
-_OPTIONS: dict[str, dict[str, Any]] = {
+_LARGE_LOG = 100_000  # rows
+_PRIORS = {"vectors": 30, "weights": 3}  # the precision of each weight, against the loss summed over all rows
+_TABLE_RATE = 0.02
+_WARM_UP_STEPS = 80, 200  # the least and the most; between them, two epochs
+_CLASSIC_OPTIONS: dict[str, dict[str, Any]] = {
     "Adam": {"bias_correction": True},
     # In FTRL's usual form, lowering the rate would shrink every weight.
     "FTRL": {"multiply_linear_by_learning_rate": True, "beta": 5.0},
 }
 
 
-class Recipe:
+class Recipe(abc.ABC):
     """Completes the user's settings for a training set of so many `rows` and `features`."""
 
     decay = 0.3
     """The factor for every rate after an epoch that is not the best so far."""
+    id_dropout = 0.0
+    """The share of values that training hides, as long as the model does no better than a constant."""
 
     def __init__(self, given: Settings, rows: int, features: int) -> None:
-        linear_rate = given.linear_rate or round(_LINEAR_RATE / math.sqrt(features), 4)
+        self._rows, self._features = rows, features
         self._groups = list(ARCHITECTURES[given.model].lookups(given.dim))
-        is_linear = "vectors" not in self._groups
-        name = given.optimizer or ("FTRL" if is_linear else "Adam")
-        table_rate = given.table_rate or (linear_rate if is_linear and name == "FTRL" else OPTIMIZER_RATES[name])
-        l2 = min(_LARGEST_L2, float(f"{_L2_TIMES_ROWS / rows:.2g}")) if given.l2 is None else given.l2
         fitting = 2 ** int(math.log2(max(1, rows // _STEPS_AN_EPOCH)))
         self.batch_size = given.batch_size or min(_LARGEST_BATCH, max(_SMALLEST_BATCH, fitting))
-        self.settings = dataclasses.replace(
-            given, l2=l2, optimizer=name, table_rate=table_rate, linear_rate=linear_rate, batch_size=self.batch_size
-        )
-        # The chosen optimizer trains the first group. Weights that sit beside vectors always have FTRL.
-        self._names, self._rates = (name, "FTRL"), (table_rate, linear_rate)[: len(self._groups)]
-        self._penalty = l2 * self.batch_size  # `l2` is relative to the mean loss, but the tables see the summed one
+        self.settings = dataclasses.replace(given, batch_size=self.batch_size, **self._defaults(given))
+
+    @staticmethod
+    def of(given: Settings, rows: int, features: int) -> "Recipe":
+        return (Averaged if given.recipe == AVERAGED else Classic)(given, rows, features)
 
     def table_optimizers(self) -> dict[str, Optimizer]:
         """Build the optimizer of each group of tables."""
-        return {
-            group: getattr(optimizers, name)(
-                learning_rate=DynamicLearningRate(tag=tag),
-                l2_factor=self._penalty if group == "vectors" and self._penalty else None,
-                **_OPTIONS.get(name, {}),
-            )
-            for tag, (group, name) in enumerate(zip(self._groups, self._names, strict=False))
-        }
+        return {group: self._optimizer(group, DynamicLearningRate(tag=tag)) for tag, group in enumerate(self._groups)}
 
     def rates(self, scale: float) -> tuple[float, list[float]]:
         """Return the learning rate of the dense layers, and those of the tables by tag."""
-        return scale * self.settings.learning_rate, [scale * rate for rate in self._rates]
+        return scale * self.settings.learning_rate, [scale * self._rate(group) for group in self._groups]
+
+    def merit(self, metrics: Metrics) -> list[float]:
+        """Return what is greatest for the best epoch."""
+        return merits(metrics)[:1]
+
+    def fading(self, count: int) -> float:
+        """Return the share of the weights' average that step number `count` keeps."""
+        return 0.0
+
+    @abc.abstractmethod
+    def _defaults(self, given: Settings) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _optimizer(self, group: str, rate: DynamicLearningRate) -> Optimizer: ...
+
+    @abc.abstractmethod
+    def _rate(self, group: str) -> float: ...
+
+
+class Averaged(Recipe):
+    """Trains at a high rate under a prior on every row, and keeps the moving average of the weights."""
+
+    id_dropout = 0.07
+
+    def merit(self, metrics: Metrics) -> list[float]:
+        return merits(metrics)  # the loss goes on falling where the AUC is already 1
+
+    def fading(self, count: int) -> float:
+        return 1 - 2 / (min(count, self._span) + 1)
+
+    @property
+    def _span(self) -> float:
+        """The steps in two epochs."""
+        return 2 * max(1, self._rows / self.batch_size)
+
+    @property
+    def _damping(self) -> float:
+        """A rare row's first update grows with the steps before it, so a large log needs more restraint."""
+        return math.sqrt(max(1, self._rows / _LARGE_LOG))
+
+    def _defaults(self, given: Settings) -> dict[str, Any]:
+        return {"epochs": given.epochs or min(MOST_EPOCHS, math.ceil(5000 / math.sqrt(self._rows)))}
+
+    def _optimizer(self, group: str, rate: DynamicLearningRate) -> Optimizer:
+        prior = _PRIORS[group] * self._damping * min(1, self.batch_size / self._rows)
+        _, warm_up, _ = sorted([self._span, *_WARM_UP_STEPS])
+        return AveragedAdam(learning_rate=rate, prior_factor=prior, span=self._span, warm_up=warm_up)
+
+    def _rate(self, group: str) -> float:
+        return _TABLE_RATE / (self._damping if group == "vectors" else math.sqrt(self._features))
+
+
+class Classic(Recipe):
+    """Trains as release 0.1.0 did. `--optimizer` trains the first group, and weights beside vectors have FTRL."""
+
+    def _defaults(self, given: Settings) -> dict[str, Any]:
+        linear_rate = given.linear_rate or round(0.8 / math.sqrt(self._features), 4)
+        is_linear = "vectors" not in self._groups
+        name = given.optimizer or ("FTRL" if is_linear else "Adam")
+        return {
+            "epochs": given.epochs or MOST_EPOCHS,
+            "l2": min(0.015, float(f"{1000 / self._rows:.2g}")) if given.l2 is None else given.l2,
+            "optimizer": name,
+            "table_rate": given.table_rate or (linear_rate if is_linear and name == "FTRL" else OPTIMIZER_RATES[name]),
+            "linear_rate": linear_rate,
+        }
+
+    def _optimizer(self, group: str, rate: DynamicLearningRate) -> Optimizer:
+        name = str(self.settings.optimizer) if group == self._groups[0] else "FTRL"
+        # `l2` is relative to the mean loss, but the tables see the summed one.
+        penalty = self.settings.l2 * self.batch_size if group == "vectors" and self.settings.l2 else None
+        optimizer: Optimizer = getattr(optimizers, name)(
+            learning_rate=rate, l2_factor=penalty, **_CLASSIC_OPTIONS.get(name, {})
+        )
+        return optimizer
+
+    def _rate(self, group: str) -> float:
+        return cast(float, self.settings.table_rate if group == self._groups[0] else self.settings.linear_rate)

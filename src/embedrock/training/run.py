@@ -26,7 +26,7 @@ from embedrock.models.listener import Listener, Silent
 from embedrock.models.metrics import AUC, Metrics
 from embedrock.models.model import Model
 from embedrock.models.scorer import Scorer
-from embedrock.models.settings import Settings
+from embedrock.models.settings import CLASSIC_SETTINGS, Settings
 from embedrock.options import flag, naming_keywords
 from embedrock.report.page import render_report
 from embedrock.training import ranks
@@ -34,8 +34,6 @@ from embedrock.training.learner import Learner
 from embedrock.training.loop import Loop, Progress
 from embedrock.training.options import CHECKPOINT_EVERY, Job, resume_options, split_options
 from embedrock.training.recipe import Recipe
-
-_NEAR_CHANCE = 0.55  # an AUC
 
 
 def train(
@@ -127,7 +125,7 @@ class _Run:
             "valid": sum(map(len, self._dataset.valid)),
             "test": sum(map(len, self._test or ())),
         }
-        self._recipe = Recipe(settings, self._rows["train"], len(self._dataset.encoder.features))
+        self._recipe = Recipe.of(settings, self._rows["train"], len(self._dataset.encoder.features))
         self._settings = self._recipe.settings
         self._reading_seconds = time.perf_counter() - self._started
         listener.columns(dataclasses.asdict(self._dataset.encoder.labels[0]), self._dataset.summaries)
@@ -141,6 +139,8 @@ class _Run:
             choices, settings = split_options(given)
             for name in sorted(given.keys() & ARCHITECTURES[settings.model].idle_settings):
                 self._warn(f"{flag(name)} has no effect on --model {settings.model}.")
+            if (classic := [flag(name) for name in CLASSIC_SETTINGS if name in given]) and "recipe" not in given:
+                self._listener.tell(f"{classic[0]} selects the classic recipe, which trains as release 0.1.0 did.")
             return choices, settings, reading, None
         with checkpoint.reading(self._source) as reader:
             model, run = stored.read_section(reader), reader.section(stored.RUN_SECTION)
@@ -186,17 +186,10 @@ class _Run:
         return learner, progress
 
     def _warn_of_validation(self, metrics: Metrics) -> None:
-        auc, settings = metrics.get(AUC.name, 1), self._settings
-        if auc is None:
+        if metrics.get(AUC.name, 1) is None:
             self._warn(
                 "The validation rows all have the same label, so they say little about which epoch is best, and "
                 "probabilities are not calibrated. Give --valid rows of both labels."
-            )
-        elif auc < _NEAR_CHANCE and settings.l2 and "l2" in ARCHITECTURES[settings.model].options:
-            # The penalty holds vectors at zero where no column predicts anything on its own.
-            self._warn(
-                f"A validation AUC of {auc:.3f} is close to chance. If the label depends only on combinations of "
-                f"columns, --l2 {settings.l2:g} may be too strong: try --l2 0."
             )
 
     def _start(self) -> tuple[Learner, Progress]:
@@ -246,6 +239,7 @@ class _Run:
             },
             "settings": dataclasses.asdict(self._settings) | {"layers": list(self._settings.layers)},
             "columns": self._dataset.summaries,
+            "label_counts": learner.parts.counted_columns,
             "history": progress.history,
             "warnings": self._warnings,
         }

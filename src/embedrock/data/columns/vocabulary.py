@@ -30,6 +30,14 @@ class KeyMap:
     def __init__(self, keys: int = 0) -> None:
         self._words = _empty_table(keys)
 
+    @classmethod
+    def of(cls, keys: np.ndarray) -> "KeyMap":
+        """Number distinct keys in their order."""
+        numbered = cls(len(keys))
+        with Tasks() as tasks:
+            numbered.add(np.ascontiguousarray(keys, np.uint64), np.zeros(len(keys), np.uint8), tasks)
+        return numbered
+
     def __len__(self) -> int:
         return int(self._words[0, 0])
 

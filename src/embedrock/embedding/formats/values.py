@@ -14,12 +14,13 @@ from embedrock.embedding.config import QuantizationConfig
 from embedrock.embedding.keys import DynamicKeys
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer, Row, Slot, Step
+from embedrock.optimizers.averaged import AveragedAdam
 from embedrock.optimizers.base import DynamicLearningRate
 
 _EXPORTED = (getattr(module, name) for module in (built_in_optimizers, initializers) for name in module.__all__)
 _BUILT_IN: dict[str, type] = {
     kind.__name__: kind
-    for kind in (*_EXPORTED, DynamicKeys, DynamicLearningRate, QuantizationConfig)
+    for kind in (*_EXPORTED, AveragedAdam, DynamicKeys, DynamicLearningRate, QuantizationConfig)
     if kind not in (Row, Slot, Step)
 }
 """The only classes that a checkpoint can name, besides those passed to `restore`."""

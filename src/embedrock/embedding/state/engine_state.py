@@ -108,6 +108,12 @@ class EngineState:
                 raise
             self._latest_rates = rates
 
+    def change(self, method: str, learning_rate: float) -> None:
+        """Pass every row through a `method(row, step)` of its table's optimizer. This does not count as a step."""
+        with self.lock:
+            for name, table in self.tables.items():
+                table.change(method, learning_rate, self.step_count(name))
+
     def count_dropped(self, features: Iterable[str], counts: np.ndarray) -> None:
         with self.lock:
             for name, count in zip(features, counts.tolist(), strict=True):

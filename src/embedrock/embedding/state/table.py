@@ -20,6 +20,7 @@ from embedrock.embedding.inputs import as_array, read_floats
 from embedrock.embedding.keys import HISTORY, KEYS, checked_keys, read_keys
 from embedrock.embedding.state.snapshot import TableSnapshot
 from embedrock.errors import InvalidArgumentError
+from embedrock.optimizers.base import Row, Step
 from embedrock.optimizers.rules import Rules
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
@@ -69,6 +70,11 @@ class TableState:
 
     def reset_slots(self, rows: range, learning_rate: float, count: int) -> None:
         self._backend.rewrite(self.for_update, self._resume, self._local(rows), learning_rate, count)
+
+    def change(self, method: str, learning_rate: float, count: int) -> None:
+        function: Callable[[Row, Step], Row] = getattr(self.config.optimizer, method)
+        rule = self._shared(method, lambda: self.rules.change(function))
+        self._backend.rewrite(self.for_update, rule, self._local(self.held), learning_rate, count)
 
     def snapshot(self, rows: range, step_count: int | None = None, *, history: bool) -> TableSnapshot:
         """Describe `rows` without copying them. With keys, it has all rows in use, and with `history` their usage."""

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 
-from embedrock.models.architectures import dcnv2, deepfm, dlrm, fm, lr
+from embedrock.models.architectures import dcnv2, deepfm, dlrm, finalmlp, fm, lr
 from embedrock.models.layers import ModelInputs, Network, Tensor
 
-_VECTORS, _WEIGHTS, _MLP = {"dim", "l2"}, {"linear_rate"}, {"layers", "dropout", "batch_norm"}
+_VECTORS, _WEIGHTS, _MLP = {"dim", "l2"}, {"linear_rate"}, {"layers", "dropout", "batch_norm", "label_counts"}
 
 
 @dataclass(frozen=True)
@@ -32,4 +32,5 @@ ARCHITECTURES = {
     "deepfm": Architecture(deepfm.logits, _VECTORS | _WEIGHTS | _MLP),
     "dlrm": Architecture(dlrm.logits, _VECTORS | _MLP),
     "dcnv2": Architecture(dcnv2.logits, _VECTORS | _MLP | {"cross_layers"}),
+    "finalmlp": Architecture(finalmlp.logits, _VECTORS | _MLP),
 }

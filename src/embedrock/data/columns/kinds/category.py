@@ -103,10 +103,7 @@ class _Vocabulary(Codec):
     def encode(self, tokens: np.ndarray, ids: np.ndarray, tasks: Tasks) -> None:
         with _lock:
             if self._rows is None:
-                rows = KeyMap(len(self.lookup))
-                with Tasks() as now:
-                    rows.add(np.ascontiguousarray(self.lookup, np.uint64), np.zeros(len(self.lookup), np.uint8), now)
-                self._rows = rows
+                self._rows = KeyMap.of(self.lookup)
         self._rows.find(tokens, ids, tasks)
 
 

@@ -1,0 +1,54 @@
+"""The trainer's own rule, which keeps a moving average of each row without touching the others."""
+
+import math
+from dataclasses import dataclass
+
+from embedrock import risc
+from embedrock.optimizers.adam import weight_seen
+from embedrock.optimizers.base import Optimizer, Row, Slot, Step
+from embedrock.risc import Value
+from embedrock.risc.graph import Tensor
+
+_BETA_2 = 0.999
+_EPSILON = 0.03  # large, so that one weak gradient does not move a rare row by a full step
+
+
+@dataclass(frozen=True, kw_only=True)
+class AveragedAdam(Optimizer):
+    """Adam without momentum. It needs a `prior_factor`, whose slot says when a row was last touched.
+
+    At step k, the new weights get the share `2 / (min(k, span) + 1)` of the average. The slot `lags` is the average
+    less the weights, as of the row's last touch. Between touches the weights stand still, so it only fades.
+
+    The prior grows to its full strength over `warm_up` steps. From the start, it would hold at zero the vectors of
+    columns that predict nothing on their own.
+    """
+
+    span: float
+    warm_up: float
+
+    def slots(self) -> dict[str, Slot]:
+        return {"velocities": Slot(), "lags": Slot()}
+
+    def update(self, row: Row, gradient: Value, step: Step) -> Row:
+        velocities = _BETA_2 * row.velocities + (1 - _BETA_2) * gradient**2
+        rate = step.learning_rate * risc.sqrt(weight_seen(_BETA_2, step))
+        fall = rate * gradient / risc.sqrt(velocities + _EPSILON**2)
+        lags = self._lags(row, step) + self.fading(step.count - 1, step.count) * fall
+        return row.replace(parameters=row.parameters - fall, velocities=velocities, lags=lags)
+
+    def shift(self, row: Row, step: Step) -> Row:
+        """Move a row to its average if the rate is 1, and back if it is -1."""
+        return row.replace(parameters=row.parameters + step.learning_rate * self._lags(row, step))
+
+    def fading(self, start: Tensor, stop: Tensor) -> Tensor:
+        """Compute the share that the average after step `start` has in the one after step `stop`."""
+        first, last = risc.minimum(start, self.span), risc.minimum(stop, self.span)
+        steady = risc.exp((stop - last - (start - first)) * math.log1p(-2 / (self.span + 1)))
+        return first * (first + 1) / (last * (last + 1)) * steady
+
+    def _prior(self, step: Step) -> Tensor:
+        return self.prior_factor * risc.minimum(risc.square(step.count / self.warm_up), 1.0)
+
+    def _lags(self, row: Row, step: Step) -> Tensor:
+        return self.fading(row.last_step, step.count) * row.lags

@@ -1,0 +1,94 @@
+"""Chooses the pairs of columns whose label counts the network gets, by a linear model on a sample of the rows."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from embedrock.data.columns.hashing import hash_rows
+from embedrock.data.columns.kinds.number import NUMBER
+from embedrock.data.dataset.preparation import Dataset
+from embedrock.training.counting import Folds, Labelled, count, labelled
+
+Features = tuple[int, ...]
+
+_MOST_PAIRS = 4
+_LEAST_GAIN = 0.02  # of the squared error
+_MOST_COLUMNS = 32  # the pairs of those that do best alone are screened
+_MOST_ROWS_A_CELL = 200  # on average. The network learns a pair of frequent values better on its own
+_CANDIDATES = 12  # pairs that pass the screening
+_SAMPLE_CELLS, _MOST_ROWS = 1_500_000, 250_000
+
+
+def choose(dataset: Dataset) -> list[Features]:
+    """Add pairs greedily to the counts of the single columns, for as long as each gains enough."""
+    kinds = [column.kind for column in dataset.encoder.used if not column.kind.is_list]
+    pairable = {
+        feature for feature, kind in enumerate(kinds) if kind is not NUMBER
+    }  # buckets make a smooth effect ragged
+    if len(pairable) < 2:
+        return []
+    size, (moments,) = min(_MOST_ROWS, _SAMPLE_CELLS // len(kinds)), dataset.moments
+    sample = _Sample(*(_first(labelled(parts, moments), size) for parts in (dataset.train.epoch(0), dataset.valid)))
+    ranked = sorted(range(len(kinds)), key=lambda feature: sample.errors([(feature,)])[0])
+    columns = sorted([feature for feature in ranked if feature in pairable][:_MOST_COLUMNS])
+    singles: list[Features] = [(feature,) for feature in sorted({*columns, *ranked[:_MOST_COLUMNS]})]
+    sizes, cells = [codec.table_size for codec in dataset.encoder.features], len(dataset.train) / _MOST_ROWS_A_CELL
+    sparse: list[Features] = [(a, b) for a, b in itertools.combinations(columns, 2) if sizes[a] * sizes[b] >= cells]
+    candidates = _promising(sample.train.ids, sample.residuals(singles)[0], sparse)
+    pairs: list[Features] = []
+    while candidates and len(pairs) < _MOST_PAIRS:
+        # A pair must gain on both sets: the validation rows may be few, or come from a later time.
+        before = sample.errors(singles + pairs)
+        left = {pair: max(sample.errors([*singles, *pairs, pair]) / before) for pair in candidates}
+        gaining = sorted((pair for pair in left if left[pair] <= 1 - _LEAST_GAIN), key=left.__getitem__)
+        pairs, candidates = pairs + gaining[:1], gaining[1:]
+    return pairs
+
+
+def _first(parts: Iterable[Labelled], size: int) -> Labelled:
+    taken = []
+    for ids, labels in parts:
+        taken.append((ids[:size], labels[:size]))
+        if (size := size - len(ids)) <= 0:
+            break
+    ids, labels = map(np.concatenate, zip(*taken, strict=True))
+    return Labelled(np.asfortranarray(ids), labels)
+
+
+class _Sample:
+    """Fits the labels of some training rows to their counts, by least squares."""
+
+    def __init__(self, train: Labelled, valid: Labelled) -> None:
+        self.train, self._valid = train, valid
+        self._numbers: dict[Features, tuple[np.ndarray, np.ndarray]] = {}
+
+    def errors(self, chosen: Sequence[Features]) -> np.ndarray:
+        """Return the mean squared error on the training rows and on the validation rows."""
+        return np.array([np.mean(np.square(residuals)) + 1e-6 for residuals in self.residuals(chosen)])
+
+    def residuals(self, chosen: Sequence[Features]) -> tuple[np.ndarray, np.ndarray]:
+        for features in set(chosen) - self._numbers.keys():
+            counts = count(features, lambda: [self.train])
+            numbers = Folds(counts, [self.train]).numbers(self.train.ids, 0), counts.numbers(self._valid.ids)
+            self._numbers[features] = numbers[0].T.copy(), numbers[1].T.copy()
+        x, valid = (
+            np.vstack([np.ones(len(rows.ids), np.float32), *(self._numbers[features][side] for features in chosen)])
+            for side, rows in enumerate([self.train, self._valid])
+        )
+        weights = np.linalg.solve(x @ x.T + np.eye(len(x)), x @ self.train.labels.astype(np.float32)).astype(np.float32)
+        return self.train.labels - weights @ x, self._valid.labels - weights @ valid
+
+
+def _promising(ids: np.ndarray, residuals: np.ndarray, pairs: list[Features]) -> list[Features]:
+    """Find the pairs of columns where a row's residual is best predicted by those of the rows with the same values."""
+    # The halves of a pair have different hashes, so that (a, b) and (b, a) get different cells.
+    shift, columns = 64 - (2 * len(ids)).bit_length(), set(itertools.chain(*pairs))
+    cells = {column: (hash_rows(ids[:, column], column) >> shift).astype(np.intp) for column in columns}
+
+    def gain(pair: Features) -> float:
+        cell = cells[pair[0]] ^ cells[pair[1]]
+        others = (np.bincount(cell, residuals)[cell] - residuals) / (np.bincount(cell)[cell] + 1)
+        return float((others * residuals).sum() / np.sqrt(np.square(others).sum() + 1e-6))
+
+    return sorted(pairs, key=gain, reverse=True)[:_CANDIDATES]
