@@ -1,6 +1,6 @@
 """One epoch of the default model, beside torch doing nothing but the matrix products of its steps.
 
-pip install '.[benchmark]'
+pip install '.[torch]'
 python benchmarks/epoch.py [ROWS [ROUNDS]]      # by default 1,000,000 rows
 """
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as functional
 
 from embedrock.models.architectures import ARCHITECTURES
-from embedrock.models.dense import DenseVariables
+from embedrock.models.dense import DenseVariables, Pace
 from embedrock.models.layers import Network
 from embedrock.models.settings import Settings
 from embedrock.models.tasks import TASKS
@@ -20,11 +20,13 @@ def torch_logits(model, p, statistics, activations, training):
     def linear(name, x):
         return x @ p[f"{name}/kernel"] + p[f"{name}/bias"]
 
-    def mlp(x):
+    def mlp(x, side=""):
         for i in range(2):
-            moments = statistics[f"norm{i}/mean"], statistics[f"norm{i}/variance"]
-            x = linear(f"mlp{i}", x)
-            x = functional.batch_norm(x, *moments, p[f"norm{i}/scale"], p[f"norm{i}/shift"], training).relu()
+            moments = statistics[f"{side}norm{i}/mean"], statistics[f"{side}norm{i}/variance"]
+            x = linear(f"{side}mlp{i}", x)
+            x = functional.batch_norm(
+                x, *moments, p[f"{side}norm{i}/scale"], p[f"{side}norm{i}/shift"], training
+            ).relu()
         return x
 
     def dots(vectors):
@@ -34,6 +36,11 @@ def torch_logits(model, p, statistics, activations, training):
     if model == "dlrm":
         dense = linear("bottom", flat).relu()
         return linear("head", mlp(torch.cat([dense, dots([dense, *flat.split(DIM, 1)])], 1)))[:, 0]
+    if model == "finalmlp":
+        gates = {x: 2 * linear(f"{x}gate", linear(f"{x}context", flat).relu()).sigmoid() for x in ("left/", "right/")}
+        left, right = (mlp(gate * flat, side) for side, gate in gates.items())
+        bilinear = functional.bilinear(left, right, p["fusion/kernel"][None])
+        return (linear("head", left) + bilinear)[:, 0] + right @ p["fusion/bias"]
     if model == "dcnv2":
         x = flat
         for i in range(3):
@@ -65,7 +72,7 @@ def test_a_step_and_a_prediction_match_torch(model, task):
     expected.backward()
     torch.optim.Adam(parameters.values(), lr=0.01).step()
 
-    loss, gradient = dense.step(activations, targets, count=1, rate=0.01)
+    loss, gradient = dense.step(activations, [], targets, Pace(np.int64(1), np.float32(0.01), np.float32(0)))
     close = {"rtol": 1e-4, "atol": 1e-4}  # float32 sums in another order
     np.testing.assert_allclose(loss, expected.item(), **close)
     np.testing.assert_allclose(gradient, inputs.grad, **close)
@@ -77,7 +84,7 @@ def test_a_step_and_a_prediction_match_torch(model, task):
 
     parameters = copy("parameters")
     logits = torch_logits(model, parameters, copy("statistics"), inputs.detach(), training=False) + parameters["bias"]
-    np.testing.assert_allclose(dense.outputs(activations), logits, **close)
+    np.testing.assert_allclose(dense.outputs(activations, []), logits, **close)
 
 
 def test_dropout_keeps_the_mean_changes_each_step_and_is_off_in_prediction():

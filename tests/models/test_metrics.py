@@ -23,7 +23,7 @@ def test_metrics_agree_with_scikit_learn_ties_included(pairs, first, second):
 def test_with_one_class_auc_is_undefined_and_the_loss_decides():
     worse, better = (Binary().measure(metrics.Scored(np.ones(3), np.full(3, chance))) for chance in (0.2, 0.9))
     assert worse["auc"] is None
-    assert metrics.merit(better) > metrics.merit(worse)
+    assert metrics.merits(better) > metrics.merits(worse)
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (-1, 0.3), (2, 8)])

@@ -10,7 +10,7 @@ import embedrock as er
 
 @pytest.mark.parametrize(
     ("name", "label", "auc"),
-    [("criteo", None, 0.741), ("avazu", None, 0.710), ("frappe", None, 0.975), ("movielens", "liked", 0.785)],
+    [("criteo", None, 0.745), ("avazu", None, 0.715), ("frappe", None, 0.989), ("movielens", "liked", 0.808)],
 )
 def test_the_defaults_reach_a_good_auc(name, label, auc):
     if "EMBEDROCK_DATA" not in os.environ:

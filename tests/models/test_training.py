@@ -64,17 +64,6 @@ def test_a_new_category_a_blank_and_reordered_columns_each_get_a_prediction(tmp_
     assert 0 < a < min(c, blank) <= max(c, blank) < b < 1
 
 
-def test_an_auc_near_chance_suggests_the_flag_that_finds_interactions(tmp_path):
-    pairs = np.random.default_rng(0).integers(10, size=(2, 3000)).T
-    path = write(tmp_path / "train", [{"label": (a + b) % 2, "a": f"a{a}", "b": f"b{b}"} for a, b in pairs])
-    valid = write(tmp_path / "valid", [{"label": label, "a": "a0", "b": "b0"} for label in (0, 1)])
-    with pytest.warns(UserWarning, match="0.500 is close to chance.*try l2=0"):
-        er.train(path, valid=valid, model="fm", epochs=1)
-    results = er.train(path, model="fm", l2=0, table_rate=0.01, epochs=4).results
-    assert results["valid"]["auc"] > 0.95
-    assert results["warnings"] == []
-
-
 def test_validation_rows_of_one_label_are_warned_of(log, tmp_path):
     valid = write(tmp_path / "valid", changed(make_rows(20), label=lambda _: "0"))
     with pytest.warns(UserWarning, match="validation rows all have the same label"):
@@ -84,11 +73,13 @@ def test_validation_rows_of_one_label_are_warned_of(log, tmp_path):
 @pytest.mark.parametrize("model", ["lr", "fm", "dlrm"])
 def test_options_that_a_model_ignores_are_warned_of_and_change_nothing(log, model):
     others = {"dim": 3, "l2": 1, "linear_rate": 1, "layers": [3], "dropout": 0.5, "batch_norm": True, "cross_layers": 1}
+    others["label_counts"] = False
     idle = {name: others[name] for name in ARCHITECTURES[model].idle_settings}
     with pytest.warns(UserWarning, match=f"has no effect on model={model!r}") as warned:
         results = er.train(log["train"], model=model, epochs=1, **idle).results
     assert len(warned) == len(idle)
-    assert results["history"] == er.train(log["train"], model=model, epochs=1).results["history"]
+    recipe = results["settings"]["recipe"]
+    assert results["history"] == er.train(log["train"], model=model, epochs=1, recipe=recipe).results["history"]
 
 
 def test_a_numeric_label_is_learned_in_its_own_unit(tmp_path):

@@ -70,6 +70,34 @@ def test_l2_joins_the_gradient_of_touched_rows_after_clipping():
     assert engine.retrieve("t")["parameters"][2:5, 0].tolist() == [3, 4 - 0.25 - 2, 5]
 
 
+def test_the_prior_is_paid_for_every_step_since_a_rows_last_update(device):
+    engine = engine_of(optimizer=optimizers.SGD(learning_rate=1, prior_factor=0.125), device=device)
+    for ids in [0], [3], [0], [0], [3]:
+        engine.apply_gradients({"x": ids}, 0 * ones(1, 4))
+    state = engine.retrieve("t")
+    assert state["parameters"][2:4, 0].tolist() == [3, 4 * (1 - 0.125) * (1 - 3 * 0.125)]
+    assert state["last_step"][:4, 0].tolist() == [4, 0, 0, 5]
+
+
+@pytest.mark.parametrize("kind", BUILT_IN)
+def test_the_prior_is_l2_for_a_row_in_every_batch(kind):
+    dim = dim_for(kind, 4)
+    engines = [engine_of(counting_rows(dim=dim), optimizer=kind(**{x: 0.1})) for x in ("l2_factor", "prior_factor")]
+    for engine in 3 * engines:
+        engine.apply_gradients({"x": [1]}, ones(1, dim))
+    np.testing.assert_allclose(*(engine.retrieve("t")["parameters"] for engine in engines), rtol=1e-6)
+
+
+def test_the_prior_continues_from_loaded_slots():
+    first, second = (engine_of(optimizer=optimizers.SGD(prior_factor=0.5)) for _ in range(2))
+    for ids in [1], [2], [2]:
+        first.apply_gradients({"x": ids}, ones(1, 4))
+    second.load("t", first.retrieve("t"))
+    for engine in first, second:
+        engine.apply_gradients({"x": [1]}, ones(1, 4))
+    np.testing.assert_equal(first.retrieve("t"), second.retrieve("t"))
+
+
 PENALIZED = {"l1_regularization_strength": 0.3, "l2_regularization_strength": 0.2, "beta": 0.5}
 
 

@@ -65,7 +65,6 @@ class Shape(Options):
     cross_layers: int = option(3, "DCN-v2's cross layers.", _count, at_least=0)
     dropout: float = option(0.0, "The share of hidden units dropped.", number, at_least=0, below=1)
     batch_norm: bool = option(False, "Normalise the hidden layers.", arguments.flag)
-    label_counts: bool | None = option(None, "Give the perceptron counts of the label.", arguments.flag, "on")
     l2: float | None = option(None, "Classic: the penalty on a touched vector.", number, "by rows", at_least=0)
 
     def __post_init__(self) -> None:
@@ -92,7 +91,6 @@ class Shape(Options):
 class Settings(Shape):
     """Adds the options that say how it is trained. A `Recipe` fills in those that are None."""
 
-    recipe: str | None = _choice(None, "The way of training", (AVERAGED, CLASSIC), "averaged; classic for lr")
     optimizer: str | None = _choice(None, "Classic: for the tables", OPTIMIZER_RATES, "Adam; FTRL for lr")
     learning_rate: float = option(0.002, "Adam's, for the dense layers.", number, above=0)
     table_rate: float | None = option(None, "Classic: the rate of --optimizer.", number, "by optimizer", above=0)
@@ -101,15 +99,17 @@ class Settings(Shape):
     patience: int = option(3, "Stop after this many stalled epochs.", _count)
     epochs: int | None = option(None, "The most epochs to train.", _count, f"{MOST_EPOCHS}; fewer for a large file")
     seed: int = option(0, "Decides every random choice.", _count, at_least=0)
+    recipe: str | None = _choice(None, "The way of training", (AVERAGED, CLASSIC), "averaged; classic for lr")
+    label_counts: bool | None = option(None, "Give the perceptron counts of the label.", arguments.flag, "on")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         classic = [flag(name) for name in CLASSIC_SETTINGS if getattr(self, name) is not None]
         classic += ["--model lr"] * (self.model == "lr")
         if self.recipe == AVERAGED and classic:
-            raise InvalidArgumentError(f"{classic[0]} belongs to the classic recipe, so leave it or --recipe out.")
+            raise InvalidArgumentError(f"Only the classic recipe has {classic[0]}. Drop that or --recipe.")
         object.__setattr__(self, "recipe", self.recipe or (CLASSIC if classic else AVERAGED))
         if self.label_counts and self.recipe == CLASSIC:
             cause = classic[0] if classic else "--recipe"
-            raise InvalidArgumentError(f"{cause} selects the classic recipe, which has no --label-counts.")
+            raise InvalidArgumentError(f"The classic recipe has no label counts. Drop --label-counts or {cause}.")
         object.__setattr__(self, "label_counts", self.recipe == AVERAGED and self.label_counts is not False)

@@ -18,7 +18,7 @@ from embedrock.optimizers.base import DynamicLearningRate, Optimizer
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 16
 _STEPS_AN_EPOCH = 12  # with fewer, early stopping would end the training of a small file before it had begun
 _LARGE_LOG = 100_000  # rows
-_PRIORS = {"vectors": 30, "weights": 3}  # the precision of each weight, against the loss summed over all rows
+_EXAMPLES = 3_000_000  # that are worth training on, in whole epochs
 _TABLE_RATE = 0.02
 _WARM_UP_STEPS = 80, 200  # the least and the most; between them, two epochs
 _CLASSIC_OPTIONS: dict[str, dict[str, Any]] = {
@@ -95,10 +95,12 @@ class Averaged(Recipe):
         return math.sqrt(max(1, self._rows / _LARGE_LOG))
 
     def _defaults(self, given: Settings) -> dict[str, Any]:
-        return {"epochs": given.epochs or min(MOST_EPOCHS, math.ceil(5000 / math.sqrt(self._rows)))}
+        return {"epochs": given.epochs or min(MOST_EPOCHS, math.ceil(_EXAMPLES / self._rows))}
 
     def _optimizer(self, group: str, rate: DynamicLearningRate) -> Optimizer:
-        prior = _PRIORS[group] * self._damping * min(1, self.batch_size / self._rows)
+        # This is a weight's precision, against the loss of all rows. More columns have more pairs to overfit with.
+        precision = 10 * math.sqrt(self._features) if group == "vectors" else 3
+        prior = precision * self._damping * min(1, self.batch_size / self._rows)
         _, warm_up, _ = sorted([self._span, *_WARM_UP_STEPS])
         return AveragedAdam(learning_rate=rate, prior_factor=prior, span=self._span, warm_up=warm_up)
 

@@ -13,6 +13,7 @@ from embedrock.data.columns.encoder import Schema
 from embedrock.data.columns.rules import LATEST
 from embedrock.data.dataset.encoding import spool_labelled
 from embedrock.data.dataset.preparation import prepare
+from embedrock.data.messages import quote
 from embedrock.data.sources.decimal_marks import ASK
 from embedrock.data.sources.options import FILE_OPTIONS, Data, FileOptions
 from embedrock.data.sources.source import Source, open_source
@@ -138,7 +139,8 @@ class _Run:
         if self._source is None:
             choices, settings = split_options(given)
             for name in sorted(given.keys() & ARCHITECTURES[settings.model].idle_settings):
-                self._warn(f"{flag(name)} has no effect on --model {settings.model}.")
+                but = ", but to select the classic recipe" * (name in CLASSIC_SETTINGS and settings.model != "lr")
+                self._warn(f"{flag(name)} has no effect on --model {settings.model}{but}.")
             if (classic := [flag(name) for name in CLASSIC_SETTINGS if name in given]) and "recipe" not in given:
                 self._listener.tell(f"{classic[0]} selects the classic recipe, which trains as release 0.1.0 did.")
             return choices, settings, reading, None
@@ -194,6 +196,8 @@ class _Run:
 
     def _start(self) -> tuple[Learner, Progress]:
         learner = Learner.new(self._dataset, self._recipe, self._site)
+        for names in learner.parts.counted_columns:
+            self._listener.tell(f"The network also gets label counts for {' with '.join(map(quote, names))}.")
         if self._exchange.rank == 0 and self._folder.newest() not in (None, self._folder.path):
             self._warn(
                 f"Starting afresh in {self._folder.path}, where --resume would have continued an unfinished run. "
@@ -239,9 +243,9 @@ class _Run:
             },
             "settings": dataclasses.asdict(self._settings) | {"layers": list(self._settings.layers)},
             "columns": self._dataset.summaries,
-            "label_counts": learner.parts.counted_columns,
             "history": progress.history,
             "warnings": self._warnings,
+            "label_counts": learner.parts.counted_columns,
         }
 
     def _save(self, path: Path, learner: Learner, progress: Progress, **more: Any) -> None:

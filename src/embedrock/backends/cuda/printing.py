@@ -80,9 +80,10 @@ class Printed(NamedTuple):
 def print_rule(rule: Rule, stored: tuple[DType, ...]) -> Printed:
     """Generate a function that reads some rows of arrays with the `stored` dtypes, and writes their new values."""
     inputs, printer = rule.inputs, _Printer()
-    printer.define(inputs.learning_rate, "tl.load(table + RATE).to(tl.int32).to(tl.float32, bitcast=True)")
-    printer.define(inputs.count, "tl.load(table + STEP_COUNT).to(tl.float32)")
-    printer.define(inputs.key, "tl.load(table + RANDOM_KEY)")
+    word = "tl.load(table + {} + tl.zeros((1, 1), tl.int32))".format  # the interpreter mistypes comparisons of scalars
+    printer.define(inputs.learning_rate, f"{word('RATE')}.to(tl.int32).to(tl.float32, bitcast=True)")
+    printer.define(inputs.count, f"{word('STEP_COUNT')}.to(tl.float32)")
+    printer.define(inputs.key, word("RANDOM_KEY"))
     printer.define(inputs.column, "columns.to(tl.int64)")
     printer.names |= {inputs.row: "rows", inputs.gradient: "gradient"}
     stores = []
