@@ -9,6 +9,7 @@ import embedrock as er
 from embedrock import checkpoint
 from embedrock.models.listener import Listener
 from embedrock.training import run as training
+from embedrock.training.counting import Labelled, count
 from embedrock.training.learner import Learner
 from embedrock.training.options import Job
 
@@ -66,6 +67,20 @@ def test_the_counts_are_bounded(monkeypatch, tmp_path):
     assert 0.7 < er.train(TRAIN, test=TEST, out=tmp_path, **SMALL).results["test"]["auc"] < 0.95
     with checkpoint.reading(tmp_path) as reader:
         assert reader.read("counts/0/keys").shape == (450,)
+
+
+def test_the_values_that_are_kept_are_the_first_and_so_the_frequent_ones(monkeypatch):
+    monkeypatch.setattr("embedrock.training.counting._MOST_KEYS", 100)
+    ids = np.where(np.arange(2000) % 2, np.arange(2000), np.arange(2000) % 20)[:, None]
+    counts = count([0], lambda: [Labelled(ids, np.zeros(2000))])
+    assert counts.totals[counts.rows(ids[:20:2]), 1].tolist() == [100] * 10
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_pair_is_chosen_from_a_little_noise(seed):
+    label, *columns = np.random.default_rng(seed).integers(8, size=(11, 150))
+    data = {"label": label % 2} | {f"c{i}_id": column for i, column in enumerate(columns)}
+    assert er.train(data, **SMALL | {"epochs": 1}).results["label_counts"] == []
 
 
 def test_the_counts_are_exported_and_pickled(model, tmp_path):

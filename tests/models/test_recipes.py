@@ -30,6 +30,10 @@ def test_a_label_that_depends_only_on_an_interaction_is_learned(rows, values, op
     assert results["warnings"] == []
 
 
+def test_an_interaction_is_found_among_many_columns():
+    assert er.train(parity(10_000, 50, noise=50), epochs=1).results["valid"]["auc"] > 0.95
+
+
 @pytest.mark.parametrize("span", [2, 7, 100])
 def test_the_lazy_average_is_that_of_every_step(span, device):
     optimizer = AveragedAdam(learning_rate=0.1, prior_factor=0.01, span=span, warm_up=5)
@@ -77,14 +81,15 @@ def test_the_settings_of_a_model_train_it_again(log, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"recipe": "averaged", "l2": 0}, "Only the classic recipe has l2="),
-        ({"recipe": "averaged", "model": "lr"}, "Only the classic recipe has model='lr'"),
-        ({"label_counts": True, "optimizer": "SGD"}, "Drop label_counts= or optimizer="),
+        ({"recipe": "averaged", "label_counts": True, "l2": 0}, "recipe= has no effect beside l2="),
+        ({"recipe": "averaged", "model": "lr"}, "recipe= has no effect beside model='lr'"),
+        ({"label_counts": True, "optimizer": "SGD"}, "label_counts= has no effect on the classic"),
     ],
 )
-def test_options_of_both_recipes_are_refused(log, options, message):
-    with pytest.raises(er.InvalidArgumentError, match=message):
-        er.train(log["train"], **options)
+def test_a_released_flag_overrules_the_settings_of_an_averaged_model(log, options, message):
+    with pytest.warns(UserWarning, match=message):
+        settings = er.train(log["train"], epochs=1, **options).results["settings"]
+    assert (settings["recipe"], settings["label_counts"]) == ("classic", False)
 
 
 def test_a_large_file_gets_fewer_epochs():

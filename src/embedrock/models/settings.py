@@ -96,7 +96,7 @@ class Settings(Shape):
     table_rate: float | None = option(None, "Classic: the rate of --optimizer.", number, "by optimizer", above=0)
     linear_rate: float | None = option(None, "Classic: FTRL's, for linear weights.", number, "by columns", above=0)
     batch_size: int | None = option(None, "Examples in a step.", _count, "1024; less for a small file")
-    patience: int = option(3, "Stop after this many stalled epochs.", _count)
+    patience: int | None = option(None, "Stop after this many stalled epochs.", _count, "6; classic: 3")
     epochs: int | None = option(None, "The most epochs to train.", _count, f"{MOST_EPOCHS}; fewer for a large file")
     seed: int = option(0, "Decides every random choice.", _count, at_least=0)
     recipe: str | None = _choice(None, "The way of training", (AVERAGED, CLASSIC), "averaged; classic for lr")
@@ -104,12 +104,11 @@ class Settings(Shape):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        classic = [flag(name) for name in CLASSIC_SETTINGS if getattr(self, name) is not None]
-        classic += ["--model lr"] * (self.model == "lr")
-        if self.recipe == AVERAGED and classic:
-            raise InvalidArgumentError(f"Only the classic recipe has {classic[0]}. Drop that or --recipe.")
-        object.__setattr__(self, "recipe", self.recipe or (CLASSIC if classic else AVERAGED))
-        if self.label_counts and self.recipe == CLASSIC:
-            cause = classic[0] if classic else "--recipe"
-            raise InvalidArgumentError(f"The classic recipe has no label counts. Drop --label-counts or {cause}.")
-        object.__setattr__(self, "label_counts", self.recipe == AVERAGED and self.label_counts is not False)
+        is_classic = self.recipe == CLASSIC or self.model == "lr" or bool(self.classic_flags)
+        has_counts = not is_classic and "label_counts" in ARCHITECTURES[self.model].options
+        object.__setattr__(self, "recipe", CLASSIC if is_classic else AVERAGED)
+        object.__setattr__(self, "label_counts", has_counts and self.label_counts is not False)
+
+    @property
+    def classic_flags(self) -> list[str]:
+        return [flag(name) for name in CLASSIC_SETTINGS if getattr(self, name) is not None]

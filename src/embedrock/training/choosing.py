@@ -1,6 +1,7 @@
 """Chooses the pairs of columns whose label counts the network gets, by a linear model on a sample of the rows."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,7 +15,9 @@ Features = tuple[int, ...]
 
 _MOST_PAIRS = 4
 _LEAST_GAIN = 0.02  # of the squared error
-_MOST_COLUMNS = 32  # the pairs of those that do best alone are screened
+_GAIN_BY_CHANCE = 30  # over the number of rows, this is more than the best of many useless pairs gains
+_SCREENED = 60_000_000  # pairs times rows. Past that, only the columns that do best alone are paired
+_MOST_SINGLES = 64
 _MOST_ROWS_A_CELL = 200  # on average. The network learns a pair of frequent values better on its own
 _CANDIDATES = 12  # pairs that pass the screening
 _SAMPLE_CELLS, _MOST_ROWS = 1_500_000, 250_000
@@ -31,17 +34,21 @@ def choose(dataset: Dataset) -> list[Features]:
     size, (moments,) = min(_MOST_ROWS, _SAMPLE_CELLS // len(kinds)), dataset.moments
     sample = _Sample(*(_first(labelled(parts, moments), size) for parts in (dataset.train.epoch(0), dataset.valid)))
     ranked = sorted(range(len(kinds)), key=lambda feature: sample.errors([(feature,)])[0])
-    columns = sorted([feature for feature in ranked if feature in pairable][:_MOST_COLUMNS])
-    singles: list[Features] = [(feature,) for feature in sorted({*columns, *ranked[:_MOST_COLUMNS]})]
-    sizes, cells = [codec.table_size for codec in dataset.encoder.features], len(dataset.train) / _MOST_ROWS_A_CELL
+    rows = len(sample.train.ids)
+    columns = sorted(
+        [feature for feature in ranked if feature in pairable][: math.isqrt(2 * _SCREENED // max(rows, 2000))]
+    )
+    singles: list[Features] = [(feature,) for feature in ranked[:_MOST_SINGLES]]
+    sizes, cells = [len(codec.lookup) for codec in dataset.encoder.features], len(dataset.train) / _MOST_ROWS_A_CELL
     sparse: list[Features] = [(a, b) for a, b in itertools.combinations(columns, 2) if sizes[a] * sizes[b] >= cells]
     candidates = _promising(sample.train.ids, sample.residuals(singles)[0], sparse)
     pairs: list[Features] = []
+    enough = 1 - _LEAST_GAIN - _GAIN_BY_CHANCE / rows
     while candidates and len(pairs) < _MOST_PAIRS:
         # A pair must gain on both sets: the validation rows may be few, or come from a later time.
         before = sample.errors(singles + pairs)
         left = {pair: max(sample.errors([*singles, *pairs, pair]) / before) for pair in candidates}
-        gaining = sorted((pair for pair in left if left[pair] <= 1 - _LEAST_GAIN), key=left.__getitem__)
+        gaining = sorted((pair for pair in left if left[pair] <= enough), key=left.__getitem__)
         pairs, candidates = pairs + gaining[:1], gaining[1:]
     return pairs
 

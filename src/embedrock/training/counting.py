@@ -28,10 +28,10 @@ def count(features: Sequence[int], parts: Callable[[], Iterable[Labelled]]) -> L
     """Count all the rows that `parts` yields, for the first values among them."""
     keys = np.empty(0, np.uint64)
     for ids, _ in parts():
-        keys = np.sort(np.concatenate([keys, keys_of(ids, features)]))  # several times as fast as np.union1d
-        if len(keys := keys[np.r_[True, keys[1:] != keys[:-1]]]) >= _MOST_KEYS:
+        keys = np.concatenate([keys, keys_of(ids, features)])
+        if len(keys := keys[np.sort(np.unique(keys, return_index=True)[1])][:_MOST_KEYS]) == _MOST_KEYS:
             break
-    keys, known = keys[:_MOST_KEYS], KeyMap.of(keys[:_MOST_KEYS])
+    known = KeyMap.of(keys)
     cells = ((find(known, keys_of(ids, features)), labels) for ids, labels in parts())
     return LabelCounts(features, keys, _add_up(cells, len(keys), folds=1)[:, 0].astype(np.float32))
 

@@ -9,7 +9,6 @@ from embedrock.data.dataset.preparation import Dataset
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec
 from embedrock.embedding.step.exchange import all_or_none
-from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.dense import DenseVariables, Pace
 from embedrock.models.layout import TableLayout
 from embedrock.models.metrics import Scored
@@ -40,9 +39,8 @@ class Learner:
         encoder, settings, (moments,) = dataset.encoder, recipe.settings, dataset.moments
         task, bias = TASKS[encoder.labels[0].task].initial(moments.mean, moments.deviation)
         features = TableLayout(encoder, settings).features(recipe.table_optimizers())
-        counting = settings.label_counts and settings.layers and "label_counts" in ARCHITECTURES[settings.model].options
         with all_or_none(site.exchange):
-            chosen = choose(dataset) if counting and site.exchange.rank == 0 else []
+            chosen = choose(dataset) if settings.label_counts and settings.layers and site.exchange.rank == 0 else []
         chosen = from_first(site.exchange, chosen)
         with all_or_none(site.exchange):
             counts = [count(each, lambda: labelled(dataset.train.epoch(0), moments)) for each in chosen]

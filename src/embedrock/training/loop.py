@@ -44,8 +44,8 @@ class Progress:
 
     def limits_reached(self, settings: Settings) -> list[str]:
         """List the settings whose limits training has reached."""
-        reached = {"epochs": len(self.history) >= (settings.epochs or 0), "patience": self.stalls >= settings.patience}
-        return [name for name in reached if reached[name]]
+        reached = {"epochs": len(self.history), "patience": self.stalls}
+        return [name for name in reached if reached[name] >= getattr(settings, name)]
 
 
 @dataclass(frozen=True)

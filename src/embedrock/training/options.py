@@ -2,14 +2,16 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from embedrock.data.columns.choices import ColumnChoices
+from embedrock.data.messages import Warn
 from embedrock.data.sources.options import FILE_OPTIONS, Data
 from embedrock.errors import InvalidArgumentError
-from embedrock.models.settings import Settings
+from embedrock.models.architectures import ARCHITECTURES
+from embedrock.models.settings import CLASSIC, Settings
 from embedrock.options import check_known, flag, show_option
 
 CHECKPOINT_EVERY = 300  # seconds
@@ -36,6 +38,21 @@ def split_options(options: Mapping[str, Any]) -> tuple[ColumnChoices, Settings]:
     check_known(options, _COLUMN_OPTIONS | _SETTINGS | FILE_OPTIONS)
     choices = ColumnChoices(**{name: value for name, value in options.items() if name in _COLUMN_OPTIONS})
     return choices, Settings(**{name: value for name, value in options.items() if name in _SETTINGS})
+
+
+def explain_settings(given: Mapping[str, Any], settings: Settings, warn: Warn, tell: Callable[[str], None]) -> None:
+    """Say which of the `given` options select the classic recipe, and which have no effect."""
+    classic, idle = settings.classic_flags, given.keys() & ARCHITECTURES[settings.model].idle_settings
+    for name in sorted(idle):
+        but = ", but to select the classic recipe" * (flag(name) in classic and settings.model != "lr")
+        warn(f"{flag(name)} has no effect on --model {settings.model}{but}.")
+    if classic:
+        tell(f"Training follows the classic recipe of release 0.1.0, because of {classic[0]}.")
+    if settings.recipe == CLASSIC:
+        if str(given.get("recipe", CLASSIC)).lower() != CLASSIC:
+            warn(f"--recipe has no effect beside {(classic or ['--model lr'])[0]}, which selects the classic recipe.")
+        elif given.get("label_counts") and "label_counts" not in idle:
+            warn("--label-counts has no effect on the classic recipe.")
 
 
 def resume_options(stored: Mapping[str, Any], given: Mapping[str, Any], run: Path) -> tuple[ColumnChoices, Settings]:

@@ -17,7 +17,7 @@ from embedrock.optimizers.base import DynamicLearningRate, Optimizer
 
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 16
 _STEPS_AN_EPOCH = 12  # with fewer, early stopping would end the training of a small file before it had begun
-_LARGE_LOG = 100_000  # rows
+_SMALL_LOG, _LARGE_LOG = 25_000, 100_000  # rows
 _EXAMPLES = 3_000_000  # that are worth training on, in whole epochs
 _TABLE_RATE = 0.02
 _WARM_UP_STEPS = 80, 200  # the least and the most; between them, two epochs
@@ -76,7 +76,7 @@ class Recipe(abc.ABC):
 class Averaged(Recipe):
     """Trains at a high rate under a prior on every row, and keeps the moving average of the weights."""
 
-    id_dropout = 0.07
+    decay, id_dropout = 0.6, 0.07
 
     def merit(self, metrics: Metrics) -> list[float]:
         return merits(metrics)  # the loss goes on falling where the AUC is already 1
@@ -95,7 +95,8 @@ class Averaged(Recipe):
         return math.sqrt(max(1, self._rows / _LARGE_LOG))
 
     def _defaults(self, given: Settings) -> dict[str, Any]:
-        return {"epochs": given.epochs or min(MOST_EPOCHS, math.ceil(_EXAMPLES / self._rows))}
+        epochs = min(MOST_EPOCHS, math.ceil(_EXAMPLES / self._rows))
+        return {"epochs": given.epochs or epochs, "patience": given.patience or 6}  # which outlasts the warm-up
 
     def _optimizer(self, group: str, rate: DynamicLearningRate) -> Optimizer:
         # This is a weight's precision, against the loss of all rows. More columns have more pairs to overfit with.
@@ -105,7 +106,9 @@ class Averaged(Recipe):
         return AveragedAdam(learning_rate=rate, prior_factor=prior, span=self._span, warm_up=warm_up)
 
     def _rate(self, group: str) -> float:
-        return _TABLE_RATE / (self._damping if group == "vectors" else math.sqrt(self._features))
+        # A small file has few steps. In those, its linear weights must learn, and its vectors would overfit.
+        tilt = min(4, math.sqrt(max(1, _SMALL_LOG / self._rows)))
+        return _TABLE_RATE / (self._damping * tilt if group == "vectors" else math.sqrt(self._features) / tilt)
 
 
 class Classic(Recipe):
@@ -117,6 +120,7 @@ class Classic(Recipe):
         name = given.optimizer or ("FTRL" if is_linear else "Adam")
         return {
             "epochs": given.epochs or MOST_EPOCHS,
+            "patience": given.patience or 3,
             "l2": min(0.015, float(f"{1000 / self._rows:.2g}")) if given.l2 is None else given.l2,
             "optimizer": name,
             "table_rate": given.table_rate or (linear_rate if is_linear and name == "FTRL" else OPTIMIZER_RATES[name]),

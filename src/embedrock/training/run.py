@@ -21,19 +21,18 @@ from embedrock.embedding.site import Site
 from embedrock.embedding.step.exchange import ALONE, Exchange, all_or_none
 from embedrock.errors import InvalidArgumentError
 from embedrock.models import stored
-from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.folder import RunFolder, read_run
 from embedrock.models.listener import Listener, Silent
 from embedrock.models.metrics import AUC, Metrics
 from embedrock.models.model import Model
 from embedrock.models.scorer import Scorer
-from embedrock.models.settings import CLASSIC_SETTINGS, Settings
+from embedrock.models.settings import Settings
 from embedrock.options import flag, naming_keywords
 from embedrock.report.page import render_report
 from embedrock.training import ranks
 from embedrock.training.learner import Learner
 from embedrock.training.loop import Loop, Progress
-from embedrock.training.options import CHECKPOINT_EVERY, Job, resume_options, split_options
+from embedrock.training.options import CHECKPOINT_EVERY, Job, explain_settings, resume_options, split_options
 from embedrock.training.recipe import Recipe
 
 
@@ -138,11 +137,7 @@ class _Run:
         reading = {name: given[name] for name in given.keys() & FILE_OPTIONS}
         if self._source is None:
             choices, settings = split_options(given)
-            for name in sorted(given.keys() & ARCHITECTURES[settings.model].idle_settings):
-                but = ", but to select the classic recipe" * (name in CLASSIC_SETTINGS and settings.model != "lr")
-                self._warn(f"{flag(name)} has no effect on --model {settings.model}{but}.")
-            if (classic := [flag(name) for name in CLASSIC_SETTINGS if name in given]) and "recipe" not in given:
-                self._listener.tell(f"{classic[0]} selects the classic recipe, which trains as release 0.1.0 did.")
+            explain_settings(given, settings, self._warn, self._listener.tell)
             return choices, settings, reading, None
         with checkpoint.reading(self._source) as reader:
             model, run = stored.read_section(reader), reader.section(stored.RUN_SECTION)
