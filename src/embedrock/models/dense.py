@@ -139,11 +139,9 @@ class DenseFunctions:
         def updated(name: str) -> Row:
             old = Row(**{group: variables[group][name] for group in groups})
             new = _OPTIMIZER.update(old, gradients[name], step)
-            return (
-                new.replace(lags=pace.fading * (old.lags + (old.parameters - new.parameters)))
-                if _LAGS in groups
-                else new
-            )
+            if _LAGS not in groups:
+                return new
+            return new.replace(lags=pace.fading * (old.lags + (old.parameters - new.parameters)))
 
         rows = {name: updated(name) for name in gradients}
         changes = {group: {name: getattr(row, group) for name, row in rows.items()} for group in groups}

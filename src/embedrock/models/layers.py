@@ -33,8 +33,8 @@ class ModelInputs:
 class Network:
     """Runs one pass through a model. A layer creates its variables on first use, so an architecture is one function.
 
-    `key` numbers the training step, for dropout. Without one, the pass is for prediction. `counts` are the
-    batch's label counts, which the first layer of every perceptron gets.
+    `key` numbers the training step, for dropout. Without one, the pass is for prediction. `counts` are the batch's
+    label counts, which the first layer of every perceptron gets.
     """
 
     def __init__(
