@@ -63,7 +63,7 @@ def plain():
 def optimizers():
     clipped = {"clipvalue": 1.0, "clip_weight_min": -1.0, "clip_weight_max": 1.0, "weight_decay_factor": 0.1}
     variants = [er.optimizers.Adam(lazy_adam=False, bias_correction=True), er.optimizers.SGD(**clipped)]
-    variants.append(AveragedAdam(prior_factor=0.1, span=9, warm_up=9))
+    variants.append(AveragedAdam(prior_factor=0.1, epsilon=0.1, span=9, warm_up=9))
     for optimizer in [*(kind() for kind in BUILT_IN), *variants]:
         dim = dim_for(type(optimizer), 64)
         train(optimizer, dim).load("t", {"parameters": np.ones((9, dim), np.float32)})

@@ -22,7 +22,14 @@ def parity(rows, values, noise=1):
 
 @pytest.mark.parametrize(
     ("rows", "values", "options"),
-    [(3000, 10, {}), (3000, 10, {"model": "fm"}), (3000, 10, {"label_counts": False}), (20_000, 200, {})],
+    [
+        (3000, 10, {}),
+        (400, 10, {"model": "fm"}),
+        (1500, 40, {"model": "fm"}),
+        (1500, 40, {}),
+        (3000, 10, {"label_counts": False}),
+        (20_000, 200, {}),
+    ],
 )
 def test_a_label_that_depends_only_on_an_interaction_is_learned(rows, values, options):
     results = er.train(parity(rows, values), **options).results
@@ -36,7 +43,7 @@ def test_an_interaction_is_found_among_many_columns():
 
 @pytest.mark.parametrize("span", [2, 7, 100])
 def test_the_lazy_average_is_that_of_every_step(span, device):
-    optimizer = AveragedAdam(learning_rate=0.1, prior_factor=0.01, span=span, warm_up=5)
+    optimizer = AveragedAdam(learning_rate=0.1, prior_factor=0.01, epsilon=0.03, span=span, warm_up=5)
     table = er.TableConfig("t", vocabulary_size=12, dim=3, optimizer=optimizer)
     engine, random = er.Embedding({"x": er.FeatureConfig(table)}, device=device), np.random.default_rng(0)
     average = 0

@@ -10,7 +10,6 @@ from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
 
 _BETA_2 = 0.999
-_EPSILON = 0.03  # large, so that one weak gradient does not move a rare row by a full step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +23,7 @@ class AveragedAdam(Optimizer):
     columns that predict nothing on their own.
     """
 
+    epsilon: float
     span: float
     warm_up: float
 
@@ -33,7 +33,7 @@ class AveragedAdam(Optimizer):
     def update(self, row: Row, gradient: Value, step: Step) -> Row:
         velocities = _BETA_2 * row.velocities + (1 - _BETA_2) * gradient**2
         rate = step.learning_rate * risc.sqrt(weight_seen(_BETA_2, step))
-        fall = rate * gradient / risc.sqrt(velocities + _EPSILON**2)
+        fall = rate * gradient / risc.sqrt(velocities + self.epsilon**2)
         lags = self._lags(row, step) + self.fading(step.count - 1, step.count) * fall
         return row.replace(parameters=row.parameters - fall, velocities=velocities, lags=lags)
 

@@ -20,6 +20,7 @@ _STEPS_AN_EPOCH = 12  # with fewer, early stopping would end the training of a s
 _SMALL_LOG, _LARGE_LOG = 25_000, 100_000  # rows
 _EXAMPLES = 3_000_000  # that are worth training on, in whole epochs
 _TABLE_RATE = 0.02
+_EPSILON = 0.03  # large, so that one weak gradient does not move a rare row by a full step
 _WARM_UP_STEPS = 80, 200  # the least and the most; between them, two epochs
 _CLASSIC_OPTIONS: dict[str, dict[str, Any]] = {
     "Adam": {"bias_correction": True},
@@ -94,6 +95,11 @@ class Averaged(Recipe):
         """A rare row's first update grows with the steps before it, so a large log needs more restraint."""
         return math.sqrt(max(1, self._rows / _LARGE_LOG))
 
+    @property
+    def _haste(self) -> float:
+        """A small file has few steps in which to learn."""
+        return min(4, math.sqrt(max(1, _SMALL_LOG / self._rows)))
+
     def _defaults(self, given: Settings) -> dict[str, Any]:
         epochs = min(MOST_EPOCHS, math.ceil(_EXAMPLES / self._rows))
         return {"epochs": given.epochs or epochs, "patience": given.patience or 6}  # which outlasts the warm-up
@@ -103,12 +109,13 @@ class Averaged(Recipe):
         precision = 10 * math.sqrt(self._features) if group == "vectors" else 3
         prior = precision * self._damping * min(1, self.batch_size / self._rows)
         _, warm_up, _ = sorted([self._span, *_WARM_UP_STEPS])
-        return AveragedAdam(learning_rate=rate, prior_factor=prior, span=self._span, warm_up=warm_up)
+        epsilon = _EPSILON / self._haste**3  # the first gradients of an interaction are weak too
+        return AveragedAdam(learning_rate=rate, epsilon=epsilon, prior_factor=prior, span=self._span, warm_up=warm_up)
 
     def _rate(self, group: str) -> float:
-        # A small file has few steps. In those, its linear weights must learn, and its vectors would overfit.
-        tilt = min(4, math.sqrt(max(1, _SMALL_LOG / self._rows)))
-        return _TABLE_RATE / (self._damping * tilt if group == "vectors" else math.sqrt(self._features) / tilt)
+        if group == "weights":
+            return _TABLE_RATE / (math.sqrt(self._features) / self._haste)
+        return _TABLE_RATE / (self._damping * min(2, self._haste))  # or they overfit before the weights have learned
 
 
 class Classic(Recipe):
