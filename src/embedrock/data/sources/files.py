@@ -65,7 +65,8 @@ class File:
             depth = None if lacks_some and request.selection.names and self.is_repeatable else self._depth
             if partition := read_partition(self.path, depth):
                 reader = _Partitioned(reader, partition)
-            yield reader, lambda _: file.tell() / size if size else 0
+            # `file.tell` takes no lock, and would corrupt the position of a thread that is reading ahead.
+            yield reader, lambda _: os.lseek(file.fileno(), 0, os.SEEK_CUR) / size if size else 0
 
 
 def _text_reader(stream: io.BufferedReader, request: Request) -> Reader:
