@@ -17,6 +17,7 @@ _MOST_PAIRS = 4
 _LEAST_GAIN = 0.02  # of the squared error
 _GAIN_BY_CHANCE = 30  # over the number of rows, this is more than the best of many useless pairs gains
 _SCREENED = 60_000_000  # pairs times rows. Past that, only the columns that do best alone are paired
+_CHEAPEST_ROWS = 2000  # on fewer, screening a pair takes hardly less time
 _MOST_SINGLES = 64
 _MOST_ROWS_A_CELL = 200  # on average. The network learns a pair of frequent values better on its own
 _CANDIDATES = 12  # pairs that pass the screening
@@ -26,18 +27,16 @@ _SAMPLE_CELLS, _MOST_ROWS = 1_500_000, 250_000
 def choose(dataset: Dataset) -> list[Features]:
     """Add pairs greedily to the counts of the single columns, for as long as each gains enough."""
     kinds = [column.kind for column in dataset.encoder.used if not column.kind.is_list]
-    pairable = {
-        feature for feature, kind in enumerate(kinds) if kind is not NUMBER
-    }  # buckets make a smooth effect ragged
+    # Counts of buckets would make a smooth effect ragged.
+    pairable = {feature for feature, kind in enumerate(kinds) if kind is not NUMBER}
     if len(pairable) < 2:
         return []
     size, (moments,) = min(_MOST_ROWS, _SAMPLE_CELLS // len(kinds)), dataset.moments
     sample = _Sample(*(_first(labelled(parts, moments), size) for parts in (dataset.train.epoch(0), dataset.valid)))
     ranked = sorted(range(len(kinds)), key=lambda feature: sample.errors([(feature,)])[0])
     rows = len(sample.train.ids)
-    columns = sorted(
-        [feature for feature in ranked if feature in pairable][: math.isqrt(2 * _SCREENED // max(rows, 2000))]
-    )
+    most_columns = math.isqrt(2 * _SCREENED // max(rows, _CHEAPEST_ROWS))
+    columns = sorted([feature for feature in ranked if feature in pairable][:most_columns])
     singles: list[Features] = [(feature,) for feature in ranked[:_MOST_SINGLES]]
     sizes, cells = [len(codec.lookup) for codec in dataset.encoder.features], len(dataset.train) / _MOST_ROWS_A_CELL
     sparse: list[Features] = [(a, b) for a, b in itertools.combinations(columns, 2) if sizes[a] * sizes[b] >= cells]

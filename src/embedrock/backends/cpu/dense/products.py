@@ -105,8 +105,7 @@ def _as_strip(height: int, width: int, m: int, n: int, k: int) -> tuple[int, int
     if height == m or m * k > SHARED_ELEMENTS:
         return height, width
     most, strips, threads = math.ceil(m / height), math.ceil(n / STRIP_WIDTH), get_num_threads()
-    least = min(
-        math.ceil(most * math.ceil(n / width) / strips), most
-    )  # no fewer tasks, in case threads are added later
+    # Strips make no fewer tasks than tiles would, in case threads are added later.
+    least = min(math.ceil(most * math.ceil(n / width) / strips), most)
     cuts = min(range(least, most + 1), key=lambda cuts: math.ceil(cuts * strips / threads) * (m / cuts + PACKING_ROWS))
     return math.ceil(m / cuts), STRIP_WIDTH
