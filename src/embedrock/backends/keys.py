@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from embedrock.backends.occurrences import gradient_norm
-from embedrock.backends.protocol import Bags, Buffer, Host, RejectedBags, Route, TableBuffers
+from embedrock import lazy
+from embedrock.backends.protocol import Bags, Buffer, Host, Plan, RejectedBags, Route, TableBuffers, split
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, float32, int32, int64, uint32
 from embedrock.errors import InvalidArgumentError
@@ -119,13 +119,13 @@ class KeyedPlan:
     def __init__(
         self, backend: KeyedBackend, routes: Sequence[Route], keyed: Mapping[TableBuffers, Keyed], *, update: bool
     ) -> None:
-        self._routes = routes
+        self._backend, self._keyed = backend, keyed
         self._parts = sorted({route.part for route in routes if route.table in keyed})
         places = {part: place for place, part in enumerate(self._parts)}
         self._translator = backend.translator(
             [dataclasses.replace(route, part=places[route.part]) for route in routes if route.table in keyed], keyed
         )
-        by_rows = [
+        self._by_row_routes = by_rows = [
             dataclasses.replace(route, part=places[route.part], format=route.format._replace(ids=int32))
             if route.table in keyed
             else dataclasses.replace(route, part=len(places) + route.part)
@@ -151,7 +151,31 @@ class KeyedPlan:
         self._plan.update(parts, gradients, rates, counts)
 
     def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float) -> float:
-        return gradient_norm(self._routes, parts, gradients, order)  # by key, since new keys have no row yet
+        def number(keys: Sequence[Bags]) -> list[np.ndarray]:  # since new keys have no row yet
+            _, numbers = np.unique(np.concatenate([bags.ids for bags in keys]), return_inverse=True)
+            return split(numbers.astype(int32), [len(bags.ids) for bags in keys])
+
+        return float(self._numbered_plan.gradient_norm(self._by_rows(parts, number), gradients, order))
+
+    def weight_gradients(self, parts: Sequence[Bags], gradient: Buffer) -> list[Buffer | None]:
+        found = self._plan.weight_gradients(self._by_rows(parts, self._translator.find), gradient)
+        results = found[len(self._parts) :] or [None] * len(parts)
+        for part, own in zip(self._parts, found, strict=False):  # its other features may have plain ids
+            results[part] = own if results[part] is None else own + results[part]
+        return results
+
+    @lazy.attribute
+    def _numbered_plan(self) -> Plan:
+        """The plan in which keyed tables have as many rows as there can be keys. A norm never reads them."""
+        endless = {
+            table: TableBuffers(
+                tuple(np.broadcast_to(array[:1], (MAX_CAPACITY, array.shape[1])) for array in table.arrays),
+                table.rule and dataclasses.replace(table.rule, every_row=False),
+            )
+            for table in self._keyed
+        }
+        routes = [dataclasses.replace(r, table=endless.get(r.table, r.table)) for r in self._by_row_routes]
+        return self._backend.plan(routes, float32, update=True)
 
     def _surveyed(self, parts: Sequence[Bags]) -> list[Bags]:
         """Check the whole batch and translate its keys, so that nothing can fail once a key is admitted."""

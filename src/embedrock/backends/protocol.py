@@ -22,6 +22,8 @@ Scalar: TypeAlias = Any
 """A float, or a device's tensor of one number, which stays there because reading it would wait for the device."""
 
 Combiner: TypeAlias = Literal["sum", "mean", "sqrtn"]
+InvalidIds: TypeAlias = Literal["raise", "drop", "zero"]
+NO_PADDING = -1
 
 
 class Format(NamedTuple):
@@ -86,7 +88,10 @@ class Route:
     combiner: Combiner
     sequence_length: int = 0
     """If positive, nothing is combined: a bag's first rows stand side by side, followed by zeros."""
-    drop_invalid: bool = False
+    invalid_ids: InvalidIds = "raise"
+    """Both "drop" and "zero" leave such ids out. With "zero" they keep their places in a sequence."""
+    padding: int = NO_PADDING
+    """A valid id that is left out as by "zero", without being counted."""
     part: int = 0
     """Which of a call's `Bags` holds the feature, and which of their features it is."""
     position: int = 0
@@ -120,6 +125,9 @@ class Plan(Protocol):
 
     def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float) -> Scalar:
         """Compute the norm of all the row gradients that `update` would apply. The ids must be checked already."""
+
+    def weight_gradients(self, parts: Sequence[Bags], gradient: Buffer) -> list[Buffer | None]:
+        """Compute the gradient of each part's weights from that of a lookup's one matrix. Only for the host."""
 
 
 class Ownership(NamedTuple):
@@ -216,6 +224,9 @@ class Backend(Protocol):
 
     def zeros(self, rows: int, width: int, dtype: DType) -> Buffer:
         """Return a contiguous matrix of zeros, for a result that is mostly zeros."""
+
+    def scaled(self, gradient: Buffer, factor: Scalar) -> Buffer:
+        """Multiply a gradient by a factor. The result may be good only for this back end's update plans."""
 
     def upload(self, values: np.ndarray, destination: Buffer) -> None: ...
 

@@ -18,6 +18,7 @@ class Team(NamedTuple):
 
     parallel: int
     thread_number: int
+    size: int
 
 
 lent_team: contextvars.ContextVar[Team | None] = contextvars.ContextVar("lent_team", default=None)
@@ -27,7 +28,8 @@ lent_team: contextvars.ContextVar[Team | None] = contextvars.ContextVar("lent_te
 def set_num_threads(n: int) -> None:
     """Set how many threads the CPU back end uses, in the whole process.
 
-    The default is the number of cores that affinity and container limits allow.
+    The default is the number of cores that affinity and container limits allow. The torch module's default is torch's
+    own number.
 
     Args:
         n: The number of threads, the caller's included.
@@ -53,6 +55,11 @@ def get_num_threads() -> int:
         1
     """
     return _chosen or _default()
+
+
+def may_use(threads: int) -> bool:
+    """Return whether the user has left the number of threads open, or has chosen this one."""
+    return _chosen in (None, threads)
 
 
 def share_cores(processes: int) -> None:

@@ -37,14 +37,19 @@ class Recorder(abc.ABC):
     """Runs an engine's steps on a framework's tensors. It averages gradients over ranks, as DDP does."""
 
     def __init__(self, engine: Engine, frozen: frozenset[str] = frozenset()) -> None:
-        self.engine, self.frozen, tables = engine, frozen, engine.state.tables
+        self.frozen = frozen
+        self.attach(engine)
+
+    def attach(self, engine: Engine) -> None:
+        """Work on this engine from now on. Records stay valid if it has the same features on the same device."""
+        self.engine, tables = engine, engine.state.tables
         self.trainable = frozenset(name for name, table in tables.items() if table.config.optimizer is not None)
         self._counting = frozenset(name for name, table in tables.items() if table.rules.counts_every_call)
         """Tables whose optimizer counts ids and ignores gradients."""
         self._table_of = {name: feature.table.name for name, feature in engine.features.items()}
 
     @abc.abstractmethod
-    def to_array(self, x: Any, copy: bool, floats: bool = False) -> Any:
+    def to_array(self, x: Any, floats: bool = False) -> Any:
         """Convert a tensor to what the engine takes, widening it to float32 if `floats`. Pass on anything else."""
 
     def run(self, ids: int, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -59,38 +64,37 @@ class Recorder(abc.ABC):
         self.begin(call)
         self.engine.abort(call, error)
 
-    def converted(self, batch: AnyBatch, copy: bool) -> AnyBatch:
+    def converted(self, batch: AnyBatch) -> AnyBatch:
         """Convert each array of a batch. Whatever is malformed is left for the engine to refuse."""
         to = self.to_array
         if isinstance(batch, Batch):
-            return Batch(batch.keys, to(batch.values, copy), to(batch.offsets, copy), to(batch.weights, copy, True))
+            return Batch(batch.keys, to(batch.values), to(batch.offsets), to(batch.weights, True))
         if not isinstance(batch, Mapping):
             return batch
         return {
-            name: Ragged(to(x.values, copy), to(x.offsets, copy), to(x.weights, copy, True))
-            if isinstance(x, Ragged)
-            else to(x, copy)
+            name: Ragged(to(x.values), to(x.offsets), to(x.weights, True)) if isinstance(x, Ragged) else to(x)
             for name, x in batch.items()
         }
 
     def prepare(self, batch: AnyBatch, *, record: bool) -> Prepared:
         """Read a batch. With `record`, copy its ids, so that the caller can reuse the arrays."""
-        return self.run(0, self.engine.prepare, self.converted(batch, record))
+        inputs, arrangement, shares = prepared = self.run(0, self.engine.prepare, self.converted(batch))
+        return Prepared(inputs.copied(), arrangement, shares) if record else prepared
 
-    def lookup(self, prepared: Prepared) -> Buffer:
-        return self.run(_count_ids(prepared), self.engine.lookup, prepared)
+    def lookup(self, prepared: Prepared, *, again: bool = False) -> Buffer:
+        return self.run(count_ids(prepared), self.engine.lookup, prepared, again=again)
 
     def step(self, records: Sequence[Record], rates: np.ndarray) -> None:
         """Apply the records in one update, with a learning rate for each table."""
         terms = self._terms(Call.UPDATE, records, self.frozen)
-        ids = sum([_count_ids(prepared) for prepared, _, _ in terms])
         with self.engine.state.backend.without_verdicts():  # the ids are our own copies, which the lookups checked
-            self.run(ids, self.engine.update, terms, rates, paused=self.frozen)
+            self.run(_count_all_ids(terms), self.engine.update, terms, rates, paused=self.frozen)
 
     def gradient_norm(self, records: Sequence[Record], order: float) -> Scalar:
         """Compute the norm of the row gradients that `step` would apply."""
         paused = self.frozen | self._counting
-        return self.engine.gradient_norm(self._terms(Call.GRADIENT_NORM, records, paused), order, paused=paused)
+        terms = self._terms(Call.GRADIENT_NORM, records, paused)
+        return self.run(_count_all_ids(terms), self.engine.gradient_norm, terms, order, paused=paused)
 
     def freeze(self, tables: Sequence[str]) -> None:
         self.frozen |= self._known(tables)
@@ -101,7 +105,7 @@ class Recorder(abc.ABC):
         self.frozen -= self._known(tables)
 
     def gradients_of(self, record: Record) -> dict[str | None, Any]:
-        return {name: self.to_array(x, False) for name, x in record.gradients.items()}
+        return {name: self.to_array(x) for name, x in record.gradients.items()}
 
     def _known(self, tables: Sequence[str]) -> frozenset[str]:
         return frozenset(self.engine.state.table(name).config.name for name in tables)
@@ -114,10 +118,10 @@ class Recorder(abc.ABC):
             for record in records:
                 prepared, gradients = record.prepared, self.gradients_of(record)
                 factor = record.factor if engine.exchange.size == 1 else record.factor / engine.exchange.size
-                trained = [name for name in prepared.arrangement.spans if self._table_of[name] in training]
-                if trained and None in gradients:
-                    terms.append((prepared, gradients[None], factor))
-                elif gradients and (term := self._by_feature(prepared, gradients, trained)):
+                trained = (name for name in prepared.arrangement.spans if self._table_of[name] in training)
+                if None in gradients:
+                    terms += [(prepared, gradients[None], factor)] if any(trained) else []
+                elif gradients and (term := self._by_feature(prepared, gradients, list(trained))):
                     terms.append((*term, factor))
         except Exception as error:
             engine.abort(call, error)
@@ -135,5 +139,9 @@ class Recorder(abc.ABC):
         return prepared if len(kept) == len(trained) else self.engine.select(prepared, kept), kept
 
 
-def _count_ids(prepared: Prepared) -> int:
+def count_ids(prepared: Prepared) -> int:
     return sum([len(bags.ids) for bags in prepared.inputs.parts])
+
+
+def _count_all_ids(terms: Sequence[Term]) -> int:
+    return sum([count_ids(prepared) for prepared, _, _ in terms])

@@ -1,16 +1,49 @@
 """The forms of a batch of ids, and the result of looking one up."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from embedrock.backends.protocol import Buffer
 
 ArrayLike: TypeAlias = Any
 
 
+class _Movable:
+    """The methods by which torch's `DataLoader`, Lightning and their like move a batch."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move each torch tensor, as `Tensor.to` does. Other arrays stay as they are.
+
+        Args:
+            *args, **kwargs: The device, and options such as `non_blocking=True`.
+        Returns:
+            A new batch.
+        Example:
+            >>> er.Ragged(torch.tensor([4]), torch.tensor([0, 1])).to("meta").values.device
+            device(type='meta')
+        """
+        return self._each("to", *args, **kwargs)
+
+    def pin_memory(self) -> Self:
+        """Copy each torch tensor to pinned memory. A `DataLoader` with `pin_memory=True` calls this.
+
+        Returns:
+            A new batch.
+        Example:
+            >>> er.Ragged([4], [0, 1]).pin_memory().values
+            [4]
+        """
+        return self._each("pin_memory")
+
+    def _each(self, method: str, *args: Any, **kwargs: Any) -> Self:
+        moved = {name: getattr(x, method)(*args, **kwargs) for name, x in vars(self).items() if hasattr(x, method)}
+        return dataclasses.replace(self, **moved)  # type: ignore[type-var]
+
+
 @dataclass(frozen=True, eq=False)
-class Ragged:
+class Ragged(_Movable):
     """Holds one feature's bags of ids. Bag `b` is `values[offsets[b]:offsets[b + 1]]`.
 
     The arrays are checked when the batch is used.
@@ -33,7 +66,7 @@ class Ragged:
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class Batch(_Movable):
     """Holds the bags of several features in flat arrays, feature after feature. This is the fastest form of a batch.
 
     With B examples, bag `b` of `keys[f]` is `values[offsets[f*B + b]:offsets[f*B + b + 1]]`. The arrays are checked

@@ -8,7 +8,7 @@ import numpy as np
 
 from embedrock import arguments
 from embedrock.backends.keys import MAX_CAPACITY
-from embedrock.backends.protocol import Combiner
+from embedrock.backends.protocol import Combiner, InvalidIds
 from embedrock.embedding.initializers import Initializer
 from embedrock.embedding.keys import DynamicKeys
 from embedrock.errors import InvalidArgumentError
@@ -116,9 +116,13 @@ class FeatureConfig:
         table: The table that it reads. Several features may share one.
         max_sequence_length: If positive, a bag is not combined. The activations are then `[batch, length, dim]`: the
             bag's first rows in order, followed by zeros.
-        invalid_ids: What an id outside the table does: "raise" an error, or "drop" out of its bag.
+        invalid_ids: What an id outside the table does: "raise" an error, or "drop" out of its bag. "zero" is like
+            "drop", but in a sequence the id keeps its place, as a row of zeros.
+        padding_id: An id of the table that stands for nothing. It is left out of its bag and gets no gradient. In a
+            sequence it keeps its place, as a row of zeros.
     Raises:
-        InvalidArgumentError: An argument has the wrong type or is out of range, or "drop" meets `DynamicKeys`.
+        InvalidArgumentError: An argument has the wrong type or is out of range, or would leave ids out of a table
+            with `DynamicKeys`.
     Example:
         >>> items = er.TableConfig("items", vocabulary_size=1000, dim=16)
         >>> engine = er.Embedding({"history": er.FeatureConfig(items, max_sequence_length=5, invalid_ids="drop")})
@@ -129,16 +133,19 @@ class FeatureConfig:
     table: TableConfig
     _: KW_ONLY
     max_sequence_length: int = 0
-    invalid_ids: Literal["raise", "drop"] = "raise"
+    invalid_ids: InvalidIds = "raise"
+    padding_id: int | None = None
 
     def __post_init__(self) -> None:
         arguments.instance("A feature's table", self.table, TableConfig, "an er.TableConfig")
         arguments.check_field(self, "max_sequence_length", arguments.integer, at_least=0, below=2**31)
-        arguments.choice("invalid_ids", self.invalid_ids, ("raise", "drop"))
-        if self.invalid_ids == "drop" and self.table.keys is not None:
+        arguments.choice("invalid_ids", self.invalid_ids, get_args(InvalidIds))
+        if self.padding_id is not None:
+            arguments.check_field(self, "padding_id", arguments.integer, at_least=0, below=self.table.vocabulary_size)
+        if self.table.keys is not None and (self.invalid_ids != "raise" or self.padding_id is not None):
             raise InvalidArgumentError(
-                f"Table {self.table.name!r} has DynamicKeys, so every id is a key, -1 too, and "
-                'invalid_ids="drop" would drop none. Leave padding out of the bags instead.'
+                f"Table {self.table.name!r} has DynamicKeys, so every id is a key, -1 too, and neither "
+                "invalid_ids nor padding_id can leave one out. Leave padding out of the bags instead."
             )
 
 

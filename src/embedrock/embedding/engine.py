@@ -96,7 +96,7 @@ class Embedding:
 
     @property
     def dropped_ids(self) -> dict[str, int]:
-        """For each feature with `invalid_ids="drop"`, how many ids its lookups have left out.
+        """For each feature whose `invalid_ids` is "drop" or "zero", how many invalid ids its lookups have left out.
 
         Example:
             >>> _ = engine.lookup({"item": [0, -1, 9]})

@@ -20,7 +20,7 @@ from embedrock.errors import InvalidArgumentError
 
 SIMPLIFIED_IDS = 32768  # a step gains about 6%, and with fewer that does not pay for looking
 JOINED_FEATURES, JOINED_IDS = 4, 1024  # the fewest features, and the most ids of each
-_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
+_DTYPE_AND_NDIM, _ARRAYS = operator.attrgetter("dtype", "ndim"), operator.attrgetter("values", "offsets", "weights")
 _FLOAT32 = frozenset({float32})
 Signature = tuple[tuple[tuple[str, ...], Format], ...]
 
@@ -45,6 +45,18 @@ class Inputs(NamedTuple):
     def adopt(self, x: Any) -> Any:
         """Wrap any tensors of the device, in gradients or an `out` for this batch, as its buffers."""
         return x if self.device is None else _adopt(x, self.device)
+
+    def copied(self) -> "Inputs":
+        """Copy whichever arrays may be the caller's."""
+        if self.from_host:
+            return self
+        parts = []
+        for bags, (names, _) in zip(self.parts, self.signature, strict=True):
+            if self.packed or len(names) == 1:  # and so not joined
+                size, *arrays = bags
+                bags = Bags(size, *[x if x is None else x.copy() for x in arrays])
+            parts.append(bags)
+        return Inputs(parts, *self[1:])
 
     def placed(self) -> "Inputs":
         """Copy to the device whichever arrays are on the host."""
@@ -76,29 +88,57 @@ def read_batch(batch: AnyBatch, backend: Backend | None = None) -> Inputs:
     arguments.instance("A batch", batch, Mapping, "an er.Batch, or a dict of feature names to ids or er.Ragged")
     if not batch:
         raise InvalidArgumentError("The batch is empty: it must hold at least one feature.")
-    if joined := _joined(batch):
-        return joined
-    parts = [
-        _bags(name, 1, x.values, x.offsets, x.weights) if isinstance(x, Ragged) else _bags(name, 1, x, None, None)
-        for name, x in batch.items()
-    ]
-    if len({bags.size for bags in parts}) > 1:
-        sizes = {bags.size: name for name, bags in zip(batch, parts, strict=True)}
+    parts: dict[tuple[str, ...], Bags] = {}
+    for kind, join in _JOINS if len(batch) >= JOINED_FEATURES else ():
+        alike = {name: x for name, x in batch.items() if type(x) is kind}
+        if len(alike) >= JOINED_FEATURES and (joined := join(list(alike.values()))):
+            parts[tuple(alike)] = joined
+            batch = {} if len(alike) == len(batch) else {name: x for name, x in batch.items() if name not in alike}
+    for name, x in batch.items():
+        arrays = (x.values, x.offsets, x.weights) if isinstance(x, Ragged) else (x, None, None)
+        parts[name,] = _bags(name, 1, *arrays)
+    if len(parts) > 1 and len(sizes := {bags.size: names[-1] for names, bags in parts.items()}) > 1:
         listed = " and ".join(f"{name!r} has {size}" for size, name in sizes.items())
         raise InvalidArgumentError(f"All features of a batch need the same number of examples, but {listed}.")
-    return Inputs(parts, tuple([((name,), bags.format) for name, bags in zip(batch, parts, strict=True)]))
+    return Inputs(list(parts.values()), tuple([(names, bags.format) for names, bags in parts.items()]))
 
 
-def _joined(batch: Mapping[str, Any]) -> Inputs | None:
-    """Join a batch of many short id vectors into one part, which costs less than handling each. Else return None."""
-    arrays = list(batch.values())
-    if len(arrays) < JOINED_FEATURES or set(map(type, arrays)) != {np.ndarray}:
+def _join_vectors(vectors: list[np.ndarray]) -> Bags | None:
+    """Join many short features into one part, which costs less than handling each. If they differ, return None."""
+    size = _common_length(vectors)
+    return None if size is None else Bags(size, np.concatenate(vectors), None, None)
+
+
+def _join_ragged(features: list[Ragged]) -> Bags | None:
+    """Do as `_join_vectors`. None is also returned for any fault, which reading them one by one will name."""
+    values, offsets, weights = map(list, zip(*map(_ARRAYS, features), strict=True))
+    if not _are_vectors(values, dtypes.INDICES) or not (size := _common_length(offsets)):
         return None
-    (dtype, shape), *others = set(map(_DTYPE_AND_SHAPE, arrays))
-    if others or dtype not in dtypes.INDICES or len(shape) != 1 or shape[0] > JOINED_IDS:
+    counts, weighted = list(map(len, values)), set(map(type, weights)) != {type(None)}
+    own = np.concatenate(offsets, dtype=int64).reshape(-1, size)
+    if sum(counts) > JOINED_IDS * len(counts) or any(own[:, 0].tolist()) or own[:, -1].tolist() != counts:
         return None
-    bags = Bags(shape[0], np.concatenate(arrays), None, None)
-    return Inputs([bags], ((tuple(batch), bags.format),))
+    if weighted and not (_are_vectors(weights, _FLOAT32) and list(map(len, weights)) == counts):
+        return None
+    joined = np.zeros(len(own) * (size - 1) + 1, int64)
+    np.add(own[:, 1:], own[:, -1:].cumsum(0) - own[:, -1:], out=joined[1:].reshape(len(own), size - 1))
+    return Bags(size - 1, np.concatenate(values), joined, np.concatenate(weights) if weighted else None)
+
+
+_JOINS: Any = (np.ndarray, _join_vectors), (Ragged, _join_ragged)
+
+
+def _are_vectors(arrays: list[Any], allowed: frozenset[DType]) -> bool:
+    if set(map(type, arrays)) != {np.ndarray}:
+        return False
+    (dtype, ndim), *others = set(map(_DTYPE_AND_NDIM, arrays))
+    return not others and dtype in allowed and ndim == 1
+
+
+def _common_length(arrays: list[Any]) -> int | None:
+    """Return the length of these vectors of indices, if they are all alike and short enough to join."""
+    lengths = set(map(len, arrays)) if _are_vectors(arrays, dtypes.INDICES) else set()
+    return lengths.pop() if len(lengths) == 1 and max(lengths) <= JOINED_IDS + 1 else None  # offsets have one more
 
 
 def simplified(inputs: Inputs, backend: Host) -> Inputs:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from embedrock import dtypes
+from embedrock import arguments, dtypes
 from embedrock.backends import device_of
 from embedrock.backends.devices import DeviceArray, stand_in
 from embedrock.backends.protocol import Combiner
@@ -17,7 +17,14 @@ from embedrock.segment.ids import UNBOUNDED, Ids
 from embedrock.segment.ops import SegmentOp, SegmentReduce, SegmentSpread
 
 
-def sparse_segment_sum(data: Tensor, indices: Tensor, segment_ids: Tensor, num_segments: int | None = None) -> Tensor:
+def sparse_segment_sum(
+    data: Tensor,
+    indices: Tensor,
+    segment_ids: Tensor,
+    num_segments: int | None = None,
+    *,
+    sparse_gradient: bool = False,
+) -> Tensor:
     """Sum selected rows of `data` by segment.
 
     Row s of the result is the sum of `data[indices[i]]` over the i with `segment_ids[i] == s`, or zeros if there are
@@ -28,6 +35,7 @@ def sparse_segment_sum(data: Tensor, indices: Tensor, segment_ids: Tensor, num_s
         indices: An int32 or int64 vector of rows of `data`.
         segment_ids: A sorted int32 or int64 vector, with the segment of each index.
         num_segments: The result's number of rows. By default, it ends at the last segment id.
+        sparse_gradient: Has no effect, because `er.grad` returns dense arrays.
     Returns:
         A new array, `[num_segments, ...]`, in the dtype of `data`.
     Raises:
@@ -37,15 +45,23 @@ def sparse_segment_sum(data: Tensor, indices: Tensor, segment_ids: Tensor, num_s
         >>> er.sparse_segment_sum(np.array([1.0, 2.0, 4.0]), [0, 2, 1], [0, 0, 2])
         array([5., 0., 2.])
     """
+    arguments.flag("sparse_gradient", sparse_gradient)
     return reduce("sum", data, indices, segment_ids, num_segments)
 
 
-def sparse_segment_mean(data: Tensor, indices: Tensor, segment_ids: Tensor, num_segments: int | None = None) -> Tensor:
+def sparse_segment_mean(
+    data: Tensor,
+    indices: Tensor,
+    segment_ids: Tensor,
+    num_segments: int | None = None,
+    *,
+    sparse_gradient: bool = False,
+) -> Tensor:
     """Average selected rows of `data` by segment: `sparse_segment_sum`, divided by the size of each segment.
 
     Args:
         data: Floats, `[rows, ...]`.
-        indices, segment_ids, num_segments: As for `sparse_segment_sum`.
+        indices, segment_ids, num_segments, sparse_gradient: As for `sparse_segment_sum`.
     Returns:
         A new array, `[num_segments, ...]`, in the dtype of `data`. An empty segment is zeros.
     Raises:
@@ -54,17 +70,23 @@ def sparse_segment_mean(data: Tensor, indices: Tensor, segment_ids: Tensor, num_
         >>> er.sparse_segment_mean(np.array([1.0, 2.0, 4.0]), [0, 2, 1], [0, 0, 2])
         array([2.5, 0. , 2. ])
     """
+    arguments.flag("sparse_gradient", sparse_gradient)
     return reduce("mean", data, indices, segment_ids, num_segments)
 
 
 def sparse_segment_sqrt_n(
-    data: Tensor, indices: Tensor, segment_ids: Tensor, num_segments: int | None = None
+    data: Tensor,
+    indices: Tensor,
+    segment_ids: Tensor,
+    num_segments: int | None = None,
+    *,
+    sparse_gradient: bool = False,
 ) -> Tensor:
     """Sum selected rows of `data` by segment, and divide by the square root of the size of each segment.
 
     Args:
         data: Floats, `[rows, ...]`.
-        indices, segment_ids, num_segments: As for `sparse_segment_sum`.
+        indices, segment_ids, num_segments, sparse_gradient: As for `sparse_segment_sum`.
     Returns:
         A new array, `[num_segments, ...]`, in the dtype of `data`. An empty segment is zeros.
     Raises:
@@ -73,6 +95,7 @@ def sparse_segment_sqrt_n(
         >>> er.sparse_segment_sqrt_n(np.array([1.0, 2.0, 4.0]), [0, 0, 1, 2], [0, 0, 0, 0])
         array([4.])
     """
+    arguments.flag("sparse_gradient", sparse_gradient)
     return reduce("sqrtn", data, indices, segment_ids, num_segments)
 
 

@@ -1,18 +1,46 @@
-"""The result of a forward, and the nodes of autograd's graph that record its gradients."""
+"""The result of a forward outside a compiled graph, and the nodes of autograd's graph that record its gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.autograd.function import once_differentiable
 
 from embedrock.embedding import batch
 from embedrock.embedding.batch import Span
-from embedrock.errors import InvalidArgumentError
+from embedrock.embedding.step.interface import Prepared
+from embedrock.torch.steps import Steps
+from embedrock.torch.weights import Weighing
 
 Features: TypeAlias = dict[str, torch.Tensor]
-RecordGradients: TypeAlias = Callable[[dict[str | None, torch.Tensor]], None]
+Gradients: TypeAlias = dict[str | None, torch.Tensor]
+
+
+class Forward(NamedTuple):
+    """What a backward pass needs to know of a lookup."""
+
+    steps: Steps
+    prepared: Prepared
+    trains: bool
+    weighing: Weighing | None
+    learned: tuple[str | None, ...]
+    """Names the weights that need a gradient."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(self, gradients: Gradients) -> tuple[torch.Tensor | None, ...]:
+        """Record the gradients, and return those of a node's inputs."""
+        if gradients and self.trains and self.steps.is_asked_for():
+            self.steps.record(self.prepared, gradients)
+        if not gradients or self.weighing is None:
+            return (None,) * (3 + len(self.learned))
+        self.steps.weighings.discard(self.weighing)
+        return None, None, None, *once_differentiable(self._weigh)(tuple(gradients), *gradients.values())
+
+    def _weigh(self, names: tuple[str | None, ...], *gradients: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        assert self.weighing is not None
+        return tuple(self.weighing.gradients(dict(zip(names, gradients, strict=True)), self.learned))
 
 
 class Activations(batch.Activations):
@@ -33,14 +61,14 @@ class Activations(batch.Activations):
         self._features: Features | None = None
 
     @staticmethod
-    def recorded(
-        array: torch.Tensor, spans: Mapping[str, Span], handle: torch.Tensor, record: RecordGradients
-    ) -> Activations:
+    def recorded(array: torch.Tensor, forward: Forward, *weights: torch.Tensor) -> Activations:
+        spans, handle = forward.prepared.arrangement.spans, forward.steps.handle if forward.trains else None
+
         def make_features() -> Features:
-            views = _ByFeature.apply(handle, record, array.detach(), spans)  # type: ignore[no-untyped-call]
+            views = _ByFeature.apply(forward, array.detach(), handle, *weights)  # type: ignore[no-untyped-call]
             return dict(zip(spans, views, strict=True))
 
-        return Activations(_Whole.apply(handle, record, lambda: array), spans, make_features)  # type: ignore[no-untyped-call]
+        return Activations(_Whole.apply(forward, lambda: array, handle, *weights), spans, make_features)  # type: ignore[no-untyped-call]
 
     def __getitem__(self, feature: str) -> torch.Tensor:
         return (self._features or self.split())[feature]
@@ -52,63 +80,39 @@ class Activations(batch.Activations):
             if self._make_features and array._version == self._version:
                 self._features = self._make_features()
             else:  # what was done to the array in place belongs to the features too
-                self._features = dict(zip(self._spans, _views(array, self._spans), strict=True))
+                self._features = dict(zip(self._spans, views_of(array, self._spans), strict=True))
         return self._features
-
-    def plus(self, terms: Mapping[str, torch.Tensor]) -> Activations:
-        """Return new activations, with a term added to some features."""
-        features = {name: self[name] + terms[name] if name in terms else self[name] for name in self}
-        return Activations(torch.cat([x.flatten(1) for x in features.values()], 1), self._spans, lambda: features)
 
     def cast(self, dtype: torch.dtype) -> Activations:
         return Activations(self._array.to(dtype), self._spans, lambda: {name: self[name].to(dtype) for name in self})
 
 
-def _views(array: torch.Tensor, spans: Mapping[str, Span]) -> tuple[torch.Tensor, ...]:
+def views_of(array: torch.Tensor, spans: Mapping[str, Span]) -> list[torch.Tensor]:
     columns = array.split_with_sizes([span.columns.stop - span.columns.start for span in spans.values()], 1)
     pairs = zip(columns, spans.values(), strict=True)
-    return tuple(view if len(span.shape) == 1 else torch.unflatten(view, 1, span.shape) for view, span in pairs)
-
-
-def _record(ctx: Any, gradients: dict[str | None, torch.Tensor]) -> None:
-    """Record gradients. Under `torch.autograd.grad`, which must leave none, refuse a request for the handle's."""
-    if not torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]  # so it is no plain backward()
-        try:
-            torch._C._will_engine_execute_node(ctx.next_functions[0][0])
-        except RuntimeError:
-            raise InvalidArgumentError(
-                "torch.autograd.grad cannot return the tables' gradient. Leave their parameter, `handle`, out of its "
-                "inputs: ask for the gradient of the activations, or call backward()."
-            ) from None
-    ctx.record(gradients)
+    return [view if len(span.shape) == 1 else torch.unflatten(view, 1, span.shape) for view, span in pairs]
 
 
 class _Whole(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, handle: torch.Tensor, record: RecordGradients, array: Callable[[], torch.Tensor]
-    ) -> torch.Tensor:
-        ctx.record = record
+    def forward(ctx: Any, forward: Forward, array: Callable[[], torch.Tensor], *_: torch.Tensor) -> torch.Tensor:
+        ctx.lookup = forward
         ctx.set_materialize_grads(False)
         return array()  # had it been an argument, autograd would forbid changing the result in place
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, ...]:
-        if gradient is not None:
-            _record(ctx, {None: gradient})
-        return None, None, None
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        return ctx.lookup.backward({} if gradient is None else {None: gradient})
 
 
 class _ByFeature(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, handle: torch.Tensor, record: RecordGradients, array: torch.Tensor, spans: Mapping[str, Span]
-    ) -> tuple[torch.Tensor, ...]:
-        ctx.record, ctx.features = record, spans
+    def forward(ctx: Any, forward: Forward, array: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.lookup = forward
         ctx.set_materialize_grads(False)
-        return _views(array, spans)
+        return tuple(views_of(array, forward.prepared.arrangement.spans))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, ...]:
-        _record(ctx, {name: g for name, g in zip(ctx.features, gradients, strict=True) if g is not None})
-        return None, None, None, None
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        pairs = zip(ctx.lookup.prepared.arrangement.spans, gradients, strict=True)
+        return ctx.lookup.backward({name: gradient for name, gradient in pairs if gradient is not None})

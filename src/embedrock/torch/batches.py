@@ -12,19 +12,33 @@ from embedrock.embedding.inputs import owner, wrong_ends
 from embedrock.errors import InvalidArgumentError
 
 
-def is_keyed_jagged(batch: Any) -> bool:
-    return not isinstance(batch, Mapping) and hasattr(batch, "weights_or_none") and hasattr(batch, "keys")
+class KeyedJagged(Batch):
+    """A KeyedJaggedTensor's arrays. In TorchRec one feeds several modules, and each takes its own keys."""
 
 
 def recognize(batch: Any) -> AnyBatch:
     """Wrap TorchRec's jagged tensors in a Batch or Ragged. They are known by their methods, so TorchRec is optional."""
+    if isinstance(batch, Batch):
+        return batch
     if isinstance(batch, Mapping):
         return {name: Ragged(*_jagged(x)) if hasattr(x, "weights_or_none") else x for name, x in batch.items()}
-    if not is_keyed_jagged(batch):
+    if not (hasattr(batch, "weights_or_none") and hasattr(batch, "keys")):
         return batch  # type: ignore[no-any-return]
-    if getattr(batch, "variable_stride_per_key", bool)():
+    if hasattr(batch, "variable_stride_per_key") and batch.variable_stride_per_key():
         raise InvalidArgumentError("This KeyedJaggedTensor's keys differ in batch size. Look up each size on its own.")
-    return Batch(tuple(batch.keys()), *_jagged(batch))
+    return KeyedJagged(tuple(batch.keys()), *_jagged(batch))
+
+
+def arrays_of(x: Any) -> tuple[Any, Any, Any]:
+    """Return the ids, offsets and weights of a Batch, or of a dict's feature."""
+    return (x.values, x.offsets, x.weights) if isinstance(x, (Batch, Ragged)) else (x, None, None)
+
+
+def learned_weights(batch: Any) -> dict[str | None, Any]:
+    """Return the weights that need a gradient: by feature, or under None for a Batch."""
+    parts: Any = {None: batch} if isinstance(batch, Batch) else batch if isinstance(batch, Mapping) else {}
+    weighted = {name: x.weights for name, x in parts.items() if getattr(x, "weights", None) is not None}
+    return {name: weights for name, weights in weighted.items() if getattr(weights, "requires_grad", False)}
 
 
 def edges_of(bags: Bags, features: int) -> Buffer:

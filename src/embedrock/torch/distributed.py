@@ -27,8 +27,7 @@ class GroupExchange:
     def __init__(self, group: dist.ProcessGroup) -> None:
         arguments.instance("group", group, dist.ProcessGroup, "a process group that this rank is in")
         self.group, self.rank, self.size = group, group.rank(), group.size()
-        on_gpu = dist.get_backend(group) == dist.Backend.NCCL  # which moves nothing but device memory
-        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        self.device = _device_of(group)
         if (neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > 1:
             threads.share_cores(neighbours)
 
@@ -45,6 +44,20 @@ class GroupExchange:
                 f"Rank {self.rank} lost touch with another, which has died or has not answered in time: {error}"
             ) from error
         return incoming.cpu().numpy()
+
+
+def _device_of(group: dist.ProcessGroup) -> torch.device:
+    """Return the device from which a group sends: the host, if it has a back end for that."""
+    config = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
+    kinds = [entry.partition(":")[0] for entry in config.split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    if "cuda" in kinds and torch.cuda.is_available():
+        return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+    raise InvalidArgumentError(
+        f"The group's back ends, {config!r}, send neither from the CPU nor from a GPU that this machine has. "
+        'Give it one for the CPU, as in init_process_group("cpu:gloo,cuda:nccl").'
+    )
 
 
 @contextlib.contextmanager
@@ -90,7 +103,8 @@ def check_not_replicated() -> None:
     if dist.is_initialized() and dist.get_world_size() > 1:
         message = (
             "These tables have no group, so each process would train a copy of its own, and the copies would drift "
-            "apart. Build them with group=torch.distributed.group.WORLD, after init_process_group()."
+            "apart. Build them with group=torch.distributed.group.WORLD, after init_process_group(). "
+            "In place of convert(), use Embedding.from_modules(), which takes a group."
         )
         around = DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
         if around is not None and around.process_group.size() > 1:

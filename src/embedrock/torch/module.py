@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +15,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from embedrock import arguments, retired
 from embedrock.backends import get_backend
 from embedrock.embedding import engine as engines
+from embedrock.embedding.batch import Activations
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.formats import flat, pickles
 from embedrock.embedding.sharded.engine import ShardedEngine
@@ -26,18 +26,20 @@ from embedrock.embedding.step.exchange import Call
 from embedrock.embedding.step.interface import Engine
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
-from embedrock.torch import conversion, weights
-from embedrock.torch.activations import Activations
-from embedrock.torch.distributed import GroupExchange, IdleRankHook, check_not_replicated
+from embedrock.torch import copying
+from embedrock.torch.distributed import GroupExchange, IdleRankHook
+from embedrock.torch.entries import entries_of
+from embedrock.torch.holder import TableHolder
+from embedrock.torch.lookups import look_up
 from embedrock.torch.optimizer import TableOptimizer
-from embedrock.torch.recorder import TorchRecorder
+from embedrock.torch.recorder import TorchRecorder, to_host
 from embedrock.torch.steps import Steps
 
 _Steps = retired.Retired
 retired.register("torch.drivers.Driver", "torch.on_device.DeviceDriver")
 
 
-class Embedding(nn.Module, Joinable):
+class Embedding(TableHolder, Joinable):
     """Embedding tables as a torch module.
 
     A backward pass only records ids and gradients. The optimizer from `optimizer()` applies them in one fused update.
@@ -61,6 +63,8 @@ class Embedding(nn.Module, Joinable):
         >>> sparse.zero_grad()
     """
 
+    _version = 2  # a `state_dict` of version 1 lacks any parameters and buffers that a subclass has of its own
+
     def __init__(
         self,
         features: Mapping[str, FeatureConfig],
@@ -75,9 +79,9 @@ class Embedding(nn.Module, Joinable):
         engine: Any = features  # `restore` passes an engine that is built already
         if not isinstance(engine, Engine):
             engine = _site(group, placement, directory).create(EngineSpec(features, seed))
-        self.handle = nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"))
+        self.handle = nn.Parameter(torch.zeros(1, device="cpu"))
         """Represents the tables among a model's parameters, so that torch can clip, scale and clear their gradient."""
-        self._steps = Steps(TorchRecorder(engine))
+        self._steps = Steps(TorchRecorder(engine), self.handle)
 
     @classmethod
     def from_modules(
@@ -96,13 +100,14 @@ class Embedding(nn.Module, Joinable):
         Returns:
             The new module.
         Raises:
-            InvalidArgumentError: A module uses `padding_idx`, `max_norm`, `scale_grad_by_freq` or the mode "max".
+            InvalidArgumentError: A module uses `max_norm`, `scale_grad_by_freq` or the mode "max", or is an
+                `nn.Embedding` whose row for `padding_idx` is not zeros.
         Example:
             >>> bags = {"tags": torch.nn.EmbeddingBag(10, 4)}
             >>> embedrock.torch.Embedding.from_modules(bags, optimizer=er.optimizers.Adagrad())
             Embedding(1 features, 1 tables)
         """
-        tables = cls(conversion.features_of(modules, optimizer), group=group)
+        tables = cls(copying.features_of(modules, optimizer), group=group)
         for name in dict.fromkeys(feature.table.name for feature in tables.features.values()):
             tables.load(name, {"parameters": modules[name].weight})
         return tables
@@ -157,7 +162,7 @@ class Embedding(nn.Module, Joinable):
 
     @property
     def dropped_ids(self) -> dict[str, int]:
-        """For each feature with `invalid_ids="drop"`, how many ids this process's lookups have left out.
+        """For each feature whose `invalid_ids` is "drop" or "zero", how many this process's lookups have left out.
 
         Example:
             >>> _ = tables({"item": torch.tensor([0, -1])})
@@ -201,7 +206,9 @@ class Embedding(nn.Module, Joinable):
             >>> tables({"item": torch.tensor([0, 2])})["item"].tolist()
             [[1.0, 1.0], [0.5, 0.5]]
         """
-        return self._forward(batch, torch.compiler.is_compiling())  # type: ignore[no-any-return]
+        if self._steps.recorder.is_sharded and not torch.compiler.is_exporting():
+            self._notify_join()
+        return look_up(self._steps, self.handle, batch)
 
     def optimizer(self, *, learning_rates: Sequence[float] | None = None) -> torch.optim.Optimizer:
         """Make the torch optimizer that applies the tables' gradients.
@@ -214,7 +221,7 @@ class Embedding(nn.Module, Joinable):
             >>> [(group["name"], group["lr"]) for group in tables.optimizer().param_groups]
             [('items', 0.5)]
         """
-        return TableOptimizer(self, learning_rates)
+        return TableOptimizer({self._steps: list(self._engine.state.tables)}, learning_rates)
 
     def freeze(self, *tables: str) -> None:
         """Leave tables out of steps until `unfreeze`. Their slots and step counts stay as they are.
@@ -268,7 +275,7 @@ class Embedding(nn.Module, Joinable):
         Example:
             >>> tables.load("items", {"parameters": torch.zeros(4, 2)})
         """
-        arrays = {key: _to_host(x) for key, x in tensors.items()} if isinstance(tensors, Mapping) else tensors
+        arrays = {key: to_host(x) for key, x in tensors.items()} if isinstance(tensors, Mapping) else tensors
         self._embedding.load(table, arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -293,31 +300,21 @@ class Embedding(nn.Module, Joinable):
         """
         self._embedding.export(path, dtype=dtype)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard the recorded ids and gradients.
-
-        Args:
-            set_to_none: Has no effect, since there is no gradient tensor to keep.
-        Example:
-            >>> tables.zero_grad()
-        """
-        self.handle.grad = self._steps.unapplied = None
-
     def extra_repr(self) -> str:
         return f"{len(self.features)} features, {len(self._engine.state.tables)} tables"
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        engine, round = self._sharded(), self._steps.recorder.round
+        engine, round = self._steps.recorder.sharded_engine(), self._steps.recorder.round
         round.clear()
         return IdleRankHook(round, Call.LOOKUP, engine.serve_lookup)
 
     @property
     def join_device(self) -> torch.device:
-        return cast(GroupExchange, self._sharded().exchange).device
+        return self._steps.recorder.join_device
 
     @property
     def join_process_group(self) -> Any:
-        return cast(GroupExchange, self._sharded().exchange).group
+        return self._steps.recorder.join_process_group
 
     @property
     def _engine(self) -> Engine:
@@ -327,36 +324,11 @@ class Embedding(nn.Module, Joinable):
     def _embedding(self) -> engines.Embedding:
         return engines.embedding_of(self._engine)
 
-    def _sharded(self) -> ShardedEngine:
-        if not isinstance(self._engine, ShardedEngine):
-            raise InvalidArgumentError("Only sharded tables can be joined: build them with group=.")
-        return self._engine
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _forward(self, batch: Any, compiling: bool) -> Activations:
-        steps, recorder, handle = self._steps, self._steps.recorder, self.handle
+    @torch.compiler.disable(reason="The tables are sharded.")  # type: ignore[untyped-decorator, no-untyped-call]
+    def _notify_join(self) -> None:
         Join.notify_join_context(self)
-        records = torch.is_grad_enabled() and handle.requires_grad and not recorder.frozen >= recorder.trainable
-        if not recorder.is_sharded:
-            if records:
-                check_not_replicated()
-        elif not self._join_config.enable or self._join_config.throw_on_early_termination:
-            recorder.round.clear()  # no rank will be serving
-        given, prepared = recorder.read(batch, record=records)
-        learned = torch.is_grad_enabled() and weights.learned(given)
-        weighted = learned and recorder.select(given, learned)  # before the lookup, so that one wait serves both
-        array, spans = recorder.tensor(prepared), prepared.arrangement.spans
-        if records:
-            result = Activations.recorded(array, spans, handle, functools.partial(steps.record, handle, prepared))
-        else:
-            result = Activations(array, spans)
-        if weighted:
-            result = result.plus(weights.weight_gradient_terms(recorder, weighted(), handle.device))
-        if handle.dtype != torch.float32:  # the model was cast; the tables stay as they are
-            result = result.cast(handle.dtype)
-        if compiling:
-            result.split()  # here, so that asking for a feature does not break the graph again
-        return result
+        if not self._join_config.enable or self._join_config.throw_on_early_termination:
+            self._steps.recorder.round.clear()  # no rank will be serving
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         moved = fn(torch.zeros_like(self.handle))
@@ -370,50 +342,30 @@ class Embedding(nn.Module, Joinable):
             if moved.is_cuda:
                 get_backend("cuda").adopt(moved)  # type: ignore[attr-defined]  # which refuses a second GPU
             self._move(moved.device.type)
-        with torch._C.DisableTorchFunctionSubclass():  # a cast sets the gradient's .data
-            return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+        return super()._apply(fn, recurse)
 
     def _move(self, device: str) -> None:
-        if self._steps.is_pending(self.handle):
-            raise InvalidArgumentError("The tables cannot move between backward() and step(). Step or zero_grad first.")
-        self._steps.recorder = TorchRecorder(
-            pickles.read(pickles.write(self._engine), device), self._steps.recorder.frozen
-        )
-        self.zero_grad()
+        self._steps.check_may_move()
+        self._steps.recorder.attach(pickles.read(pickles.write(self._engine), device))
+        self._steps.discard()
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self._engine.exchange.size > 1:
+    def _table_entries(self, prefix: str) -> dict[str, torch.Tensor]:
+        if sharded := self._engine.exchange.size > 1:
             warnings.warn(
                 "The state_dict of sharded tables has only this rank's rows, so saving it on one rank loses the rest. "
                 "Call tables.save(path) on every rank.",
                 stacklevel=1,
             )
-        destination.update({key: torch.from_numpy(x) for key, x in flat.write(self._engine.state, prefix).items()})
+        return entries_of(self._engine.state, prefix, sharded=sharded)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Mapping[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        missing, unexpected = flat.load(self._engine.state, state_dict, prefix, _to_host)
-        missing_keys += missing
-        children = tuple(f"{prefix}{name}." for name in self._modules)  # a subclass's layers load their own keys
-        unexpected_keys += [key for key in unexpected if not key.startswith(children)]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_compiled_call_impl": None, "_steps": (self._embedding, self._steps.recorder.frozen)}
+    def _load_tables(self, state_dict: dict[str, Any], prefix: str) -> tuple[list[str], list[str]]:
+        return flat.load(self._engine.state, state_dict, prefix, to_host)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        old = state.pop("_driver", None)  # as release 0.1.0 pickled it
-        embedding, frozen = (old.local, old.frozen) if old else state["_steps"]
-        super().__setstate__(state | {"_steps": Steps(TorchRecorder(engines.engine_of(embedding), frozen))})  # type: ignore[no-untyped-call]
+        if old := state.pop("_driver", None):  # as release 0.1.0 pickled it
+            recorder = TorchRecorder(engines.engine_of(old.local), old.frozen)
+            state["_steps"] = Steps(recorder, state["_parameters"]["handle"])
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
 def _site(
@@ -430,8 +382,3 @@ def _at_least_one(tables: Sequence[str]) -> Sequence[str]:
     if not tables:
         raise InvalidArgumentError("Name at least one table. requires_grad_() freezes or unfreezes them all.")
     return tables
-
-
-def _to_host(x: Any) -> Any:
-    """Convert a tensor to an array, with floats in float32, as `load_state_dict` does for any module."""
-    return (x.float() if x.is_floating_point() else x).numpy(force=True) if isinstance(x, torch.Tensor) else x

@@ -12,29 +12,29 @@ from embedrock import arguments
 from embedrock.embedding.step.exchange import Call
 from embedrock.errors import InvalidArgumentError
 from embedrock.torch.distributed import IdleRankHook
+from embedrock.torch.recorder import TorchRecorder
 from embedrock.torch.steps import Steps
 
 
 class TableOptimizer(torch.optim.Optimizer, Joinable):
-    """Applies a module's recorded gradients. Each table has a parameter group, with its "name" and "lr".
+    """Applies the recorded gradients of some modules. Each table has a parameter group, with its "name" and "lr".
 
-    The optimizers' slots are in the module's `state_dict`, not in this one.
+    The optimizers' slots are in the modules' `state_dict`, not in this one.
     """
 
-    _tables: Any
-    """The module."""
-    _latest: tuple[list[Any], np.ndarray]
-    """The groups' rates when they were last checked, and the same as an array."""
+    _names: dict[Steps, list[str]]
+    """The name of each table's group."""
+    _latest: tuple[list[Any], list[np.ndarray]]
+    """The groups' rates when they were last checked, and the same as an array for each module."""
 
-    def __init__(self, tables: Any, learning_rates: Sequence[float] | None) -> None:
-        state = _steps_of(tables).recorder.engine.state
-        resolved, groups = state.rates.resolve(learning_rates), []
-        for name, table in state.tables.items():
-            given = table.config.optimizer and table.config.optimizer.learning_rate
-            rate = given if isinstance(given, float) else float(resolved[table.number])
-            groups.append({"params": [] if table.number else [tables.handle], "name": name, "lr": rate})
-        torch.optim.Optimizer.__init__(self, groups, {"lr": 0.0})
-        self.__setstate__({"_tables": tables})
+    def __init__(self, names: dict[Steps, list[str]], learning_rates: Sequence[float] | None) -> None:
+        groups = [
+            {"params": [] if number else [steps.handle], "name": own[number], "lr": rate}
+            for steps, own in names.items()
+            for number, rate in enumerate(steps.first_rates(learning_rates).values())
+        ]
+        torch.optim.Optimizer.__init__(self, groups or [{"params": []}], {"lr": 0.0})
+        self.__setstate__({"_names": names})
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -50,64 +50,72 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure and torch.enable_grad()(closure)()
-        self._steps.apply(self._tables.handle, self._rates())
+        for steps, rates in zip(self._names, self._rates(), strict=True):
+            steps.apply(rates)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._tables.zero_grad()
+        for steps in self._names:
+            steps.discard()
 
-    def _rates(self) -> np.ndarray:
+    def _rates(self) -> list[np.ndarray]:
         try:
             given = [rate if type(rate := group["lr"]) is float else _plain(rate) for group in self.param_groups]
-            if given != self._latest[0]:
+            if self._names and given != self._latest[0]:
                 self._latest = given, self._by_table(given)
         except Exception as error:
-            self._steps.recorder.abort(Call.UPDATE, error)
+            self._first().abort(Call.UPDATE, error)
         return self._latest[1]
 
-    def _by_table(self, rates: list[Any]) -> np.ndarray:
+    def _by_table(self, rates: list[Any]) -> list[np.ndarray]:
         """Check the groups' rates and order them by name, because a loaded state may list the tables otherwise."""
-        names, tables = [group.get("name") for group in self.param_groups], self._steps.recorder.engine.state.tables
+        names = [group.get("name") for group in self.param_groups]
+        tables = [name for own in self._names.values() for name in own]
         if len(names) != len(tables) or set(names) != set(tables):
             raise InvalidArgumentError(
-                f"param_groups must have one group for each of the tables {list(tables)}, but has {names}. "
-                "To leave a table out, use freeze()."
+                f"param_groups must have one group for each of the tables {tables}, but has {names}. "
+                "To leave a table out, freeze it."
             )
-        by_name = dict(zip(names, rates, strict=True))
-        return np.array([arguments.number(f"The lr of table {name!r}", by_name[name]) for name in tables], np.float32)
+        pairs = zip(names, rates, strict=True)
+        by_name = {name: arguments.number(f"The lr of table {name!r}", rate) for name, rate in pairs}
+        return [np.array([by_name[name] for name in own], np.float32) for own in self._names.values()]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_tables"):
+        if hasattr(self, "_names"):
             raise InvalidArgumentError("This optimizer has the tables alone. Use another for other weights.")
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_tables": self._tables}
+        return super().__getstate__() | {"_names": self._names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if (module := state.pop("_tables", None)) is not None:  # as release 0.1.0 pickled it
+            steps = vars(module)["_steps"]
+            state["_names"] = {steps: list(steps.recorder.engine.state.tables)}
         super().__setstate__(state)
         Joinable.__init__(self)
-        self._steps = _steps_of(self._tables)
-        self._steps.has_optimizer = True
-        self._latest = [], np.empty(0)
+        for steps in self._names:
+            steps.has_optimizer = True
+        self._latest = [], []
+
+    def _first(self) -> TorchRecorder:
+        """The first module's. Sharded tables have an optimizer to themselves."""
+        return next(iter(self._names)).recorder
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        recorder = self._steps.recorder
-        return IdleRankHook(recorder.round, Call.UPDATE, lambda: recorder.step([], self._rates()))
+        recorder = self._first()
+        recorder.sharded_engine()
+        return IdleRankHook(recorder.round, Call.UPDATE, lambda: recorder.step([], self._rates()[0]))
 
     @property
     def join_device(self) -> torch.device:
-        return self._tables.join_device  # type: ignore[no-any-return]
+        return self._first().join_device if self._names else torch.device("cpu")
 
     @property
     def join_process_group(self) -> Any:
-        return self._tables.join_process_group
+        return self._first().join_process_group if self._names else None
 
 
 def _plain(rate: Any) -> Any:
     """Copy the value out of a tensor, which a scheduler sets in place."""
     return rate.squeeze().tolist() if isinstance(rate, torch.Tensor | np.ndarray) else rate
-
-
-def _steps_of(tables: Any) -> Steps:
-    return tables._steps  # type: ignore[no-any-return]  # noqa: SLF001

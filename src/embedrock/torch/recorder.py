@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from embedrock.backends.devices import Device, DeviceArray
-from embedrock.backends.protocol import Scalar
+from embedrock.backends.protocol import Buffer, Scalar
 from embedrock.binding.recorder import Record, Recorder
-from embedrock.embedding.batch import AnyBatch, Batch
+from embedrock.dtypes import bfloat16
+from embedrock.embedding.batch import Batch
+from embedrock.embedding.config import activation_shape
 from embedrock.embedding.inputs import read_batch
-from embedrock.embedding.keys import with_integer_keys
+from embedrock.embedding.sharded.engine import ShardedEngine
 from embedrock.embedding.step.exchange import ALONE, Call, gather
 from embedrock.embedding.step.interface import Engine, Prepared
 from embedrock.errors import InvalidArgumentError
@@ -25,21 +27,21 @@ T = TypeVar("T")
 class TorchRecorder(Recorder):
     """With tables on a GPU, tensors stay there, and a forward's check of the ids is the only wait of a step."""
 
-    def __init__(self, engine: Engine, frozen: frozenset[str] = frozenset()) -> None:
-        super().__init__(engine, frozen)
-        self.round, self.is_sharded, self._on_host = Round(), engine.exchange is not ALONE, engine.state.backend.on_host
+    def attach(self, engine: Engine) -> None:
+        super().attach(engine)
+        self.round, self.is_sharded, self.on_host = Round(), engine.exchange is not ALONE, engine.state.backend.on_host
+        self.shapes = {name: activation_shape(feature) for name, feature in engine.features.items()}
+        """The shape of one example's activation, by feature."""
 
-    def to_array(self, x: Any, copy: bool, floats: bool = False) -> Any:
-        if isinstance(x, torch.Tensor):
-            if floats and x.is_floating_point():  # under autocast, weights that a layer computes have 16 bits
-                x = x.detach().float()
-            if not self._on_host:
-                return x.clone() if copy else x
-            try:
-                x = (x.cpu() if x.is_cuda else x).numpy()
-            except (TypeError, RuntimeError):
-                return x
-        return x.copy() if copy and isinstance(x, np.ndarray | list) else x
+    def to_array(self, x: Any, floats: bool = False) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        if floats and x.is_floating_point():  # under autocast, weights that a layer computes have 16 bits
+            x = x.detach().float()
+        try:
+            return (x.cpu() if x.is_cuda else x).numpy() if self.on_host else x
+        except (TypeError, RuntimeError):
+            return x
 
     def run(self, ids: int, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         # A rank cannot tell from its own batch how many ids it will be asked for.
@@ -57,41 +59,50 @@ class TorchRecorder(Recorder):
             )
         return super().gradients_of(record)
 
-    def read(self, batch: Any, *, record: bool) -> tuple[AnyBatch, Prepared]:
-        """Prepare any form of batch. Also return the caller's own tensors, as a Batch or a dict."""
+    def read(self, batch: Any, *, record: bool) -> tuple[Prepared, dict[str | None, torch.Tensor]]:
+        """Prepare any form of batch. Also return its weights that need a gradient, by feature or under None for all."""
         self.begin(Call.LOOKUP)
         try:
             given = batches.recognize(batch)
-            if isinstance(given, Batch) and batches.is_keyed_jagged(batch):
-                # In TorchRec one of these feeds several modules, and each takes its own keys.
+            if isinstance(given, batches.KeyedJagged):
                 known = [key for key in given.keys if key in self.engine.features]
                 if 0 < len(known) < len(given.keys):
                     given = self.select(given, known, getattr(batch, "offset_per_key_or_none", list)())()
-            if self.engine.keyed:
-                given = with_integer_keys(given, self.engine.keyed)
-            return given, self.prepare(given, record=record)
+            learned = batches.learned_weights(given) if torch.is_grad_enabled() else {}
+            return self.prepare(given, record=record or bool(learned)), learned
         except Exception as error:
             self.engine.abort(Call.LOOKUP, error)
 
     def select(
-        self, batch: AnyBatch, names: Collection[str], edges: Sequence[int] | None = None
+        self, batch: Batch, names: Collection[str], edges: Sequence[int] | None = None
     ) -> Callable[[], dict[str, Any]]:
         """Return a function that cuts some features out of a batch, as views of its tensors.
 
-        For a Batch on a GPU, it waits for the copy of the features' `edges` that is started here, if they are unknown.
+        On a GPU, it waits for the copy of the features' `edges` that is started here, if they are unknown.
         """
-        if not isinstance(batch, Batch):
-            return lambda: {name: batch[name] for name in names}
         backend = self.engine.state.backend
-        (bags,) = read_batch(self.converted(batch, False), backend).parts
+        (bags,) = read_batch(self.converted(batch), backend).parts
         found = np.array(edges) if edges else batches.edges_of(bags, len(batch.keys))
         arrival = cast(Device, backend).fetch(found) if isinstance(found, DeviceArray) else found.view
         return lambda: batches.cut(batch, bags, names, arrival().tolist())
 
-    def tensor(self, prepared: Prepared) -> torch.Tensor:
+    def tensor(self, prepared: Prepared, *, again: bool = False) -> torch.Tensor:
         """Look up a batch, and return the matrix of its activations."""
-        array = self.lookup(prepared)
-        return cast(torch.Tensor, array.tensor) if type(array) is DeviceArray else torch.from_numpy(array)
+        # Activation checkpointing repeats a forward during the backward pass.
+        return as_tensor(self.lookup(prepared, again=again or torch._C._current_graph_task_id() >= 0))
+
+    def sharded_engine(self) -> ShardedEngine:
+        if not isinstance(self.engine, ShardedEngine):
+            raise InvalidArgumentError("Only sharded tables can be joined: build them with group=.")
+        return self.engine
+
+    @property
+    def join_device(self) -> torch.device:
+        return getattr(self.engine.exchange, "device", torch.device("cpu"))
+
+    @property
+    def join_process_group(self) -> Any:
+        return getattr(self.engine.exchange, "group", None)
 
     def on_any_rank(self, flag: torch.Tensor) -> torch.Tensor:
         if not self.is_sharded:
@@ -101,8 +112,22 @@ class TorchRecorder(Recorder):
 
     def scalar(self, x: float | torch.Tensor) -> Scalar:
         """Convert a factor for the gradients. On a GPU it stays a tensor, because reading it would be a wait."""
-        return x.detach().double().reshape(()) if isinstance(x, torch.Tensor) and not self._on_host else float(x)
+        return x.detach().double().reshape(()) if isinstance(x, torch.Tensor) and not self.on_host else float(x)
 
 
 def versions(tensors: Collection[torch.Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
+
+
+def as_tensor(array: Buffer) -> torch.Tensor:
+    """Return a tensor that shares a buffer's memory."""
+    if type(array) is DeviceArray:
+        return cast(torch.Tensor, array.tensor)
+    if array.dtype == bfloat16:  # which torch does not take from NumPy
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_host(x: Any) -> Any:
+    """Convert a tensor to an array, with floats in float32, as `load_state_dict` does for any module."""
+    return (x.float() if x.is_floating_point() else x).numpy(force=True) if isinstance(x, torch.Tensor) else x

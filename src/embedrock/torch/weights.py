@@ -1,71 +1,89 @@
-"""Gradients of per-id weights. The rows are fetched one by one and combined again in torch, which differentiates it."""
+"""Gradients of per-id weights.
 
-from collections.abc import Mapping
+On a CPU, a kernel reads the rows again during the backward pass. Sharded tables, those on a GPU, and those that are
+about to change have the rows fetched beforehand instead, and torch's ops do the rest.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.nn.functional import embedding_bag
 
-from embedrock.embedding.batch import Activations, AnyBatch, Batch, Ragged
-from embedrock.torch.recorder import TorchRecorder
-
-
-def learned(batch: AnyBatch) -> list[str]:
-    """Return the features whose weights need a gradient."""
-    if isinstance(batch, Batch):
-        return list(batch.keys) if getattr(batch.weights, "requires_grad", False) else []
-    return [name for name, x in batch.items() if isinstance(x, Ragged) and getattr(x.weights, "requires_grad", False)]
+from embedrock.binding.recorder import count_ids
+from embedrock.embedding.batch import Activations, Batch, Ragged
+from embedrock.embedding.config import FeatureConfig
+from embedrock.embedding.step.interface import Prepared
+from embedrock.embedding.step.local import LocalEngine
+from embedrock.torch import batches, formulas
+from embedrock.torch.recorder import TorchRecorder, as_tensor
 
 
-def weight_gradient_terms(
-    recorder: TorchRecorder, features: Mapping[str, Ragged], device: torch.device
-) -> dict[str, torch.Tensor]:
-    """Return zeros to add to each feature's activations, through which autograd reaches the feature's weights.
+class Weighing:
+    """Differentiates one lookup. Make it before the lookup, so that one wait for a GPU serves both."""
 
-    The ids must be checked already. No shape here depends on the ids' values, so nothing waits for a GPU.
-    """
-    ids, valid = {name: _integers(bags.values, device) for name, bags in features.items()}, {}
-    for name, own in ids.items():
-        feature = recorder.engine.features[name]
-        if feature.invalid_ids == "drop" and feature.table.keys is None:
-            valid[name] = (own >= 0) & (own < feature.table.vocabulary_size)
-            ids[name] = own.where(valid[name], 0)  # or they would be counted as dropped twice
+    def __init__(self, recorder: TorchRecorder, prepared: Prepared) -> None:
+        self._recorder, self._prepared = recorder, prepared
+        self.has_kernel = recorder.on_host and not recorder.is_sharded
+        self._cuts = None if self.has_kernel else self._start_cuts()
+        self._kept: dict[str, tuple[Ragged, torch.Tensor]] = {}
+        """Each weighted feature's bags and rows."""
 
-    # One lookup for all features, with a bag for each id, and empty ones to make their numbers equal.
-    bounds = torch.arange(max(map(len, ids.values())) + 1, device=device)
-    one_by_one = {name: Ragged(own, bounds.clamp(max=len(own))) for name, own in ids.items()}
-    _, prepared = recorder.read(one_by_one, record=False)
-    with recorder.engine.state.backend.without_verdicts():
-        found = Activations(recorder.tensor(prepared), prepared.arrangement.spans)
-    zeros = {}
-    with torch.autocast(device.type, enabled=False):
-        for name, bags in features.items():
-            rows = found[name][: len(ids[name])]
-            weights = cast(torch.Tensor, bags.weights).to(device, torch.float32)
-            if name in valid:
-                rows, weights = rows.where(valid[name][:, None], 0), weights.where(valid[name], 0)
-            offsets = bounds[: len(rows) + 1] if bags.offsets is None else _integers(bags.offsets, device)
-            combined = _combine(rows, offsets, weights, recorder.engine.features[name].table.combiner)
-            zeros[name] = combined - combined.detach()
-    return zeros
+    def keep_rows(self) -> None:
+        """Fetch the row of each weighted id, in one lookup. The ids must be checked already."""
+        recorder, features = (
+            self._recorder,
+            {n: x for cut in self._cuts or self._start_cuts() for n, x in cut().items()},
+        )
+        ids = [bags.values for bags in features.values()]
+        # A bag for each id, and empty ones to make the features' numbers of bags equal.
+        bounds = torch.arange(max(map(len, ids)) + 1, device=ids[0].device)
+        one_by_one = {name: Ragged(x.values, bounds.clamp(max=len(x.values))) for name, x in features.items()}
+        prepared, _ = recorder.read(one_by_one, record=False)
+        with recorder.engine.state.backend.without_verdicts():
+            found = Activations(recorder.tensor(prepared, again=True), prepared.arrangement.spans)
+        self._kept = {name: (bags, found[name][: len(bags.values)]) for name, bags in features.items()}
+
+    def gradients(self, given: Mapping[str | None, torch.Tensor], wanted: Iterable[str | None]) -> list[torch.Tensor]:
+        """Compute the gradients of the `wanted` weights. Both they and `given` are by feature, or under None for all."""
+        recorder, (inputs, arrangement, _) = self._recorder, self._prepared
+        spans, some = arrangement.spans, next(iter(given.values()))
+        if (matrix := given.get(None)) is None:
+            matrix = some.new_zeros(inputs.size, arrangement.width)
+            for name, gradient in given.items():
+                matrix[:, spans[cast(str, name)].columns] = gradient.flatten(1)
+        matrix, found = matrix.detach(), {}
+        if self._kept:
+            with torch.autocast(matrix.device.type, enabled=False):
+                for name, (bags, rows) in self._kept.items():
+                    found[name] = _formula(recorder.engine.features[name], bags, rows, matrix[:, spans[name].columns])
+            return [torch.cat(list(found.values())) if name is None else found[name] for name in wanted]
+        compute = cast(LocalEngine, recorder.engine).weight_gradients
+        vectors = recorder.run(count_ids(self._prepared), compute, self._prepared, matrix.numpy())
+        for (names, _), bags, vector in zip(inputs.signature, inputs.parts, vectors, strict=True):
+            if vector is not None and not inputs.packed:
+                edges = batches.edges_of(bags, len(names))
+                found |= dict(zip(names, map(as_tensor, np.split(vector, edges[1:-1])), strict=True))
+        return [as_tensor(vectors[0]) if name is None else found[name] for name in wanted]
+
+    def _start_cuts(self) -> list[Callable[[], dict[str, Any]]]:
+        inputs, cuts = self._prepared.inputs, []
+        for (names, _), (_, ids, *others) in zip(inputs.signature, inputs.parts, strict=True):
+            if others[-1] is not None:
+                part = Batch(names, *(x if x is None else as_tensor(x) for x in (ids, *others)))
+                cuts.append(self._recorder.select(part, names, [0, len(ids)] if len(names) == 1 else None))
+        return cuts
 
 
-def _integers(x: Any, device: torch.device) -> torch.Tensor:
-    """Copy integers to the device. Autograd keeps the offsets, and the caller may refill them before the backward."""
-    tensor = x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x, np.int64))
-    return tensor.to(device, torch.int64, copy=True)
-
-
-def _combine(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor, combiner: str) -> torch.Tensor:
-    sums = _bag_sums(rows, offsets, weights)
-    if combiner == "sum":
-        return sums
-    totals = _bag_sums(rows.new_ones(len(rows), 1), offsets, weights if combiner == "mean" else weights * weights)
-    divisors = totals.where(totals != 0, 1)  # before the root, whose slope at 0 is infinite
-    return (sums / (divisors if combiner == "mean" else divisors.sqrt())).where(totals != 0, 0)
-
-
-def _bag_sums(rows: torch.Tensor, offsets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    numbers = torch.arange(len(rows), device=rows.device)
-    return embedding_bag(numbers, rows, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True)
+def _formula(feature: FeatureConfig, bags: Ragged, rows: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    used, weights = formulas.used(feature, bags.values), cast(torch.Tensor, bags.weights)
+    offsets = torch.arange(len(rows) + 1) if bags.offsets is None else torch.as_tensor(bags.offsets)
+    offsets = offsets.to(rows.device, torch.int64)
+    bag = torch.searchsorted(offsets, torch.arange(len(rows), device=rows.device), right=True) - 1
+    slopes = (rows * gradient[bag]).sum(1)
+    if (combiner := feature.table.combiner) != "sum":  # the quotient rule
+        weights = weights if used is None else weights.where(used, 0)
+        by = formulas.divisors(weights, offsets, combiner)[bag]
+        share = formulas.totals(slopes * weights, offsets)[bag] / by * (1 if combiner == "mean" else weights / by)
+        slopes = ((slopes - share) / by).where(by != 0, 0)
+    return slopes if used is None else slopes.where(used, 0)

@@ -10,7 +10,7 @@ from embedrock.backends.cpu.keys.translator import NativeMap, NativeTranslator
 from embedrock.backends.cpu.llvm import CACHE_LINE
 from embedrock.backends.cpu.sparse import scans
 from embedrock.backends.cpu.sparse.offsets import counts_up, offsets_of
-from embedrock.backends.cpu.sparse.plan import CpuPlan
+from embedrock.backends.cpu.sparse.plan import CpuPlan, Scaled
 from embedrock.backends.host import HostMemory
 from embedrock.backends.keys import Keyed, KeyedBackend, KeyMap, KeyPolicy, Translator
 from embedrock.backends.protocol import Dense, Plan, Route, TableBuffers
@@ -19,7 +19,7 @@ from embedrock.dtypes import DType
 
 
 class CpuBackend(HostMemory):
-    offsets_of, counts_up = staticmethod(offsets_of), staticmethod(counts_up)
+    offsets_of, counts_up, scaled = staticmethod(offsets_of), staticmethod(counts_up), staticmethod(Scaled)
 
     @lazy.attribute
     def dense(self) -> Dense:

@@ -5,7 +5,7 @@ import threading
 
 from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Function, Kernel, Operand, Record
-from embedrock.backends.cpu.pool import current_pool
+from embedrock.backends.cpu.pool import Pool, current_pool
 from embedrock.backends.protocol import RejectedBags
 from embedrock.dtypes import int32, int64
 
@@ -78,12 +78,12 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def drive(driver: Function, words: list[int]) -> int:
+def drive(driver: Function, words: list[int], pool: Pool | None = None) -> int:
     """Call a driver with `words` after the fields of `DriverCall`, growing the scratch memory until it is enough.
 
     Callers list them in the order of their records' fields, because `pack` would cost more than a small lookup.
     """
-    pool = current_pool()
+    pool = pool or current_pool()
     while True:
         call = array.array("q", [pool.address, pool.threads, _scratch.address, _scratch.size, 0, *words])
         status = driver.call(call.buffer_info()[0])

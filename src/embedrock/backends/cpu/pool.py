@@ -156,7 +156,7 @@ class Pool:
         # Allocate with calloc, so that Python cannot free the memory under the workers when it shuts down.
         self.address: int = _libc.calloc(1, _Shared.size() + threads * _Lane.size())
         lanes = self.address + _Shared.size()
-        parallel, thread_number = team or (0, 0)
+        parallel, thread_number, _ = team or (0, 0, 0)
         words = _Shared.pack(threads=threads, lanes=lanes, team_parallel=parallel, team_thread_number=thread_number)
         for number in range(threads):
             words += _Lane.pack(shared=self.address, number=number)
@@ -202,7 +202,7 @@ def current_pool() -> Pool:
     """Return the pool for the current number of threads. Keep a reference for as long as a kernel uses its address."""
     global _current
     if team := lent_team.get():
-        return _borrowed(get_num_threads(), team)
+        return _borrowed(team.size, team)
     pool = _current
     if pool is None or pool.threads != get_num_threads():
         with _lock:

@@ -1,5 +1,6 @@
 """The CUDA back end's implementation of `Device`."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -22,7 +23,7 @@ SECTOR = 32  # the bytes that a GPU fetches at a time
 
 class CudaBackend:
     on_host = False
-    without_verdicts = staticmethod(without_verdicts)
+    without_verdicts, scaled = staticmethod(without_verdicts), staticmethod(operator.mul)
 
     def __init__(self) -> None:
         self.gpu = Gpu()

@@ -53,7 +53,7 @@ class Routes:
             record[: field.IDS.value] = (
                 *(route.table.rows, route.table.dim, first_key, parameters.data_ptr(), parameters.stride(0)),
                 field.COMBINERS.index("sum" if route.sequence_length else route.combiner),
-                *(route.sequence_length, route.drop_invalid),
+                *(route.sequence_length, field.TREATMENTS.index(route.invalid_ids), route.padding),
             )
         self.longest_sequence = max(1, *(route.sequence_length for route in routes))
         self._tables = [route.table for route in routes]  # the records hold only their addresses
@@ -157,3 +157,6 @@ class CudaPlan:
 
     def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float) -> torch.Tensor:
         raise TypeError("This plan is for lookups.")
+
+    def weight_gradients(self, parts: Sequence[Bags], gradient: Buffer) -> list[Buffer | None]:
+        raise TypeError("Only plans on the host do this.")

@@ -1,5 +1,6 @@
 """The reference back end's implementation of `KeyedBackend`."""
 
+import operator
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ from embedrock.dtypes import DType
 
 
 class ReferenceBackend(HostMemory):
+    scaled = staticmethod(operator.mul)
+
     @lazy.attribute
     def dense(self) -> Dense:
         from embedrock.backends.reference import dense

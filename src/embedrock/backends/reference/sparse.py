@@ -1,11 +1,11 @@
 """Lookups and updates, stated as directly as NumPy allows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from embedrock import dtypes
-from embedrock.backends.occurrences import Occurrences, count_dropped, gradient_norm
+from embedrock.backends.occurrences import Occurrences, count_dropped
 from embedrock.backends.protocol import Bags, Route, TableBuffers
 from embedrock.backends.rule import Rule, RuleInputs
 from embedrock.risc.ops.structure import Broadcast, Reduce, Reshape
@@ -22,12 +22,8 @@ class ReferencePlan:
     def lookup(self, parts: Sequence[Bags], outs: Sequence[np.ndarray]) -> np.ndarray | None:
         everything = self._occurrences(parts)
         for route, found in everything:
-            table, out = route.table, outs[route.matrix][:, route.columns]
-            rows = table.arrays[0][found.ids]
-            rows = table.quantized.decode(rows) if table.quantized else rows.astype(_sum_dtype(table))
-            if table.transform is not None:
-                (rows,) = _evaluate(table.transform, table, found.ids, rows, 0, 0, (rows,))
-            totals = np.zeros((len(out), max(route.sequence_length, 1), table.dim), rows.dtype)
+            rows, out = _rows(route.table, found.ids), outs[route.matrix][:, route.columns]
+            totals = np.zeros((len(out), max(route.sequence_length, 1), route.table.dim), rows.dtype)
             np.add.at(totals, (found.bags, np.asarray(found.places)), _weighted(rows, found))
             out[:] = _divided(totals.reshape(out.shape), found, slice(None))
         return count_dropped([found for _, found in everything])
@@ -36,6 +32,32 @@ class ReferencePlan:
     def update(
         self, parts: Sequence[Bags], gradients: Sequence[np.ndarray], rates: np.ndarray, counts: np.ndarray
     ) -> None:
+        for table, rows, totals in self._row_gradients(parts, gradients):
+            assert table.rule is not None
+            apply_rule(table, table.rule, rows, totals, rates[table.number], counts[table.number])
+
+    @np.errstate(all="ignore")
+    def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[np.ndarray], order: float) -> float:
+        totals = [totals.ravel() for _, _, totals in self._row_gradients(parts, gradients)]
+        return float(np.linalg.norm(np.concatenate([[0.0], *totals]), order))
+
+    @np.errstate(all="ignore")
+    def weight_gradients(self, parts: Sequence[Bags], gradient: np.ndarray) -> list[np.ndarray | None]:
+        results = [None if part.weights is None else np.zeros_like(part.weights) for part in parts]
+        for route, found in self._occurrences(parts):
+            if (result := results[route.part]) is not None and found.weights is not None:
+                slopes = (gradient[found.bags, route.columns] * _rows(route.table, found.ids)).sum(1)
+                if found.divisors is not None:
+                    divisors = found.divisors[found.bags]
+                    combined = np.bincount(found.bags, slopes * found.weights)[found.bags] / divisors
+                    slopes = slopes - combined * (1 if route.combiner == "mean" else found.weights / divisors)
+                result[found.positions] = _divided(slopes[:, None], found, found.bags)[:, 0]
+        return results
+
+    def _row_gradients(
+        self, parts: Sequence[Bags], gradients: Sequence[np.ndarray]
+    ) -> Iterator[tuple[TableBuffers, np.ndarray, np.ndarray]]:
+        """Yield each table that trains, with the rows to update and their gradients."""
         by_table: dict[TableBuffers, list[tuple[np.ndarray, np.ndarray]]] = {}
         for route, found in self._occurrences(parts):
             if route.table.rule is not None:
@@ -44,15 +66,11 @@ class ReferencePlan:
                 terms = _divided(_weighted(gradient[found.bags, found.places], found), found, found.bags)
                 by_table.setdefault(route.table, []).append((found.ids, terms))
         for table, pairs in by_table.items():
-            assert table.rule is not None
             ids, terms = map(np.concatenate, zip(*pairs, strict=True))
-            rows = np.arange(table.rows) if table.rule.every_row else np.unique(ids)
+            rows = np.arange(table.rows) if table.rule and table.rule.every_row else np.unique(ids)
             totals = np.zeros((len(rows), table.dim), terms.dtype)
             np.add.at(totals, np.searchsorted(rows, ids), terms)
-            apply_rule(table, table.rule, rows, totals, rates[table.number], counts[table.number])
-
-    def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[np.ndarray], order: float) -> float:
-        return gradient_norm(self._routes, parts, gradients, order)
+            yield table, rows, totals
 
     def _occurrences(self, parts: Sequence[Bags]) -> list[tuple[Route, Occurrences]]:
         return [(r, Occurrences.of(r, parts[r.part], r.table.rows, _sum_dtype(r.table))) for r in self._routes]
@@ -60,6 +78,12 @@ class ReferencePlan:
 
 def _sum_dtype(table: TableBuffers) -> dtypes.DType:
     return dtypes.float32 if table.quantized else dtypes.computed_in(table.arrays[0].dtype)
+
+
+def _rows(table: TableBuffers, ids: np.ndarray) -> np.ndarray:
+    rows = table.arrays[0][ids]
+    rows = table.quantized.decode(rows) if table.quantized else rows.astype(_sum_dtype(table))
+    return rows if table.transform is None else _evaluate(table.transform, table, ids, rows, 0, 0, (rows,))[0]
 
 
 def _weighted(rows: np.ndarray, found: Occurrences) -> np.ndarray:

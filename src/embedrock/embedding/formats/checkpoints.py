@@ -137,7 +137,7 @@ def _describe(spec: EngineSpec, snapshot: Snapshot, forms: Mapping[str, StoredTa
             {
                 "name": name,
                 "table": feature.table.name,
-                "config": encode_fields(feature, f"Feature {name!r}: ", without="table"),
+                "config": _without_none(encode_fields(feature, f"Feature {name!r}: ", without="table")),
                 "dropped_ids": snapshot.dropped_ids.get(name, 0),
             }
             for name, feature in spec.features.items()
@@ -202,3 +202,8 @@ def _refusing_malformed(reader: checkpoint.Reader) -> Iterator[None]:
         raise reader.error(str(error)) from None
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         raise reader.error(f"its section {SECTION!r} is malformed, or from a newer release ({error!r})") from error
+
+
+def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    """Leave out options that are not in use, so that releases which lack them can read the checkpoint."""
+    return {name: value for name, value in fields.items() if value is not None}

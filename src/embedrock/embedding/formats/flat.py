@@ -18,16 +18,16 @@ COUNT = "step_count"
 ROWS = "held.rows"  # of a sharded table, so that one rank's rows cannot be loaded on another
 
 
-def write(state: EngineState, prefix: str) -> dict[str, np.ndarray]:
-    """Copy the state of one step."""
-    entries: dict[str, Any] = {}
+def write(state: EngineState) -> dict[tuple[str, str], np.ndarray]:
+    """Copy the state of one step. An entry's key is its table's name and its own."""
+    entries: dict[tuple[str, str], Any] = {}
     with state.snapshot() as snapshot:
         for table in snapshot.tables:
             arrays = state.copy(table) | {COUNT: np.array(table.step_count)}
             held, config = state.tables[table.name].held, state.tables[table.name].config
             if len(held) < (config.vocabulary_size if config.keys is None else 1):  # keys are never split
                 arrays[ROWS] = np.array([held.start, held.stop])
-            entries |= {f"{prefix}{table.name}.{key}": array for key, array in arrays.items()}
+            entries |= {(table.name, key): array for key, array in arrays.items()}
     return entries
 
 

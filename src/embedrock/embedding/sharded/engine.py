@@ -42,11 +42,11 @@ class ShardedEngine(Engine):
     def select(self, prepared: Prepared, features: Collection[str]) -> Prepared:
         return self._split(super().select(prepared, features))
 
-    def lookup(self, prepared: Prepared, out: Buffer | None = None) -> Buffer:
+    def lookup(self, prepared: Prepared, out: Buffer | None = None, *, again: bool = False) -> Buffer:
         arrangement, shares = prepared.arrangement, cast(Shares, prepared.shares)
         messages = self._layout.messages(shares, {route.table.number for route in arrangement.routes}, _NO_FLOATS)
         array = self._splitter(arrangement).combine(shares, self._ask([[message] for message in messages]))
-        if shares.dropped is not None:
+        if shares.dropped is not None and not again:
             self.state.count_dropped(arrangement.spans, shares.dropped)
         if out is not None:
             out[...] = array

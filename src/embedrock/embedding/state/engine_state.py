@@ -58,7 +58,7 @@ class EngineState:
         """By name, in the order of their numbers."""
         self._keyed = {view: keyed for table in self.tables.values() for view, keyed in table.keyed.items()}
         self._counts, self._latest_rates = np.zeros(len(configs), np.int64), self.rates.constants
-        self._dropped = {name: 0 for name, feature in spec.features.items() if feature.invalid_ids == "drop"}
+        self._dropped = {name: 0 for name, feature in spec.features.items() if feature.invalid_ids != "raise"}
 
     def initialize(self) -> None:
         """Give every row its first values."""
@@ -82,6 +82,11 @@ class EngineState:
 
     def step_count(self, table: str) -> int:
         return int(self._counts[self.tables[table].number])
+
+    def memory_of(self, name: str) -> tuple[dict[str, Buffer], np.ndarray]:
+        """Return a table's own arrays and step count, for a framework that expects to read and write them in place."""
+        table = self.tables[name]
+        return table.arrays, self._counts[table.number, ...]
 
     def plan(self, routes: Sequence[Route], *, update: bool) -> Plan:
         """Compile routes to these tables, with a stage that translates keys if any table has them."""
@@ -113,6 +118,13 @@ class EngineState:
         with self.lock:
             for name, table in self.tables.items():
                 table.change(method, learning_rate, self.step_count(name))
+
+    def restart(self, name: str) -> None:
+        """Give a table fresh slots for its rows as they are, and a step count of 0."""
+        table = self.tables[name]
+        with self.lock:
+            table.reset_slots(table.held, self._latest_rates[table.number], 0)
+            self._counts[table.number] = 0
 
     def count_dropped(self, features: Iterable[str], counts: np.ndarray) -> None:
         with self.lock:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedrock.backends.protocol import Backend, TableBuffers
+from embedrock.backends.protocol import Backend, Buffer, TableBuffers
 from embedrock.dtypes import DType, float32, uint8
 from embedrock.errors import InvalidArgumentError
 
@@ -87,6 +87,22 @@ def _shared_stride(backend: Backend, allocation: Allocation) -> int | None:
 
 def _bytes_apart(backend: Backend, allocation: Allocation) -> int:
     return sum(backend.footprint(1, width, dtype) for width, dtype in allocation.arrays)
+
+
+class Borrowed(Storage):
+    """Uses the caller's own memory as each table's parameters. The slots are contiguous, as frameworks expect."""
+
+    def __init__(self, parameters: Mapping[str, Buffer]) -> None:
+        self._parameters = parameters
+
+    def memory(self, backend: Backend, allocation: Allocation) -> int:
+        return allocation.rows * sum(allocation.row_bytes[1:])
+
+    def allocate(self, backend: Backend, allocations: Sequence[Allocation]) -> list[TableBuffers]:
+        return [
+            TableBuffers((self._parameters[table], *(backend.zeros(rows, *slot) for slot in arrays[1:])))
+            for table, rows, arrays in allocations
+        ]
 
 
 class Mapped(Storage):

@@ -49,7 +49,7 @@ class TableState:
         self._traced = traced  # the rules of all the engine's tables, most of which are usually alike
         self.config, self.rules, self.number, self.held, self._backend = config, rules, number, held, backend
         self.widths = rules.widths
-        self._arrays = dict(zip(self.widths, buffers.arrays, strict=True))
+        self.arrays = dict(zip(self.widths, buffers.arrays, strict=True))
         key = _random_key(seed, config.name)
         self.for_lookup = dataclasses.replace(buffers, transform=_transform(config), number=number, key=key)
         update = self._shared("update", lambda: rules.update(as_dtype(config.dtype), held.start))
@@ -134,7 +134,7 @@ class TableState:
 
     def _view(self, array: str, rows: range) -> Buffer:
         rows = self._local(rows)
-        return self._arrays[array][rows.start : rows.stop : rows.step]
+        return self.arrays[array][rows.start : rows.stop : rows.step]
 
     def _local(self, rows: range) -> range:
         return range(rows.start - self.held.start, rows.stop - self.held.start, rows.step)

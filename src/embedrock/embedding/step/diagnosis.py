@@ -20,9 +20,11 @@ def explain(batches: Iterable[Inputs], features: Mapping[str, FeatureConfig], ba
                 feature = None if inputs.packed else names[0]
                 return InvalidArgumentError(f"{owner(feature)}: {wrong_ends(offsets, len(ids))}")
             for i in np.flatnonzero(offsets[1:] < offsets[:-1])[:1]:
+                first = 0 if inputs.packed else i - i % bags.size  # a dict's features may have been joined
+                before, after = offsets[i : i + 2] - offsets[first]
                 return InvalidArgumentError(
                     f"{owner(names[i // bags.size])}: offsets must never decrease, "
-                    f"but offsets[{i}] = {offsets[i]} and offsets[{i + 1}] = {offsets[i + 1]}."
+                    f"but offsets[{i - first}] = {before} and offsets[{i - first + 1}] = {after}."
                 )
             for position, name in enumerate(names):
                 begin, end = offsets[position * bags.size], offsets[(position + 1) * bags.size]
@@ -34,7 +36,7 @@ def explain(batches: Iterable[Inputs], features: Mapping[str, FeatureConfig], ba
 def _explain_ids(name: str, feature: FeatureConfig, ids: np.ndarray, begin: int) -> InvalidArgumentError | None:
     table = feature.table
     bad = np.flatnonzero((ids < 0) | (ids >= table.vocabulary_size))
-    if table.keys is not None or feature.invalid_ids == "drop" or bad.size == 0:
+    if table.keys is not None or feature.invalid_ids != "raise" or bad.size == 0:
         return None
     in_batch = f", which is values[{begin + bad[0]}] of the Batch" if begin else ""
     return InvalidArgumentError(

@@ -71,8 +71,11 @@ class Engine(abc.ABC):
         raise error
 
     @abc.abstractmethod
-    def lookup(self, prepared: Prepared, out: Buffer | None = None) -> Buffer:
-        """Combine each bag's rows, into `out` or into a new matrix. The arrangement's spans name its columns."""
+    def lookup(self, prepared: Prepared, out: Buffer | None = None, *, again: bool = False) -> Buffer:
+        """Combine each bag's rows, into `out` or into a new matrix. The arrangement's spans name its columns.
+
+        If the ids are looked up `again`, those that are dropped have been counted already.
+        """
 
     @abc.abstractmethod
     def update(

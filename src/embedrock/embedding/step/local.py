@@ -10,6 +10,7 @@ from embedrock.backends.devices import Device
 from embedrock.backends.protocol import Bags, Buffer, NotFinite, RejectedBags, Scalar
 from embedrock.dtypes import float32
 from embedrock.embedding.config import FeatureConfig
+from embedrock.embedding.inputs import read_gradient
 from embedrock.embedding.state.engine_state import EngineState
 from embedrock.embedding.step.diagnosis import explain
 from embedrock.embedding.step.exchange import ALONE
@@ -28,7 +29,7 @@ class LocalEngine(Engine):
         except RejectedBags:
             raise explain([prepared.inputs], self.features, self.state.backend) from None
 
-    def lookup(self, prepared: Prepared, out: Buffer | None = None) -> Buffer:
+    def lookup(self, prepared: Prepared, out: Buffer | None = None, *, again: bool = False) -> Buffer:
         (inputs, arrangement, _), state = prepared, self.state
         array, plan = out, self._router.lookup_plan(arrangement)
         if array is None:
@@ -38,7 +39,7 @@ class LocalEngine(Engine):
             with state.lock:
                 if out is not None and state.backend.on_host:  # there, a bad id is found after earlier bags are written
                     plan.check(inputs.parts)
-                if (dropped := plan.lookup(inputs.parts, [array])) is not None:
+                if (dropped := plan.lookup(inputs.parts, [array])) is not None and not again:
                     state.count_dropped(arrangement.spans, dropped)
         except RejectedBags:
             raise explain([inputs], self.features, state.backend) from None
@@ -79,6 +80,13 @@ class LocalEngine(Engine):
         update, parts, matrices = self._read(terms, paused)
         return self._router.update_plan(update).gradient_norm(parts, matrices, order)
 
+    def weight_gradients(self, prepared: Prepared, gradient: Buffer) -> list[Buffer | None]:
+        """Compute the gradient of each part's weights from that of a lookup's matrix. Only for the host."""
+        (inputs, arrangement, _) = prepared
+        gradient = read_gradient(None, gradient, (inputs.size, arrangement.width))
+        with self.state.lock:
+            return self._router.lookup_plan(arrangement).weight_gradients(inputs.parts, gradient)
+
     def _read(self, terms: Sequence[Term], paused: frozenset[str]) -> tuple[Update, list[Bags], list[Buffer]]:
         """Route the one update for all terms, and list the parts and scaled gradient matrices that its plan takes."""
         sources = []
@@ -89,5 +97,6 @@ class LocalEngine(Engine):
             sources.append((arrangement, features))
             parts += inputs.parts
             # Comparing a device's scalar with 1 would wait for the device.
-            matrices += found if isinstance(factor, float) and factor == 1 else [matrix * factor for matrix in found]
+            is_one = isinstance(factor, float) and factor == 1
+            matrices += found if is_one else [self.state.backend.scaled(matrix, factor) for matrix in found]
         return self._router.route_update(tuple(sources), paused), parts, matrices

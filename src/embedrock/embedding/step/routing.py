@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from embedrock.backends.protocol import Buffer, Plan, Route
+from embedrock.backends.protocol import NO_PADDING, Buffer, Plan, Route
 from embedrock.embedding.batch import Span
 from embedrock.embedding.config import FeatureConfig, activation_shape
 from embedrock.embedding.inputs import Signature, read_gradient
@@ -90,7 +90,8 @@ def _arrange(
     for name in filter((found if only is None else only).__contains__, features):
         feature, (part, position) = features[name], found[name]
         table, shape = state.tables[feature.table.name].for_lookup, activation_shape(feature)
-        how = feature.table.combiner, feature.max_sequence_length, feature.invalid_ids == "drop"
+        padding = NO_PADDING if feature.padding_id is None else feature.padding_id
+        how = feature.table.combiner, feature.max_sequence_length, feature.invalid_ids, padding
         routes.append(Route(table, signature[part][1], *how, part=part, position=position, column=width))
         spans[name] = Span(routes[-1].columns, shape)
         width += math.prod(shape)

@@ -2,23 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
 from embedrock.backends.cpu.llvm.expr import intrinsic
-from embedrock.backends.cpu.sparse.records import BROKEN, Chunk, TableRecord
+from embedrock.backends.cpu.sparse.records import BROKEN, Chunk, RouteRecord, TableRecord
 from embedrock.backends.protocol import Combiner, Format
 from embedrock.dtypes import DType, float32, int64
+
+
+class Places(NamedTuple):
+    """The places of a sequence."""
+
+    length: int
+    kept_by_invalid_ids: bool
 
 
 class BagWalk:
     def __init__(self, k: Kernel, chunk: Chunk, format: Format) -> None:
         self.k = k
         self.count, self.begin, self.end = chunk.bags, chunk.begin, chunk.end
-        self.rows = TableRecord(k, chunk.table).rows
+        self.rows, self.padding = TableRecord(k, chunk.table).rows, RouteRecord(k, chunk.route).padding
         self.ids = Array(k, chunk.ids, format.ids)
         self.offsets = None if format.offsets is None else Array(k, chunk.offsets, format.offsets)
         self.weights = Array(k, chunk.weights, float32) if format.weighted else None
-        self.broken = k.variable(k.word(0) != 0)
+        self.broken, self.valid = k.variable(k.word(0) != 0), k.variable(0)
 
     @contextmanager
     def bags(self) -> Iterator[tuple[Expr, Expr, Expr]]:
@@ -48,11 +56,28 @@ class BagWalk:
                 yield i
 
     @contextmanager
-    def if_valid(self, i: Expr) -> Iterator[Expr]:
-        """Yield the id at position `i`. The body runs only if the id is a row of the table."""
+    def if_used(self, i: Expr) -> Iterator[Expr]:
+        """Yield the id at position `i`. The body runs if it is a row of the table, which counts in `valid`, and is
+        not the padding.
+        """
         id = self.k.word(self.ids[i])
         with self.k.when(id.below(self.rows), likely=True):
-            yield id
+            self.valid.value += 1
+            with self.k.when(id != self.padding, likely=True):
+                yield id
+
+    @contextmanager
+    def sequence(self, first: Expr, last: Expr, places: Places) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Loop over a bag's ids that are used in a sequence, and yield each one's position, the id and its place."""
+        earlier = self.valid.value
+        with self.positions(first, last) as i, self.if_used(i) as id:
+            place = i - first if places.kept_by_invalid_ids else self.valid.value - earlier - 1
+            with self.k.when(place < places.length):
+                yield i, id, place
+
+    def verdict(self) -> Expr:
+        """Return the count of invalid ids, if each id was seen once, or BROKEN."""
+        return self.broken.value.where(BROKEN, self.end - self.begin - self.valid.value)
 
     def ahead(self, i: Expr, distance: int) -> Expr:
         """Return a later id to prefetch. The position is clamped: prefetching cannot fault, but reading the id can."""

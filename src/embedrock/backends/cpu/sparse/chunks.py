@@ -85,6 +85,7 @@ def split(k: Kernel, address: Expr) -> Expr:
                 weights=weights,
                 matrix=start + low * matrix.stride + route.column_bytes,
                 stride=matrix.stride,
+                factor=matrix.factor,
                 group=0,
             )
             begin.value = stop

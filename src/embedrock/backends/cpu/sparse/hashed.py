@@ -5,9 +5,9 @@ Gradients are read once, in memory order, and each is added to its row's sum, wh
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, Record, Rows, kernel
+from embedrock.backends.cpu.sparse.norms import Norm, visitor
 from embedrock.backends.cpu.sparse.prefetch import STREAM_LINES, rows_ahead
 from embedrock.backends.cpu.sparse.records import Chunk, Layout, TableRecord
-from embedrock.backends.cpu.sparse.rules import Stepper
 from embedrock.backends.cpu.sparse.terms import Source, TermWalk
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, uint16
@@ -106,10 +106,12 @@ def accumulate(k: Kernel, chunk_address: Expr, sums_address: Expr, *, source: So
 
 
 @kernel
-def apply(k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout, rule: Rule, dtype: DType) -> None:
+def apply(
+    k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout, rule: Rule | Norm, dtype: DType
+) -> None:
     """Run the rule on each sum's row."""
     sums = Sums(k, address)
-    stepper = Stepper(k, TableRecord(k, sums.table), layout, rule, rates, counts)
+    stepper = visitor(k, TableRecord(k, sums.table), layout, rule, rates, counts)
     rows, totals = Array(k, sums.rows) + 1, sums.vectors(layout.dim, dtype)
     with stepper.prefetching(sums.count, rows.__getitem__) as i:
         stepper.step(rows[i], totals[i + 1].load)

@@ -2,17 +2,22 @@
 
 import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from embedrock import lazy
 from embedrock.backends.cpu.drivers import DROPPED, drive
 from embedrock.backends.cpu.llvm import CACHE_LINE, Function
-from embedrock.backends.cpu.sparse import bags, hashed, lookup, runs, update
+from embedrock.backends.cpu.pool import Pool, current_pool
+from embedrock.backends.cpu.sparse import bags, hashed, lookup, runs, weights
+from embedrock.backends.cpu.sparse.norms import BINS, Norm
 from embedrock.backends.cpu.sparse.quantized import QuantizedLayout
 from embedrock.backends.cpu.sparse.records import Layout, PlanRecord, RouteRecord, TableRecord, addresses_of
 from embedrock.backends.cpu.sparse.terms import Source
-from embedrock.backends.occurrences import gradient_norm
+from embedrock.backends.cpu.sparse.update import drive as update_driver
 from embedrock.backends.protocol import Bags, Route, TableBuffers
+from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, int64
 from embedrock.errors import InvalidArgumentError
 
@@ -22,21 +27,37 @@ UPDATE_CHUNK_IDS = 8192
 MAX_JOB_IDS = 4096
 MIN_TASK_IDS = 64
 MAX_UPDATE_IDS = 2**31 - 1  # the sort counts in 32 bits
+_ONE = 1023 << 52  # the bits of 1.0
+
+
+class Scaled(NamedTuple):
+    """A gradient with a factor, which the kernels apply as they read it."""
+
+    matrix: np.ndarray
+    factor: float
 
 
 class CpuPlan:
-    def __init__(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> None:
-        self._routes, self._dtype, self._updates = routes, dtype, update
+    """`update` says which kind of plan it is. The two methods that few callers need have plans of their own inside."""
+
+    def __init__(
+        self, routes: Sequence[Route], dtype: DType, *, update: bool, norm: Norm | None = None, weighs: bool = False
+    ) -> None:
+        self._routes, self._dtype, self._updates, self._norm, self._weighs = routes, dtype, update, norm, weighs
         self._held: list[object] = []  # all that the records point to
-        self._no_matrices = [id(None), 0] * (1 + max(route.matrix for route in routes))
+        self._no_matrices = [id(None), 0, _ONE] * (1 + max(route.matrix for route in routes))
         by_table: dict[TableBuffers, list[int]] = {}
         for number, route in enumerate(routes):
             by_table.setdefault(route.table, []).append(number)
         self._most_ids = min(MAX_UPDATE_IDS, *(1 << _term_bits(table) for table in by_table))
-        self._drops = any(route.drop_invalid for route in routes)
+        self._drops = any(route.invalid_ids != "raise" for route in routes)
         tables = [word for table, numbers in by_table.items() for word in self._table_record(table, numbers)]
-        self._plan = self._store(PlanRecord.pack(tables=self._store(tables), table_count=len(by_table)))
-        self._driver = _driver(update)
+        thread_bytes = BINS * int64.itemsize if norm else 0
+        self._plan = self._store(
+            PlanRecord.pack(tables=self._store(tables), table_count=len(by_table), thread_bytes=thread_bytes)
+        )
+        self._driver = update_driver() if update else weights.drive() if weighs else lookup.drive(only_check=False)
+        self._norm_plans: dict[float, CpuPlan] = {}
 
     def check(self, parts: Sequence[Bags]) -> None:
         self._drive(lookup.drive(only_check=True), parts, self._no_matrices)
@@ -46,14 +67,34 @@ class CpuPlan:
         return dropped if self._drive(self._driver, parts, _matrix_words(outs), dropped) == DROPPED else None
 
     def update(
-        self, parts: Sequence[Bags], gradients: Sequence[np.ndarray], rates: np.ndarray, counts: np.ndarray
+        self,
+        parts: Sequence[Bags],
+        gradients: Sequence[np.ndarray | Scaled],
+        rates: np.ndarray | None,
+        counts: np.ndarray,
+        pool: Pool | None = None,
     ) -> None:
         if (count := sum([len(part.ids) for part in parts])) > self._most_ids:
             raise InvalidArgumentError(f"One update takes at most {self._most_ids:,} ids, but this one has {count:,}.")
-        self._drive(self._driver, parts, _matrix_words(gradients), None, rates, counts)
+        self._drive(self._driver, parts, _matrix_words(gradients), None, rates, counts, pool)
 
-    def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[np.ndarray], order: float) -> float:
-        return gradient_norm(self._routes, parts, gradients, order)
+    def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[np.ndarray | Scaled], order: float) -> float:
+        if order not in self._norm_plans:
+            self._norm_plans[order] = CpuPlan(self._routes, self._dtype, update=True, norm=Norm(order))
+        pool = current_pool()
+        self._norm_plans[order].update(parts, gradients, None, bins := np.zeros((pool.threads, BINS), int64), pool)
+        return Norm(order).of(bins)
+
+    def weight_gradients(self, parts: Sequence[Bags], gradient: np.ndarray) -> list[np.ndarray | None]:
+        results = [np.zeros(0 if part.weights is None else len(part.ids), self._dtype) for part in parts]
+        if self._weights_plan:
+            self._weights_plan.lookup(parts, [gradient, *results])
+        return [None if part.weights is None else result for part, result in zip(parts, results, strict=True)]
+
+    @lazy.attribute
+    def _weights_plan(self) -> "CpuPlan | None":
+        weighted = [route for route in self._routes if route.format.weighted]
+        return CpuPlan(weighted, self._dtype, update=False, weighs=True) if weighted else None
 
     def _drive(
         self,
@@ -63,12 +104,13 @@ class CpuPlan:
         dropped: np.ndarray | None = None,
         rates: np.ndarray | None = None,
         counts: np.ndarray | None = None,
+        pool: Pool | None = None,
     ) -> int:
         # A `Call`, then the `PartRecord`s. The callers' frames keep every array alive whose `id` is here.
         words = [self._plan, len(parts), id(dropped), id(rates), id(counts), 0, 0, 0, 0]
-        for size, ids, offsets, weights in parts:
-            words += size, len(ids), id(ids), id(offsets), id(weights)
-        return drive(driver, words + matrices)
+        for size, ids, offsets, per_id in parts:
+            words += size, len(ids), id(ids), id(offsets), id(per_id)
+        return drive(driver, words + matrices, pool)
 
     def _table_record(self, table: TableBuffers, numbers: list[int]) -> list[int]:
         layout = Layout.of(table, None if self._updates else 1)
@@ -87,9 +129,9 @@ class CpuPlan:
         )
 
     def _update_fields(self, table: TableBuffers, layout: Layout) -> dict[str, int]:
-        if table.rule is None:
+        if (rule := self._rule(table)) is None:
             return {}
-        statics = {"layout": layout, "rule": table.rule, "dtype": self._dtype}
+        statics = {"layout": layout, "rule": rule, "dtype": self._dtype}
         return {
             "number": table.number,
             "key": table.key,
@@ -99,7 +141,7 @@ class CpuPlan:
             "hashed_rows": hashed.capacity(table.dim, self._dtype, long_bags=False),
             "hashed_rows_if_long": hashed.capacity(table.dim, self._dtype, long_bags=True),
             "gradient_bytes": table.dim * self._dtype.itemsize,
-            "every_row": table.rule.every_row,
+            "every_row": rule.every_row,
             "term_bits": _term_bits(table),
             "zeros": self._store([0] * table.dim),
         }
@@ -114,30 +156,35 @@ class CpuPlan:
             column_bytes=route.column * self._dtype.itemsize,
             id_bytes=route.format.ids.itemsize,
             offset_bytes=0 if route.format.offsets is None else route.format.offsets.itemsize,
-            drop_invalid=route.drop_invalid,
+            drop_invalid=route.invalid_ids != "raise",
+            padding=route.padding,
             check=self._hold(bags.check(format=route.format._replace(weighted=False))),
             **{name: self._hold(function) for name, function in self._kernels(route, layout).items()},
         )
 
     def _kernels(self, route: Route, layout: Layout) -> dict[str, Function]:
         table, length = route.table, route.sequence_length
+        places = bags.Places(length, route.invalid_ids != "drop") if length else None
         alone = route.format.offsets is None and not route.format.weighted  # the divisor of one id is 1
         combiner = "sum" if length or alone else route.combiner
         if not self._updates:
             statics = {"layout": layout, "format": route.format, "transform": table.transform, "dtype": self._dtype}
+            if places:
+                return {"combine": lookup.line_up(places=places, **statics)}
             return {
-                "combine": lookup.line_up(length=length, **statics)
-                if length
-                else lookup.combine(combiner=combiner, **statics)
+                "combine": (weights.differentiate if self._weighs else lookup.combine)(combiner=combiner, **statics)
             }
-        source = Source(route.format, combiner, length, table.dim, self._dtype)
+        source = Source(route.format, combiner, places, table.dim, self._dtype)
         kernels = {"make_keys": runs.make_keys(source=source)} if table.rule else {}
         if self._may_hash(table):
             kernels["accumulate"] = hashed.accumulate(source=source)
         return kernels
 
+    def _rule(self, table: TableBuffers) -> Rule | Norm | None:
+        return table.rule and (self._norm or table.rule)
+
     def _may_hash(self, table: TableBuffers) -> bool:
-        rule = table.rule
+        rule = self._rule(table)
         return rule is not None and not rule.every_row and hashed.capacity(table.dim, self._dtype, long_bags=False) > 0
 
     def _store(self, words: list[int]) -> int:
@@ -149,17 +196,16 @@ class CpuPlan:
         return function.address
 
 
-def _driver(updates: bool) -> Function:
-    return update.drive() if updates else lookup.drive(only_check=False)
-
-
 def _term_bits(table: TableBuffers) -> int:
     """Return how many bits of a sort key are left beside the row number."""
     return 63 - max(table.rows - 1, 1).bit_length()
 
 
-def _matrix_words(matrices: Sequence[np.ndarray]) -> list[int]:
+def _matrix_words(matrices: Sequence[np.ndarray | Scaled]) -> list[int]:
     words: list[int] = []
     for matrix in matrices:
-        words += id(matrix), matrix.strides[0]
+        if isinstance(matrix, Scaled):
+            words += id(matrix.matrix), matrix.matrix.strides[0], int(np.float64(matrix.factor).view(int64))
+        else:
+            words += id(matrix), matrix.strides[0], _ONE
     return words

@@ -67,6 +67,7 @@ def addresses_of(table: TableBuffers) -> list[int]:
 class PlanRecord(Record):
     tables = Field()
     table_count = Field()
+    thread_bytes = Field()  # for a norm, the size of each thread's part of a call's `counts`
 
 
 class TableRecord(Record):
@@ -98,6 +99,7 @@ class RouteRecord(Record):
     id_bytes = Field()
     offset_bytes = Field()
     drop_invalid = Field()
+    padding = Field()
     check = Field()
     combine = Field()
     make_keys = Field()
@@ -115,6 +117,7 @@ class PartRecord(Record):
 class MatrixRecord(Record):
     array = Field()
     stride = Field()
+    factor = Field()  # the bits of a float64 that multiplies a gradient
 
 
 class Chunk(Record):
@@ -130,9 +133,10 @@ class Chunk(Record):
     weights = Field()
     matrix = Field()
     stride = Field()
+    factor = Field()
     invalid = Field()  # what the chunk's kernel returned
     # These are set when a table's update is shared among several jobs.
     group = Field()
     first_key = Field()
     copies = Field()  # the address of room for a contiguous copy of the bags' gradients, or 0
-    ends = Field(2)  # padded to the end of the cache line, since threads write to neighbouring chunks
+    ends = Field()  # this ends a cache line, as it must, since threads write to neighbouring chunks

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import Array, Columns, Expr, Field, Kernel, Record, Rows, kernel
+from embedrock.backends.cpu.sparse.norms import Norm, Tally, visitor
 from embedrock.backends.cpu.sparse.prefetch import STREAM_LINES, rows_ahead
 from embedrock.backends.cpu.sparse.records import Chunk, Layout, TableRecord
 from embedrock.backends.cpu.sparse.rules import Stepper
@@ -39,7 +40,7 @@ def make_keys(k: Kernel, address: Expr, out: Expr, terms: Expr, *, source: Sourc
         next_term.value += 1
 
     with walk.bags() as bag:
-        if not source.sequence_length:
+        if not source.places:
             copy = Rows(k, copies, gradient_bytes, source.dtype)[bag.number]
             with k.when(copies != 0):
                 for columns in k.tiles(source.dim, source.dtype):
@@ -55,7 +56,7 @@ def make_keys(k: Kernel, address: Expr, out: Expr, terms: Expr, *, source: Sourc
             keys[count.value] = row << term_bits | next_term.value
             count.value += 1
             if not source.shares_terms:
-                add(term if source.sequence_length else nearby(term))
+                add(term if source.places else nearby(term))
         if source.shares_terms:
             with k.when(count.value > earlier):
                 add(nearby(bag.term))
@@ -89,12 +90,14 @@ class Runs(Record):
 
 
 @kernel
-def apply(k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout, rule: Rule, dtype: DType) -> None:
+def apply(
+    k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout, rule: Rule | Norm, dtype: DType
+) -> None:
     """Sum each row's terms in registers and run the rule on the sum."""
     runs = Runs(k, address)
     runs.find()
     table = TableRecord(k, runs.table)
-    stepper = Stepper(k, table, layout, rule, rates, counts)
+    stepper = visitor(k, table, layout, rule, rates, counts)
     keys, terms, term_mask, last_key = Array(k, runs.keys), runs.terms, (1 << table.term_bits) - 1, runs.key_count - 1
     distance = rows_ahead(layout.dim * dtype.itemsize, STREAM_LINES)
 
@@ -115,7 +118,7 @@ def apply(k: Kernel, address: Expr, rates: Expr, counts: Expr, *, layout: Layout
 
 
 @contextmanager
-def _rows(k: Kernel, runs: Runs, stepper: Stepper, *, every_row: bool) -> Iterator[tuple[Expr, Expr, Expr]]:
+def _rows(k: Kernel, runs: Runs, stepper: Stepper | Tally, *, every_row: bool) -> Iterator[tuple[Expr, Expr, Expr]]:
     """Emit a loop over the rows to update, and yield each with the range of its keys."""
     keys, ends, count = Array(k, runs.keys), Array(k, runs.ends, int32), runs.count
     term_bits = TableRecord(k, runs.table).term_bits

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, Rows
-from embedrock.backends.cpu.sparse.bags import BagWalk, Divisor
+from embedrock.backends.cpu.sparse.bags import BagWalk, Divisor, Places
 from embedrock.backends.cpu.sparse.records import Chunk, TableRecord
 from embedrock.backends.protocol import Combiner, Format
 from embedrock.dtypes import DType
@@ -19,14 +19,14 @@ class Source:
 
     format: Format
     combiner: Combiner
-    sequence_length: int
+    places: Places | None
     dim: int
     dtype: DType
 
     @property
     def shares_terms(self) -> bool:
         """Whether all ids of a bag have the same term."""
-        return not (self.format.weighted or self.sequence_length)
+        return not (self.format.weighted or self.places)
 
 
 class Term(NamedTuple):
@@ -49,9 +49,9 @@ class TermWalk:
         self.gradients = Rows(k, chunk.matrix, chunk.stride, source.dtype)
         self._k, self._source, self._walk = k, source, BagWalk(k, chunk, source.format)
         self._zeros = TableRecord(k, chunk.table).zeros
-        self._one = k.constant(1, dtypes.computed_in(source.dtype))
+        self._factor = chunk.factor.view(dtypes.float64).astype(dtypes.computed_in(source.dtype))
         self._divisor = (
-            None if source.combiner == "sum" else Divisor(k, source.combiner, self._one.dtype, self._walk.weights)
+            None if source.combiner == "sum" else Divisor(k, source.combiner, self._factor.dtype, self._walk.weights)
         )
 
     @contextmanager
@@ -60,22 +60,20 @@ class TermWalk:
         with walk.bags() as (bag, first, last):
             if self._divisor:
                 self._divisor.reset()
-                with walk.positions(first, last) as i, walk.if_valid(i):
+                with walk.positions(first, last) as i, walk.if_used(i):
                     self._divisor.add(i)
-            yield Bag(bag, first, last, self._term(self.gradients[bag], self._one))
+            yield Bag(bag, first, last, self._term(self.gradients[bag], self._factor))
 
     @contextmanager
     def ids(self, bag: Bag) -> Iterator[tuple[Expr, Term]]:
         """Emit a loop over the bag's ids that get a gradient, and yield each with its term."""
-        k, walk, source = self._k, self._walk, self._source
-        place = k.variable(0)
-        with walk.positions(bag.first, bag.last) as i, walk.if_valid(i) as id:
-            if source.sequence_length:
-                with k.when(place.value < source.sequence_length):
-                    yield id, Term(self.gradients[bag.number] + place.value * source.dim, self._one)
-                place.value += 1
-            else:
-                yield id, bag.term if walk.weights is None else self._term(self.gradients[bag.number], walk.weights[i])
+        walk, source, gradient = self._walk, self._source, self.gradients[bag.number]
+        if source.places:
+            with walk.sequence(bag.first, bag.last, source.places) as (_, id, place):
+                yield id, Term(gradient + place * source.dim, self._factor)
+        else:
+            with walk.positions(bag.first, bag.last) as i, walk.if_used(i) as id:
+                yield id, bag.term if walk.weights is None else self._term(gradient, walk.weights[i] * self._factor)
 
     def _term(self, gradient: Array, weight: Expr) -> Term:
         if self._divisor is None:

@@ -189,7 +189,7 @@ def _run_job(k: Kernel, address: Expr, job: Expr, thread: Expr) -> None:
     call = Call(k, address)
     group = Group(k, Array(k, call.jobs)[job])
     table, workspace = TableRecord(k, group.table), call.workspaces + thread * WORKSPACE
-    rates, counts = data_of(k, call.rates), data_of(k, call.counts)
+    rates, counts = data_of(k, call.rates), data_of(k, call.counts) + thread * PlanRecord(k, call.plan).thread_bytes
     with k.when(group.way == HASHED):
         sums = hashed.Sums.start(k, table, workspace, group.ids)
         with group.chunks() as chunk:

@@ -6,11 +6,13 @@ import triton.language as tl
 from embedrock.backends.cuda.kernels.records import (
     BAD_BAGS,
     BAG_COUNT,
-    DROPS,
+    DROP,
     FIRST_BAG,
     ID_COUNT,
     IDS,
+    INVALID_IDS,
     OFFSETS,
+    RAISE,
     ROUTE_WORDS,
     ROWS,
     SIZE,
@@ -47,9 +49,9 @@ def bag_of(route, positions, OFFSET: tl.constexpr):
 
 @triton.jit
 def pass_valid(route, begin, end, limit, ID: tl.constexpr):
-    """Advance from `begin` toward `end`, past at most `limit` valid ids. Return their count and the new position."""
+    """Advance from `begin` toward `end`, past at most `limit` ids that take a place. Return their count and the end."""
     ids, rows = tl.load(route + IDS).to(tl.pointer_type(ID)), tl.load(route + ROWS)
-    passed = tl.where(tl.load(route + DROPS) != 0, 0, tl.minimum(end - begin, limit))  # without drops, all are valid
+    passed = tl.where(tl.load(route + INVALID_IDS) == DROP, 0, tl.minimum(end - begin, limit))
     position = begin + passed
     going = (passed < limit) & (position < end)
     while tl.max(going.to(tl.int32)) != 0:
@@ -90,7 +92,7 @@ def check_bags(routes, status, ID: tl.constexpr, OFFSET: tl.constexpr, LANES: tl
         position += stride
 
     dropped = tl.sum(invalid)
-    if (tl.sum(faults) != 0) | ((dropped != 0) & (tl.load(route + DROPS) == 0)):
+    if (tl.sum(faults) != 0) | ((dropped != 0) & (tl.load(route + INVALID_IDS) == RAISE)):
         tl.store(status, BAD_BAGS)
     if dropped != 0:
         tl.atomic_add(status + 1 + tl.program_id(1), dropped)

@@ -15,6 +15,7 @@ from embedrock.backends.cuda.kernels.records import (
     LENGTH,
     MATRIX,
     MATRIX_STRIDE,
+    PADDING,
     PARAMETERS,
     ROUTE_WORDS,
     ROWS,
@@ -85,7 +86,7 @@ def combine(
         begin, end = ranges_of(route, bags, places, ID, OFFSET)
         first_chunk, chunks = whole_chunks(begin, end)
 
-    ids, rows = tl.load(route + IDS).to(tl.pointer_type(ID)), tl.load(route + ROWS)
+    ids, rows, padding = tl.load(route + IDS).to(tl.pointer_type(ID)), tl.load(route + ROWS), tl.load(route + PADDING)
     weights, weighted = tl.load(route + WEIGHTS).to(tl.pointer_type(tl.float32)), tl.load(route + WEIGHTS) != 0
     table = tl.multiple_of(tl.load(route + PARAMETERS).to(tl.pointer_type(ROW)), VECTOR * ROW.primitive_bitwidth // 8)
     stride, inside = tl.load(route + STRIDE) // VECTOR * VECTOR, columns < dim
@@ -96,7 +97,7 @@ def combine(
             position = begin + step + i
             position += tl.where(position >= first_chunk * CHUNK, chunks * CHUNK, 0)
             id = tl.load(ids + position, mask=position < end, other=-1).to(tl.int64)
-            valid = (id >= 0) & (id < rows)
+            valid = (id >= 0) & (id < rows) & (id != padding)
             weight = tl.where(valid, tl.load(weights + position, mask=valid & weighted, other=1), 0).to(TOTAL)[:, None]
             divisor += tl.where(combiner == SQRTN, weight * weight, weight)
             if divisors is None:

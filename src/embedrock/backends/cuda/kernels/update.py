@@ -17,6 +17,7 @@ from embedrock.backends.cuda.kernels.records import (
     LENGTH,
     MATRIX,
     MATRIX_STRIDE,
+    PADDING,
     ROUTE_WORDS,
     ROWS,
     SIZE,
@@ -49,7 +50,7 @@ def list_terms(
     while first < end:
         positions = first + tl.arange(0, LANES)
         id = tl.load(ids + positions, mask=positions < end, other=-1).to(tl.int64)
-        counts, bags = (id >= 0) & (id < rows), bag_of(route, positions, OFFSET)
+        counts, bags = (id >= 0) & (id < rows) & (id != tl.load(route + PADDING)), bag_of(route, positions, OFFSET)
         element = bags * tl.load(route + MATRIX_STRIDE)
         if length != 0:
             begin = start_of(route, bags, OFFSET)
