@@ -1,6 +1,7 @@
 """Training steps through the torch module, beside FBGEMM: `python benchmarks/torch_module.py [WORKLOAD ...]`."""
 
 import sys
+from collections.abc import Callable
 
 import torch
 from peers import PAIRINGS, Pairing
@@ -48,6 +49,38 @@ def compare(workload: Workload, pairing: Pairing) -> dict[str, float]:
     return medians({"ours": ours, "peer": theirs}, BATCHES, rounds=3)
 
 
+def costs(workload: Workload) -> list[str]:
+    """Other forms of an Adagrad step, beside the one from a `Batch`."""
+    tables = embedrock.torch.Embedding(workload.features(PAIRINGS["Adagrad"].optimizer))
+    sparse, gradient, count = tables.optimizer(), torch.from_numpy(workload.gradient), len(workload.keys)
+    plain = [er.Batch(b.keys, torch.from_numpy(b.values), torch.from_numpy(b.offsets)) for b in workload.batches]
+    offsets, weights = plain[0].offsets[: workload.batch_size + 1], torch.ones(len(plain[0].values))
+    learned = weights.clone().requires_grad_()
+    dicts = [
+        {key: er.Ragged(ids.clone(), offsets.clone()) for key, ids in zip(b.keys, b.values.chunk(count), strict=True)}
+        for b in plain
+    ]
+
+    def stepper(batches: list[object], clip: bool = False) -> Callable[[int], None]:
+        def step(batch: int) -> None:
+            tables(batches[batch]).array.backward(gradient)
+            if clip:
+                torch.nn.utils.clip_grad_norm_(tables.parameters(), 0.01)
+            sparse.step()
+            sparse.zero_grad()
+            learned.grad = None
+
+        return step
+
+    sides = {"plain": stepper(plain), "dict": stepper(dicts), "clipped": stepper(plain, clip=True)}
+    for name, own in {"weighted": weights, "learned": learned}.items():
+        sides[name] = stepper([er.Batch(b.keys, b.values, b.offsets, own) for b in plain])
+    times = medians(sides, BATCHES)
+    step = times["plain"]
+    ratios = step / times["dict"], (times["clipped"] - step) / step, (times["learned"] - times["weighted"]) / step
+    return [f"{ratio:.2f}" for ratio in ratios]
+
+
 def main(names: list[str]) -> None:
     torch.set_num_threads(er.get_num_threads())
     rows = []
@@ -56,6 +89,9 @@ def main(names: list[str]) -> None:
         rows.append([optimizer, *(f"**{t['peer'] / t['ours']:.1f}** ({milliseconds(t['ours'])})" for t in results)])
     print(f"Times FBGEMM's speed (and our time) through the torch module, on {er.get_num_threads()} threads:")
     print_table(["", *names], rows)
+    titles = "a dict of `Ragged`: speed", "clipping by norm: added time", "learned per-id weights: added time"
+    columns = [costs(WORKLOADS[name]) for name in names]
+    print_table(["of an Adagrad step from a `Batch`", *names], list(zip(titles, *columns, strict=True)))
 
 
 if __name__ == "__main__":

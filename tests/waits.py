@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from embedrock.backends import get_backend
+from embedrock.torch import lookups
 
 aten = torch.ops.aten
 
@@ -85,6 +86,7 @@ def waiting(times):
         for name in ("launch", "send", "tensor"):  # the interpreter, and copies in from pinned memory
             patch.setattr(gpu, name, waits.exempt(getattr(gpu, name)))
         patch.setattr(gpu, "fetch", waits.fetching(gpu.fetch))
+        patch.setattr(lookups, "is_watched", lambda: False)  # or custom ops would hide what the module does
         with torch.device("meta"), waits:
             yield
     assert len(waits.places) in ([times] if isinstance(times, int) else times), "\n".join(waits.places)

@@ -5,19 +5,12 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch_models import OPTIMIZERS
 from torch_modules import SPARSE_ADAM, bags
 
 import embedrock as er
 import embedrock.torch
 
-OPTIMIZERS = {
-    "SGD": (er.optimizers.SGD(learning_rate=0.1), lambda weights: torch.optim.SGD(weights, 0.1)),
-    "Adagrad": (
-        er.optimizers.Adagrad(learning_rate=0.1),
-        lambda weights: torch.optim.Adagrad(weights, 0.1, initial_accumulator_value=0.1, eps=0),
-    ),
-    "SparseAdam": (SPARSE_ADAM, lambda weights: torch.optim.SparseAdam(weights, 0.1)),
-}
 
 
 class Twins:
@@ -126,11 +119,12 @@ def test_gradients_can_be_measured_and_scaled_by_hand():
 
 @pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
 @pytest.mark.parametrize("packed", [False, True])
-def test_weights_get_the_gradient_of_the_combiners_formula(combiner, packed):
+@pytest.mark.parametrize("step_between", [False, True])
+def test_weights_get_the_gradient_of_the_combiners_formula(combiner, packed, step_between):
     torch.manual_seed(0)
     table = er.TableConfig("t", vocabulary_size=8, dim=3, combiner=combiner, optimizer=er.optimizers.SGD())
     tables = embedrock.torch.Embedding({name: er.FeatureConfig(table, invalid_ids="drop") for name in "ab"})
-    tables.optimizer()
+    sparse = tables.optimizer()
     lists = [[1, -1, 2], [], [3, 3], [4], [0, 7], [5, 6, 2]]
     weights = torch.rand(11).add(0.5).index_fill(0, torch.tensor([6, 7]), 0).requires_grad_()
     flat, gradient = bags(*lists), torch.randn(3, 6)
@@ -144,6 +138,9 @@ def test_weights_get_the_gradient_of_the_combiners_formula(combiner, packed):
         expected.append(own @ rows[bag] / divisor if divisor else torch.zeros(3))
     expected = torch.cat([torch.stack(expected[:3]), torch.stack(expected[3:])], 1)
     torch.testing.assert_close(found, expected)
+    if step_between:  # the gradient is that of the rows which the forward read
+        sparse.step(lambda: tables({"a": torch.arange(8)}).array.sum().mul(100).backward())
+        sparse.zero_grad()
     torch.testing.assert_close(*(torch.autograd.grad(x, weights, gradient) for x in (found, expected)))
     assert tables.handle.grad is None, "asking for the weights' gradient alone must record nothing"
     assert tables.dropped_ids == {"a": 1, "b": 0}
@@ -158,10 +155,24 @@ def test_an_nn_embedding_converts_and_stays_frozen_if_it_was():
     assert [feature.table.optimizer for feature in tables.features.values()] == [SPARSE_ADAM, None]
 
 
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_padding_gives_torchs_activations_and_rows_also_after_a_checkpoint(mode, tmp_path):
+    bag = nn.EmbeddingBag.from_pretrained(torch.randn(5, 3), False, mode=mode, padding_idx=2, include_last_offset=True)
+    embedrock.torch.Embedding.from_modules({"x": bag}, optimizer=OPTIMIZERS["SGD"][0]).save(tmp_path)
+    tables, x = embedrock.torch.Embedding.restore(tmp_path), bags([2, 1, 4], [2], [])
+    optimizers = tables.optimizer(), OPTIMIZERS["SGD"][1](bag.parameters())
+    ours, theirs = tables({"x": x})["x"], bag(x.values, x.offsets)
+    torch.testing.assert_close(ours, theirs)
+    (ours.exp() + theirs.exp()).sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    torch.testing.assert_close(tables.retrieve("x")["parameters"], bag.weight.detach())
+
+
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (nn.Embedding(5, 3, padding_idx=0), "padding_idx=0"),
+        (nn.Embedding.from_pretrained(torch.ones(5, 3), padding_idx=0), "not zeros for padding_idx=0"),
         (nn.Embedding(5, 3, max_norm=1.0), "max_norm"),
         (nn.Embedding(5, 3, scale_grad_by_freq=True), "scale_grad_by_freq"),
         (nn.EmbeddingBag(5, 3, mode="max"), "mode"),

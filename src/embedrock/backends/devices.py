@@ -89,7 +89,7 @@ def share_memory(array: Buffer, other: Any) -> bool:
 
 def _addresses(array: DeviceArray) -> np.ndarray:
     """Make a NumPy array at the same addresses, only to test for overlap. Reading it would crash."""
-    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.dtype.itemsize}", "version": 3}
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|S{array.dtype.itemsize}", "version": 3}
     return np.asarray(types.SimpleNamespace(__array_interface__=layout | {"data": (array.tensor.data_ptr(), True)}))
 
 

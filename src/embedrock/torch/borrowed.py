@@ -89,7 +89,7 @@ class BorrowedTables(Steps):
                 "A later convert() has replaced these tables. Use the optimizer that it returned."
             )
         seen = [(weight.data_ptr(), weight.requires_grad) for weight in self.weights.values()]
-        if seen == self._seen:
+        if seen == self._seen and (self.handle.requires_grad or not self.trains):
             return
         moved = self._seen and [address for address, _ in seen] != [address for address, _ in self._seen]
         training = {name for name, weight in self.weights.items() if weight.requires_grad}

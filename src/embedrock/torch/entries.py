@@ -12,6 +12,7 @@ import torch
 
 from embedrock.embedding.formats import flat
 from embedrock.embedding.state.engine_state import EngineState
+from embedrock.embedding.state.storage import Mapped
 from embedrock.errors import InvalidArgumentError
 from embedrock.torch.recorder import as_tensor
 
@@ -40,12 +41,12 @@ class Entry(torch.Tensor):
         from torch.distributed.checkpoint import ChunkStorageMetadata
 
         reference, table, name = self.source
-        if (state := reference()) is not None:
-            state.storage.check_writable()
-            if state.tables[table].keys is not None:
-                warnings.warn(f"Table {table!r} has DynamicKeys: call load_state_dict() after this.", stacklevel=1)
-            elif name != flat.ROWS:
+        if (state := reference()) is not None and name != flat.ROWS:
+            if state.tables[table].keys is None and not isinstance(state.storage, Mapped):
                 self.data = memory_of(state, table)[name]
+            else:
+                message = f"Table {table!r} has DynamicKeys or is read-only, so only load_state_dict() can load it."
+                warnings.warn(message, stacklevel=1)
         return [ChunkStorageMetadata(torch.Size([0] * self.dim()), self.shape)]
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -7,6 +7,7 @@ is such a text too: the names of the features that some gradients belong to, or 
 import ast
 import functools
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.library import custom_op
 
 from embedrock.embedding.batch import Batch, Ragged
 from embedrock.embedding.step.interface import Prepared
+from embedrock.errors import InvalidArgumentError
 from embedrock.torch.batches import KeyedJagged
 from embedrock.torch.distributed import check_not_replicated
 from embedrock.torch.steps import BY_NUMBER, Steps
@@ -77,6 +79,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.set_materialize_grads(False)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     key, *batch = ctx.saved_tensors
     given = {name: x for name, x in zip(_parse(ctx.features), gradients, strict=True) if x is not None}
@@ -96,7 +99,12 @@ def record(
 ) -> Tensor:
     """Keep a batch and its gradients for the next step. Return the handle's gradient, which is zero."""
     steps, prepared = _prepare(key, layout, batch, record=True)
-    if steps.is_asked_for():
+    try:
+        is_asked_for = steps.is_asked_for()
+    except InvalidArgumentError as error:  # torch's own checks of an op ask for its gradients in that way
+        warnings.warn(str(error), stacklevel=1)
+        is_asked_for = False
+    if is_asked_for:
         check_not_replicated()
         copies = [x.clone() for x in gradients]  # the graph reuses their memory
         steps.record(prepared, _by_feature(prepared, features, copies))
