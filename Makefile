@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow test-tensorflow lint benchmark
+.PHONY: demo test test-slow test-tensorflow test-torchrec test-floors lint benchmark
 
 demo: .venv/installed
 	$(BIN)/embedrock demo
@@ -17,6 +17,18 @@ test-slow: .venv/installed-test
 test-tensorflow: .venv/installed-test .venv/installed-tensorflow
 	$(BIN)/pytest tests/tpu_config tests/checkpoint/test_from_tensorflow.py tests/project/test_docstrings.py
 
+test-torchrec: .venv/installed-torchrec
+	$(BIN)/pytest tests/torch_module/test_torchrec.py tests/torch_module/test_module.py -k torchrec
+
+# The tests, on the oldest version that pyproject.toml allows of each dependency. Its torch is a download of 4 GB.
+test-floors: .venv/installed
+	$(INSTALL) uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/floors
+	grep --only-matching --max-count 1 'torch>=[0-9.]*' pyproject.toml > .venv/floors/torch.txt
+	$(BIN)/uv pip install --quiet --python .venv/floors --resolution lowest-direct --override .venv/floors/torch.txt \
+		--editable '.[cuda,test]'
+	.venv/floors/bin/pytest --numprocesses 2 --dist loadfile
+
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,15 +36,19 @@ lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/lint-imports
 	$(BIN)/pytest --quiet tests/project/test_private_names.py
 
-# FBGEMM's own requirements would replace torch.
-benchmark: .venv/installed-test
-	$(INSTALL) --no-deps fbgemm-gpu-cpu==1.8.0
+benchmark: .venv/installed-torchrec
 	$(BIN)/python benchmarks/steps.py
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Embedrock needs Python 3.11 or newer: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
+	@touch $@
+
+# The requirements of FBGEMM and TorchRec would replace torch.
+.venv/installed-torchrec: .venv/installed-test
+	$(INSTALL) --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.9.2
+	$(INSTALL) pyre-extensions tensordict
 	@touch $@
 
 .venv/installed-%: .venv/installed

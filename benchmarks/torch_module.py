@@ -1,17 +1,20 @@
 """Training steps through the torch module, beside FBGEMM: `python benchmarks/torch_module.py [WORKLOAD ...]`."""
 
+import dataclasses
 import sys
 from collections.abc import Callable
 
 import torch
 from peers import PAIRINGS, Pairing
 from timing import medians, milliseconds, print_table
-from workloads import BATCHES, WORKLOADS, Workload
+from workloads import WORKLOADS, Workload
 
 import embedrock as er
 import embedrock.torch
 
 _NUDGE = torch.zeros(1 << 17)  # just large enough for torch to share among its threads
+# After the other side's turn, the first ten small steps are mostly spent refilling the caches.
+WORKLOADS["small-batch"] = dataclasses.replace(WORKLOADS["small-batch"], batch_count=400)
 
 
 def wake_torch() -> None:
@@ -46,7 +49,7 @@ def compare(workload: Workload, pairing: Pairing) -> dict[str, float]:
         theirs(batch)
     moved = tables(batches[0]).array.detach() - before
     torch.testing.assert_close(peer.forward(0).detach() - before, moved, rtol=0.01, atol=0.01 * moved.abs().mean())
-    return medians({"ours": ours, "peer": theirs}, BATCHES, rounds=3)
+    return medians({"ours": ours, "peer": theirs}, workload.batch_count, rounds=3)
 
 
 def costs(workload: Workload) -> list[str]:
@@ -75,7 +78,7 @@ def costs(workload: Workload) -> list[str]:
     sides = {"plain": stepper(plain), "dict": stepper(dicts), "clipped": stepper(plain, clip=True)}
     for name, own in {"weighted": weights, "learned": learned}.items():
         sides[name] = stepper([er.Batch(b.keys, b.values, b.offsets, own) for b in plain])
-    times = medians(sides, BATCHES)
+    times = medians(sides, workload.batch_count)
     step = times["plain"]
     ratios = step / times["dict"], (times["clipped"] - step) / step, (times["learned"] - times["weighted"]) / step
     return [f"{ratio:.2f}" for ratio in ratios]

@@ -22,6 +22,7 @@ class Workload:
     batch_size: int
     bag_length: int
     skewed: bool = True
+    batch_count: int = BATCHES
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -36,7 +37,7 @@ class Workload:
     def batches(self) -> list[er.Batch]:
         rng = np.random.default_rng(0)
         count = self.batch_size * self.bag_length
-        ids = np.concatenate([self._draw(rng, size, (BATCHES, count)) for size in self.sizes], axis=1)
+        ids = np.concatenate([self._draw(rng, size, (self.batch_count, count)) for size in self.sizes], axis=1)
         offsets = np.arange(0, ids.shape[1] + 1, self.bag_length)
         return [er.Batch(self.keys, values, offsets.copy()) for values in ids]
 

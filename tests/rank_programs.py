@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from ranks import MIXED_PLACEMENT, examples, mixed_batch, mixed_features, mixed_gradient, share_of
 from torch import nn
 from torch.distributed.algorithms.join import Join
@@ -192,7 +193,12 @@ def misuses():
     with pytest.raises(er.InvalidArgumentError, match="drift apart"):
         nn.parallel.DistributedDataParallel(unsharded)(batch)
     with pytest.warns(UserWarning, match="only this rank's rows"):
-        trainer.tables.state_dict()
+        state = trainer.tables.state_dict()
+    with tempfile.TemporaryDirectory() as folder, pytest.raises(dcp.CheckpointException, match=r"save\(path\)"):
+        dcp.save(state, checkpoint_id=folder)
+    if not torch.cuda.is_available():
+        with pytest.raises(er.InvalidArgumentError, match="'cuda:gloo', send neither"):
+            embedrock.torch.Embedding(FEATURES, group=dist.new_group(backend="cuda:gloo"))
 
     joinables = [trainer.tables, trainer.top, trainer.sparse]
     for extra in (lambda: trainer.loss(1), lambda: nn.utils.clip_grad_norm_(trainer.tables.parameters(), 1)):

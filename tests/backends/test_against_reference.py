@@ -31,7 +31,8 @@ features = st.fixed_dictionaries(
         "table": st.integers(0, 2),
         "form": st.sampled_from(["plain", "ragged", "weighted", "sequence"]),
         "dtype": st.sampled_from([np.int32, np.int64]),
-        "invalid_ids": st.sampled_from(["raise", "drop"]),
+        "invalid_ids": st.sampled_from(["raise", "drop", "zero"]),
+        "padding_id": st.sampled_from([None, 0]),
     }
 )
 
@@ -39,14 +40,21 @@ features = st.fixed_dictionaries(
 def draw_bags(rng, feature, rows, size, length):
     lengths = np.ones(size, int) if feature["form"] == "plain" else rng.integers(0, 2 * length + 1, size)
     ids = (rows * rng.random(lengths.sum()) ** 3).astype(feature["dtype"])
-    if feature["invalid_ids"] == "drop":
+    if feature["invalid_ids"] != "raise":
         ids[rng.random(len(ids)) < 0.1] = rng.choice([-1, rows])
     weights = rng.uniform(0.5, 1.5, len(ids)).astype(np.float32) if feature["form"] == "weighted" else None
     offsets = np.append(0, lengths.cumsum()).astype(feature["dtype"])
     return ids if feature["form"] == "plain" else er.Ragged(ids, offsets, weights)
 
 
-def train(tables, features, size, length, device):
+def derivatives(engine, batch, gradient):
+    """What the torch module asks of a plan: norms of the scaled row gradients, and the gradients of the weights."""
+    prepared = engine.prepare(batch)
+    norms = [engine.gradient_norm([(prepared, gradient, 0.5)], order) for order in (2, 1, 2.5, np.inf)]
+    return [np.array(norms), *(x for x in engine.weight_gradients(prepared, gradient) if x is not None)]
+
+
+def train(tables, features, size, length, device, derive=False):
     first = tables[0] | {"optimizer": tables[0]["optimizer"] or OPTIMIZERS[1]}  # something must train
     tables = [er.TableConfig(f"t{number}", **table) for number, table in enumerate([first, *tables[1:]])]
     configs = {
@@ -54,6 +62,7 @@ def train(tables, features, size, length, device):
             tables[number and feature["table"] % len(tables)],
             max_sequence_length=3 * (feature["form"] == "sequence"),
             invalid_ids=feature["invalid_ids"],
+            padding_id=feature.get("padding_id"),
         )
         for number, feature in enumerate(features)
     }
@@ -62,7 +71,9 @@ def train(tables, features, size, length, device):
         pairs = zip(configs.items(), features, strict=True)
         batch = {name: draw_bags(rng, f, config.table.vocabulary_size, size, length) for (name, config), f in pairs}
         results.append(engine.lookup(batch).array)
-        engine.apply_gradients(batch, rng.standard_normal(results[-1].shape, np.float32) / np.float32(size**0.5))
+        gradient = rng.standard_normal(results[-1].shape, np.float32) / np.float32(size**0.5)
+        results += derivatives(engine._engine, batch, gradient) if derive else []
+        engine.apply_gradients(batch, gradient)
     return results + [array for state in state_of(engine).values() for array in state.values()], engine.dropped_ids
 
 
@@ -83,11 +94,11 @@ def alone(dim, optimizer, form):
     length=st.sampled_from([1, 6]),
 )
 def test_training_agrees(tables, features, size, length):
-    expected, dropped = train(tables, features, size, length, "reference")
+    expected, dropped = train(tables, features, size, length, "reference", derive=True)
     runs = []
     for threads in (1, 2, 5):
         er.set_num_threads(threads)
-        runs.append(train(tables, features, size, length, "cpu"))
+        runs.append(train(tables, features, size, length, "cpu", derive=True))
 
     assert runs[0][1] == dropped
     for got, want in zip(runs[0][0], expected, strict=True):

@@ -45,6 +45,7 @@ def test_unlike_tables_and_features_train_together():
     forms = ["weighted", "ragged", "sequence", "plain", "plain", "sequence"]
     features = [
         {"table": i, "form": form, "dtype": [np.int32, np.int64][i % 2], "invalid_ids": ["drop", "raise"][i % 3 == 1]}
+        | ({"padding_id": 0, "invalid_ids": "zero"} if i in (0, 5) else {})
         for i, form in enumerate(forms)
     ]
     assert_training_agrees(tables, features, 20, 3)

@@ -5,10 +5,12 @@ import pytest
 import torch
 from device_tensors import move, on_device, to_device
 from engines import ragged
+from torch_models import Shop, Twins
 from torch_modules import Model, batch_of, ids, jagged, tables_of
 
 import embedrock as er
 import embedrock.torch
+from embedrock.torch import borrowed
 
 
 def test_a_model_trains_there_and_comes_back():
@@ -79,3 +81,11 @@ def test_tables_do_not_move_away_from_a_recorded_gradient():
     tables(ids(1)).array.sum().backward()
     with pytest.raises(er.InvalidArgumentError, match="between backward"):
         move(tables, "cuda")
+
+
+def test_a_converted_model_trains_there(monkeypatch):
+    place = to_device([0]).device
+    monkeypatch.setattr(borrowed, "_device_of", lambda weight: "cuda")  # the interpreter's tensors are on the host
+    twins = Twins(Shop(sparse=False).to(place), "Adagrad")
+    assert twins.ours.users.fused_tables.recorder.engine.state.device == "cuda"
+    twins.step([x.to(place) for x in Shop.batch(0)])

@@ -91,6 +91,52 @@ def test_a_sequence_gives_its_first_rows_and_then_zeros(device):
     assert column(engine).tolist() == [1, 2 - 2, 3, 4, 5 - 0 - 8, 6, 7, 8]
 
 
+@pytest.mark.parametrize(
+    ("options", "rows", "trained"),
+    [
+        ({"invalid_ids": "zero"}, [[0, 5, 6], [1, 0, 0], [0, 0, 0]], [-7, 2, 3, 4, 3, 2, 7, 8]),
+        ({"invalid_ids": "zero", "padding_id": 4}, [[0, 0, 6], [1, 0, 0], [0, 0, 0]], [-7, 2, 3, 4, 5, 2, 7, 8]),
+        ({"invalid_ids": "drop", "padding_id": 4}, [[0, 6, 7], [1, 0, 0], [0, 0, 0]], [-7, 2, 3, 4, 5, 4, 3, 8]),
+    ],
+)
+def test_padding_keeps_its_place_in_a_sequence(device, options, rows, trained):
+    engine = engine_of(counting_rows(dim=1), device=device, max_sequence_length=3, **options)
+    batch = {"x": ragged([-1, 4, 5, 6], [0, 8], [])}
+    assert engine.lookup(batch)["x"][:, :, 0].tolist() == rows
+    engine.apply_gradients(batch, np.float32([[1, 2, 4], [8, 16, 32], [64, 64, 64]]))
+    assert (column(engine).tolist(), engine.dropped_ids) == (trained, {"x": 2})
+
+
+def test_padding_is_left_out_of_the_mean_and_other_ids_are_still_checked(device):
+    engine = engine_of(combiner="mean", device=device, padding_id=0)
+    batch = {"x": ragged([0, 1, 3], [0])}
+    assert engine.lookup(batch).array[:, 0].tolist() == [3, 0]
+    engine.apply_gradients(batch, ones(2, 4))
+    assert (column(engine).tolist(), engine.dropped_ids) == ([1, 1.5, 3, 3.5, 5, 6, 7, 8], {})
+    with pytest.raises(er.InvalidArgumentError, match="has id -1"):
+        engine.lookup({"x": [0, -1]})
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_many_short_features_give_what_each_gives_alone(device, weighted):
+    engine = engine_of(combiner="mean", features="abcdefghi", device=device)
+    lists = {"a": [[1, 2], []], "c": [[], []], "e": [[3], [4, 4, 5]], "g": [[], [7]], "i": [[0], [6]]}
+    batch = {name: np.array([number, 7]) for number, name in enumerate("bdfh")}
+    for name, bags in lists.items():
+        batch[name] = ragged(*bags, weights=np.arange(sum(map(len, bags))) + 1 if weighted else None)
+    together = engine.lookup(batch)
+    for name, x in batch.items():
+        np.testing.assert_array_equal(together[name], engine.lookup({name: x})[name])
+    for offsets, message in [
+        ([0, 5, 4], r"'e': offsets must never decrease, but offsets\[1\] = 5 and offsets\[2\] = 4"),
+        ([1, 1, 4], "'e': offsets must start at 0"),
+        ([0, 1, 3], "'e': offsets must start at 0"),
+        ([0, 4], "same number of examples"),
+    ]:
+        with pytest.raises(er.InvalidArgumentError, match=message):
+            engine.lookup(batch | {"e": er.Ragged(batch["e"].values, np.array(offsets), batch["e"].weights)})
+
+
 def test_dropped_ids_are_left_out_of_the_mean_and_counted(device):
     engine = engine_of(combiner="mean", features="ab", device=device, invalid_ids="drop")
     batch = {"a": [0, 8], "b": ragged([1, -1, 3, 2**40], [-1])}

@@ -178,6 +178,7 @@ def engine_with(*tables, **options):
         (lambda: er.QuantizationConfig(num_buckets=2, lower=1, upper=1), "upper"),
         (lambda: er.FeatureConfig("t"), "TableConfig"),
         (lambda: er.FeatureConfig(table(), invalid_ids="clip"), "invalid_ids"),
+        (lambda: er.FeatureConfig(table(), padding_id=-1), "padding_id"),
         (lambda: er.Embedding({}), "at least one"),
         (lambda: er.Embedding({"x": table()}), "FeatureConfig"),
         (lambda: engine_with(table(), table(dim=5)), "configurations differ"),

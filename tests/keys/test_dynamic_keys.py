@@ -188,6 +188,7 @@ def test_a_bad_load_changes_nothing(state, message):
         (lambda: er.TableConfig("t", vocabulary_size=4, dim=4, keys=True), "keys must be an er.DynamicKeys"),
         (lambda: table_of(2**31), "With DynamicKeys, vocabulary_size must be at most"),
         (lambda: er.FeatureConfig(table_of(), invalid_ids="drop"), "every id is a key"),
+        (lambda: er.FeatureConfig(table_of(), padding_id=0), "every id is a key"),
         (lambda: engine_of(table_of()).retrieve("t", num_shards=2), "num_shards must be 1"),
     ],
 )

@@ -1,4 +1,5 @@
 import pickle
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -85,7 +86,7 @@ def test_no_pair_is_chosen_from_a_little_noise(seed):
 
 def test_the_counts_are_exported_and_pickled(model, tmp_path):
     model.export(tmp_path, dtype="float32")
-    for copy in er.Model.load(tmp_path), pickle.loads(pickle.dumps(model)):
+    for copy in er.Model.load(tmp_path), pickle.loads(pickle.dumps(model)), deepcopy(model):
         assert copy.predict(TEST).tolist() == model.predict(TEST).tolist()
 
 

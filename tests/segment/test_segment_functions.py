@@ -84,3 +84,11 @@ def test_empty_segments_and_a_huge_bound_cost_nothing():
     assert (result.shape, result[3], result[-1], result[-2]) == ((2**31 + 2,), 5, 7, 0)
     rows, indices = er.raw_ops.SparseSegmentSumGradV2(np.float32([1, 2]), [2**62, 5, 2**62], [0, 0, 1], 2**63 - 1)
     assert (rows.tolist(), indices.tolist()) == ([1, 3], [5, 2**62])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sparse_gradient_is_accepted_and_changes_nothing(kind):
+    function, arguments = getattr(er, f"sparse_segment_{kind}"), large_case(ids=20, rows=9, segments=9, dim=2)
+    np.testing.assert_array_equal(function(*arguments, sparse_gradient=True), function(*arguments))
+    with pytest.raises(er.InvalidArgumentError, match="sparse_gradient"):
+        function(*arguments, sparse_gradient="yes")

@@ -276,3 +276,10 @@ def test_a_function_that_each_rank_makes_for_itself_is_no_disagreement():
     optimizers = [Scheduled(schedule=lambda count: 1 / count) for _ in range(2)]
     engines = on_ranks(2, lambda x: engine_of(sharded_embedding(one_table(optimizer=optimizers[x.rank]), x)))
     assert [engine.placement.rows("t", engine.exchange.rank) for engine in engines] == [range(4), range(4, 8)]
+
+
+def test_padding_keeps_its_place_on_any_rank():
+    table = one_table()["x"].table
+    features = {"x": er.FeatureConfig(table, max_sequence_length=3, invalid_ids="zero", padding_id=4)}
+    step = {"x": ragged([-1, 4, 5, 6], [0, 8, 7], [], [4, 1])}, np.arange(48, dtype=np.float32).reshape(4, 12)
+    check_against_one_engine(features, 2, [step], placement={"t": "rows"})

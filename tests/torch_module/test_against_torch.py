@@ -12,7 +12,6 @@ import embedrock as er
 import embedrock.torch
 
 
-
 class Twins:
     """Two features on one table and a third on another, in torch and converted from it."""
 

@@ -35,7 +35,10 @@ def ragged(values, offsets, weights=None):
     half = len(offsets) // 2
     cut = offsets[half].item()
     first, second = (None, None) if weights is None else (weights[:cut], weights[cut:])
-    return {"u": er.Ragged(values[:cut], offsets[: half + 1], first), "t": er.Ragged(values[cut:], offsets[half:] - cut, second)}
+    return {
+        "u": er.Ragged(values[:cut], offsets[: half + 1], first),
+        "t": er.Ragged(values[cut:], offsets[half:] - cut, second),
+    }
 
 
 def changed_in_place(found):

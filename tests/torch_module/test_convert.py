@@ -92,7 +92,8 @@ def test_the_padding_row_is_returned_and_never_trained(row):
 
 
 @pytest.mark.parametrize(
-    "arguments", [[T([1, 2])], [T([[1]]), T([0])], [T([[[1]]])], [T([1, 2]), T([0]), T([1.0])], [T([[1]]), None, T([[1.0]])]]
+    "arguments",
+    [[T([1, 2])], [T([[1]]), T([0])], [T([[[1]]])], [T([1, 2]), T([0]), T([1.0])], [T([[1]]), None, T([[1.0]])]],
 )
 def test_a_malformed_call_raises_what_torch_raises(arguments):
     twins, errors = Twins(Call(nn.EmbeddingBag(5, 2))), []
@@ -155,7 +156,9 @@ def test_a_gradient_that_reaches_the_weight_directly_is_applied_and_reported(use
         def forward(self, ids):
             if use == "sparse":
                 return self.words(ids) * nn.functional.embedding(ids + 1, self.words.weight, sparse=True)
-            return self.words(ids) @ self.words.weight.T if use == "output" else self.words(ids) + self.penalized[0].norm()
+            return (
+                self.words(ids) @ self.words.weight.T if use == "output" else self.words(ids) + self.penalized[0].norm()
+            )
 
     twins = Twins(Direct(), "Adagrad")
     with pytest.warns(UserWarning, match="weight of 'words' outside its lookups"):
@@ -317,7 +320,9 @@ def test_a_weight_that_is_tied_to_another_kind_of_layer_is_left(other):
     model.head.weight = model.words.weight
     with pytest.warns(UserWarning, match="is left as it is") as seen:
         convert(model, optimizer=SGD)
-    assert "'words' is left as it is, for a torch optimizer to train: it shares its weight with 'head'" in str(seen[0].message)
+    assert "'words' is left as it is, for a torch optimizer to train: it shares its weight with 'head'" in str(
+        seen[0].message
+    )
     assert type(model.words) is nn.Embedding
 
 
@@ -362,7 +367,9 @@ def test_a_reverted_model_is_torchs_own_and_needs_nothing_of_ours(tmp_path):
     twins.step(Shop.batch(1))
 
     torch.save(nn.Sequential(native.users), tmp_path / "model")
-    code = "import sys, torch; sys.modules['embedrock'] = None; torch.jit.script(torch.load('model', weights_only=False))"
+    code = (
+        "import sys, torch; sys.modules['embedrock'] = None; torch.jit.script(torch.load('model', weights_only=False))"
+    )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 

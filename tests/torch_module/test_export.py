@@ -62,10 +62,14 @@ def test_a_program_gives_the_modules_activations(strict):
 
 
 def in_onnx_runtime(model, arguments, **options):
-    program = torch.onnx.export(model.eval(), arguments, dynamic_shapes=[ANY] * len(arguments), verbose=False, **options)
+    program = torch.onnx.export(
+        model.eval(), arguments, dynamic_shapes=[ANY] * len(arguments), verbose=False, **options
+    )
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     names = [x.name for x in session.get_inputs()]
-    return lambda *given: tuple(map(torch.from_numpy, session.run(None, dict(zip(names, [x.numpy() for x in given], strict=True)))))
+    return lambda *given: tuple(
+        map(torch.from_numpy, session.run(None, dict(zip(names, [x.numpy() for x in given], strict=True))))
+    )
 
 
 def test_onnx_runtime_gives_the_modules_activations():

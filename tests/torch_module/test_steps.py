@@ -337,3 +337,35 @@ def test_rates_go_to_tables_by_name():
 def test_learned_weights_that_underflow_give_finite_activations():
     weights = torch.tensor([2.0**-140], requires_grad=True)
     assert tables_of(None, combiner="mean")({"t": bags([1], weights=weights)})["t"].tolist() == [[2] * 4]
+
+
+def test_many_short_features_keep_their_ids_and_learn_their_weights():
+    tables = tables_of(names="abcde")
+    weights = [torch.ones(count, requires_grad=count != 3) for count in range(5)]
+    batch = {name: bags([], range(len(own)), weights=own) for name, own in zip("edcba", weights, strict=True)}
+    sparse, loss = tables.optimizer(), tables(batch).array.sum()
+    batch["a"].values.zero_()
+    loss.backward()
+    sparse.step()
+    assert [own.grad.tolist() for own in weights if own.requires_grad] == [[], [4], [4, 8], [4, 8, 12, 16]]
+    assert moved(tables, "a")[:5] == [1, 1, 1, 1, 0]
+
+
+def test_raw_keys_have_a_norm_and_learned_weights_before_they_have_rows():
+    table = er.TableConfig("t", vocabulary_size=8, dim=4, combiner="sum", optimizer=SPARSE_ADAM, keys=er.DynamicKeys())
+    tables = embedrock.torch.Embedding({"t": er.FeatureConfig(table)} | dict(tables_of(names="u").features))
+    sparse, weights = tables.optimizer(), torch.ones(5, requires_grad=True)
+    sparse.step(lambda: tables(ids(2**40)).array.sum().backward())
+    sparse.zero_grad()
+    values = torch.tensor([2**40, -5, -5, 9, 1])
+    tables(er.Batch(["t", "u"], values, torch.tensor([0, 4, 5]), weights)).array.sum().backward()
+    assert tables.handle.grad.norm().item() == pytest.approx((4 * (1 + 4 + 1 + 1)) ** 0.5)
+    rows = tables.retrieve("t")["parameters"][0].sum().item(), tables.retrieve("u")["parameters"][1].sum().item()
+    assert weights.grad.tolist() == pytest.approx([rows[0], 0, 0, 0, rows[1]], abs=1e-6)
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1e30, torch.inf, torch.nan])
+@pytest.mark.parametrize("order", [1, 2, 3, torch.inf])
+def test_the_norm_holds_at_any_size(size, order):
+    expected = torch.full((4,), size, dtype=torch.float64).norm(order).float()
+    torch.testing.assert_close(recorded(size)[0].handle.grad.norm(order), expected, equal_nan=True, rtol=1e-6, atol=0)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import types
 import warnings
 
 import lightning
@@ -18,6 +19,7 @@ import embedrock as er
 import embedrock.torch
 from embedrock.backends import threads
 from embedrock.backends.cpu import pool
+from embedrock.torch import distributed
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 X = bags([1, 2], [3], [], [4], weights=torch.ones(4))
@@ -178,7 +180,9 @@ def test_activations_have_the_default_dtype():
 def test_activation_checkpointing_counts_a_dropped_id_once(reentrant):
     tables, one = tables_of(invalid_ids="drop"), torch.ones((), requires_grad=True)
     tables.optimizer()
-    torch.utils.checkpoint.checkpoint(lambda x: x * tables(ids(-1, 2)).array, one, use_reentrant=reentrant).sum().backward()
+    torch.utils.checkpoint.checkpoint(
+        lambda x: x * tables(ids(-1, 2)).array, one, use_reentrant=reentrant
+    ).sum().backward()
     assert tables.dropped_ids == {"t": 1}
 
 
@@ -198,3 +202,18 @@ def test_the_module_takes_torchs_number_of_threads_unless_one_was_chosen(count, 
         assert pool._current.threads == 2
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("config", "bound", "expected"),
+    [
+        ("cpu:gloo,cuda:nccl", None, "cpu"),
+        ("cuda:nccl", None, "cuda:1"),
+        ("cuda:nccl", torch.device("cuda:3"), "cuda:3"),
+    ],
+)
+def test_a_group_sends_from_the_device_of_its_back_end(config, bound, expected, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: config)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert str(distributed._device_of(types.SimpleNamespace(bound_device_id=bound))) == expected

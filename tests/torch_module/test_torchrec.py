@@ -47,7 +47,11 @@ def test_every_step_matches(weighted, second_keys, keys):
 
 def test_a_table_of_a_collection_can_be_frozen():
     twins = Twins(Net(), "Adagrad")
-    for change in (lambda bag: bag.weight.requires_grad_(False), lambda bag: bag.requires_grad_(False), nn.Module.requires_grad_):
+    for change in (
+        lambda bag: bag.weight.requires_grad_(False),
+        lambda bag: bag.requires_grad_(False),
+        nn.Module.requires_grad_,
+    ):
         for model in twins.models:
             change(model.bags.embedding_bags["first"])
         twins.step(batch(0))

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -158,7 +158,7 @@ class KeyedPlan:
         return float(self._numbered_plan.gradient_norm(self._by_rows(parts, number), gradients, order))
 
     def weight_gradients(self, parts: Sequence[Bags], gradient: Buffer) -> list[Buffer | None]:
-        found = self._plan.weight_gradients(self._by_rows(parts, self._translator.find), gradient)
+        found: list[Any] = self._plan.weight_gradients(self._by_rows(parts, self._translator.find), gradient)
         results = found[len(self._parts) :] or [None] * len(parts)
         for part, own in zip(self._parts, found, strict=False):  # its other features may have plain ids
             results[part] = own if results[part] is None else own + results[part]

@@ -52,8 +52,9 @@ class Recorder(abc.ABC):
     def to_array(self, x: Any, floats: bool = False) -> Any:
         """Convert a tensor to what the engine takes, widening it to float32 if `floats`. Pass on anything else."""
 
-    def run(self, ids: int, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Call into the engine, for work on this many ids. A binding may lend it the framework's threads."""
+    @staticmethod
+    def run(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Call into the engine. A binding may lend it the framework's threads."""
         return function(*args, **kwargs)
 
     def begin(self, call: Call) -> None:  # noqa: B027
@@ -78,23 +79,25 @@ class Recorder(abc.ABC):
 
     def prepare(self, batch: AnyBatch, *, record: bool) -> Prepared:
         """Read a batch. With `record`, copy its ids, so that the caller can reuse the arrays."""
-        inputs, arrangement, shares = prepared = self.run(0, self.engine.prepare, self.converted(batch))
-        return Prepared(inputs.copied(), arrangement, shares) if record else prepared
+        prepared = self.run(self.engine.prepare, self.converted(batch))
+        if record:
+            prepared.inputs.take_copies()
+        return prepared
 
     def lookup(self, prepared: Prepared, *, again: bool = False) -> Buffer:
-        return self.run(count_ids(prepared), self.engine.lookup, prepared, again=again)
+        return self.run(self.engine.lookup, prepared, again=again)
 
     def step(self, records: Sequence[Record], rates: np.ndarray) -> None:
         """Apply the records in one update, with a learning rate for each table."""
         terms = self._terms(Call.UPDATE, records, self.frozen)
         with self.engine.state.backend.without_verdicts():  # the ids are our own copies, which the lookups checked
-            self.run(_count_all_ids(terms), self.engine.update, terms, rates, paused=self.frozen)
+            self.run(self.engine.update, terms, rates, paused=self.frozen)
 
     def gradient_norm(self, records: Sequence[Record], order: float) -> Scalar:
         """Compute the norm of the row gradients that `step` would apply."""
         paused = self.frozen | self._counting
         terms = self._terms(Call.GRADIENT_NORM, records, paused)
-        return self.run(_count_all_ids(terms), self.engine.gradient_norm, terms, order, paused=paused)
+        return self.run(self.engine.gradient_norm, terms, order, paused=paused)
 
     def freeze(self, tables: Sequence[str]) -> None:
         self.frozen |= self._known(tables)
@@ -118,18 +121,21 @@ class Recorder(abc.ABC):
             for record in records:
                 prepared, gradients = record.prepared, self.gradients_of(record)
                 factor = record.factor if engine.exchange.size == 1 else record.factor / engine.exchange.size
-                trained = (name for name in prepared.arrangement.spans if self._table_of[name] in training)
                 if None in gradients:
-                    terms += [(prepared, gradients[None], factor)] if any(trained) else []
-                elif gradients and (term := self._by_feature(prepared, gradients, list(trained))):
+                    if not training.isdisjoint(map(self._table_of.get, prepared.arrangement.spans)):
+                        terms.append((prepared, gradients[None], factor))
+                elif gradients and (term := self._by_feature(prepared, gradients, training)):
                     terms.append((*term, factor))
         except Exception as error:
             engine.abort(call, error)
         return terms
 
-    def _by_feature(self, prepared: Prepared, given: dict[Any, Any], trained: list[str]) -> tuple[Prepared, Any] | None:
+    def _by_feature(
+        self, prepared: Prepared, given: dict[Any, Any], training: frozenset[str]
+    ) -> tuple[Prepared, Any] | None:
         """Drop the features that have no gradient. If their rows counted as touched, momentum would move them."""
         size, spans = prepared.inputs.size, prepared.arrangement.spans
+        trained = [name for name in spans if self._table_of[name] in training]
         for name in trained:
             if name not in given and self._table_of[name] in self._counting:  # its ids count whether used or not
                 shape = spans[name].shape
@@ -137,11 +143,3 @@ class Recorder(abc.ABC):
         if not (kept := {name: given[name] for name in trained if name in given}):
             return None
         return prepared if len(kept) == len(trained) else self.engine.select(prepared, kept), kept
-
-
-def count_ids(prepared: Prepared) -> int:
-    return sum([len(bags.ids) for bags in prepared.inputs.parts])
-
-
-def _count_all_ids(terms: Sequence[Term]) -> int:
-    return sum([count_ids(prepared) for prepared, _, _ in terms])

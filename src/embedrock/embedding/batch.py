@@ -21,6 +21,7 @@ class _Movable:
         Returns:
             A new batch.
         Example:
+            >>> import torch
             >>> er.Ragged(torch.tensor([4]), torch.tensor([0, 1])).to("meta").values.device
             device(type='meta')
         """
@@ -91,6 +92,11 @@ class Batch(_Movable):
 
 
 AnyBatch: TypeAlias = Batch | Mapping[str, Ragged | ArrayLike]
+
+
+def arrays_of(x: Any) -> tuple[Any, Any, Any]:
+    """Return the ids, offsets and weights of a Batch, or of a dict's feature."""
+    return (x.values, x.offsets, x.weights) if isinstance(x, (Batch, Ragged)) else (x, None, None)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ offsets themselves are checked by the kernels. A device's tensors are not read a
 """
 
 import dataclasses
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,12 +14,11 @@ from embedrock import arguments, dtypes
 from embedrock.backends.devices import DeviceArray, contiguous, share_memory
 from embedrock.backends.protocol import Backend, Bags, Buffer, Format, Host
 from embedrock.dtypes import DType, float32, int64
-from embedrock.embedding.batch import AnyBatch, Batch, Ragged
+from embedrock.embedding import joining
+from embedrock.embedding.batch import AnyBatch, Batch, Ragged, arrays_of
 from embedrock.errors import InvalidArgumentError
 
 SIMPLIFIED_IDS = 32768  # a step gains about 6%, and with fewer that does not pay for looking
-JOINED_FEATURES, JOINED_IDS = 4, 1024  # the fewest features, and the most ids of each
-_DTYPE_AND_NDIM, _ARRAYS = operator.attrgetter("dtype", "ndim"), operator.attrgetter("values", "offsets", "weights")
 _FLOAT32 = frozenset({float32})
 Signature = tuple[tuple[tuple[str, ...], Format], ...]
 
@@ -46,17 +44,16 @@ class Inputs(NamedTuple):
         """Wrap any tensors of the device, in gradients or an `out` for this batch, as its buffers."""
         return x if self.device is None else _adopt(x, self.device)
 
-    def copied(self) -> "Inputs":
-        """Copy whichever arrays may be the caller's."""
-        if self.from_host:
-            return self
-        parts = []
-        for bags, (names, _) in zip(self.parts, self.signature, strict=True):
-            if self.packed or len(names) == 1:  # and so not joined
-                size, *arrays = bags
-                bags = Bags(size, *[x if x is None else x.copy() for x in arrays])
-            parts.append(bags)
-        return Inputs(parts, *self[1:])
+    def take_copies(self) -> None:
+        """Replace whichever arrays may be the caller's with copies."""
+        for number, (size, ids, offsets, weights) in enumerate(() if self.from_host else self.parts):
+            if self.packed or len(self.signature[number][0]) == 1:  # and so not joined
+                self.parts[number] = Bags(
+                    size,
+                    ids.copy(),
+                    None if offsets is None else offsets.copy(),
+                    None if weights is None else weights.copy(),
+                )
 
     def placed(self) -> "Inputs":
         """Copy to the device whichever arrays are on the host."""
@@ -89,56 +86,15 @@ def read_batch(batch: AnyBatch, backend: Backend | None = None) -> Inputs:
     if not batch:
         raise InvalidArgumentError("The batch is empty: it must hold at least one feature.")
     parts: dict[tuple[str, ...], Bags] = {}
-    for kind, join in _JOINS if len(batch) >= JOINED_FEATURES else ():
-        alike = {name: x for name, x in batch.items() if type(x) is kind}
-        if len(alike) >= JOINED_FEATURES and (joined := join(list(alike.values()))):
-            parts[tuple(alike)] = joined
-            batch = {} if len(alike) == len(batch) else {name: x for name, x in batch.items() if name not in alike}
-    for name, x in batch.items():
-        arrays = (x.values, x.offsets, x.weights) if isinstance(x, Ragged) else (x, None, None)
-        parts[name,] = _bags(name, 1, *arrays)
+    for name, x in joining.joined(batch, joining.NUMPY).items():
+        if type(x) is Bags:
+            parts[name] = x
+        else:
+            parts[name,] = _bags(name, 1, *arrays_of(x))
     if len(parts) > 1 and len(sizes := {bags.size: names[-1] for names, bags in parts.items()}) > 1:
         listed = " and ".join(f"{name!r} has {size}" for size, name in sizes.items())
         raise InvalidArgumentError(f"All features of a batch need the same number of examples, but {listed}.")
     return Inputs(list(parts.values()), tuple([(names, bags.format) for names, bags in parts.items()]))
-
-
-def _join_vectors(vectors: list[np.ndarray]) -> Bags | None:
-    """Join many short features into one part, which costs less than handling each. If they differ, return None."""
-    size = _common_length(vectors)
-    return None if size is None else Bags(size, np.concatenate(vectors), None, None)
-
-
-def _join_ragged(features: list[Ragged]) -> Bags | None:
-    """Do as `_join_vectors`. None is also returned for any fault, which reading them one by one will name."""
-    values, offsets, weights = map(list, zip(*map(_ARRAYS, features), strict=True))
-    if not _are_vectors(values, dtypes.INDICES) or not (size := _common_length(offsets)):
-        return None
-    counts, weighted = list(map(len, values)), set(map(type, weights)) != {type(None)}
-    own = np.concatenate(offsets, dtype=int64).reshape(-1, size)
-    if sum(counts) > JOINED_IDS * len(counts) or any(own[:, 0].tolist()) or own[:, -1].tolist() != counts:
-        return None
-    if weighted and not (_are_vectors(weights, _FLOAT32) and list(map(len, weights)) == counts):
-        return None
-    joined = np.zeros(len(own) * (size - 1) + 1, int64)
-    np.add(own[:, 1:], own[:, -1:].cumsum(0) - own[:, -1:], out=joined[1:].reshape(len(own), size - 1))
-    return Bags(size - 1, np.concatenate(values), joined, np.concatenate(weights) if weighted else None)
-
-
-_JOINS: Any = (np.ndarray, _join_vectors), (Ragged, _join_ragged)
-
-
-def _are_vectors(arrays: list[Any], allowed: frozenset[DType]) -> bool:
-    if set(map(type, arrays)) != {np.ndarray}:
-        return False
-    (dtype, ndim), *others = set(map(_DTYPE_AND_NDIM, arrays))
-    return not others and dtype in allowed and ndim == 1
-
-
-def _common_length(arrays: list[Any]) -> int | None:
-    """Return the length of these vectors of indices, if they are all alike and short enough to join."""
-    lengths = set(map(len, arrays)) if _are_vectors(arrays, dtypes.INDICES) else set()
-    return lengths.pop() if len(lengths) == 1 and max(lengths) <= JOINED_IDS + 1 else None  # offsets have one more
 
 
 def simplified(inputs: Inputs, backend: Host) -> Inputs:
@@ -246,4 +202,4 @@ def read_out(out: Any, shape: tuple[int, int], batch: AnyBatch, inputs: Inputs) 
 
 def _arrays(batch: AnyBatch) -> Iterator[Any]:
     for x in [batch] if isinstance(batch, Batch) else batch.values():
-        yield from (x.values, x.offsets, x.weights) if isinstance(x, Batch | Ragged) else (x,)
+        yield from arrays_of(x)

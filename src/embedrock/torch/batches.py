@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from embedrock.backends.devices import DeviceArray
 from embedrock.backends.protocol import Bags, Buffer
@@ -21,6 +22,8 @@ def recognize(batch: Any) -> AnyBatch:
     if isinstance(batch, Batch):
         return batch
     if isinstance(batch, Mapping):
+        if not torch.compiler.is_compiling() and set(map(type, batch.values())) <= {Ragged, torch.Tensor}:
+            return batch
         return {name: Ragged(*_jagged(x)) if hasattr(x, "weights_or_none") else x for name, x in batch.items()}
     if not (hasattr(batch, "weights_or_none") and hasattr(batch, "keys")):
         return batch  # type: ignore[no-any-return]
@@ -29,16 +32,15 @@ def recognize(batch: Any) -> AnyBatch:
     return KeyedJagged(tuple(batch.keys()), *_jagged(batch))
 
 
-def arrays_of(x: Any) -> tuple[Any, Any, Any]:
-    """Return the ids, offsets and weights of a Batch, or of a dict's feature."""
-    return (x.values, x.offsets, x.weights) if isinstance(x, (Batch, Ragged)) else (x, None, None)
-
-
 def learned_weights(batch: Any) -> dict[str | None, Any]:
     """Return the weights that need a gradient: by feature, or under None for a Batch."""
-    parts: Any = {None: batch} if isinstance(batch, Batch) else batch if isinstance(batch, Mapping) else {}
-    weighted = {name: x.weights for name, x in parts.items() if getattr(x, "weights", None) is not None}
-    return {name: weights for name, weights in weighted.items() if getattr(weights, "requires_grad", False)}
+    if isinstance(batch, Batch):
+        return {None: batch.weights} if getattr(batch.weights, "requires_grad", False) else {}
+    return {
+        name: weights
+        for name, x in (batch.items() if isinstance(batch, Mapping) else ())
+        if (weights := getattr(x, "weights", None)) is not None and getattr(weights, "requires_grad", False)
+    }
 
 
 def edges_of(bags: Bags, features: int) -> Buffer:

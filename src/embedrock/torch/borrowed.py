@@ -81,7 +81,7 @@ class BorrowedTables(Steps):
 
     @property
     def trains(self) -> bool:
-        return any([weight.requires_grad for weight in self.weights.values()])
+        return any(weight.requires_grad for weight in self.weights.values())
 
     def refresh(self) -> None:
         if self._is_released:
@@ -99,7 +99,7 @@ class BorrowedTables(Steps):
         self.handle.requires_grad_(bool(training))
         for name in training - self._hooks.keys():
             hook = functools.partial(_take_gradient, weakref.ref(self), name)
-            self._hooks[name] = self.weights[name].register_post_accumulate_grad_hook(hook)
+            self._hooks[name] = self.weights[name].register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
     def first_rates(self, learning_rates: Any) -> dict[str, float]:
         return dict.fromkeys(self.weights, self.optimizer.learning_rate)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from embedrock.embedding.batch import Activations, Batch
+from embedrock.embedding.batch import Activations, Batch, arrays_of
 from embedrock.torch import batches, ops
 from embedrock.torch.steps import Steps
 
@@ -19,7 +19,7 @@ def look_up(steps: Steps, batch: Any) -> Activations | None:
         return None
     keys, is_jagged = tuple(given.keys if isinstance(given, Batch) else given), isinstance(given, batches.KeyedJagged)
     sources: Any = [(None, given)] if isinstance(given, Batch) else given.items()
-    parts = [(name, batches.arrays_of(x)) for name, x in sources]
+    parts = [(name, arrays_of(x)) for name, x in sources]
     tensors = [x for _, arrays in parts for x in arrays if x is not None]
     shapes = {name: shape for name, shape in known.items() if name in keys}
     if not shapes or not all(isinstance(x, torch.Tensor) and x.dim() == 1 for x in tensors):
@@ -80,6 +80,6 @@ class Compiled(Activations):
     def _tapped(self, features: tuple[str | None, ...], columns: Any) -> Any:
         if self._taps is None:
             return [x.to(self._dtype) for x in columns]
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             zeros = ops.tap(*self._taps, str(features), self._found.shape[0], [x.shape[1] for x in columns])
             return [(x + zero).to(self._dtype) for x, zero in zip(columns, zeros, strict=True)]

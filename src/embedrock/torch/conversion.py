@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -26,7 +26,7 @@ M = TypeVar("M", bound=nn.Module)
 def convert(model: nn.Module, *, optimizer: Optimizer) -> torch.optim.Optimizer:
     """Fuse every `nn.Embedding`, `nn.EmbeddingBag` and TorchRec `EmbeddingBagCollection` of a model, in place.
 
-    The modules are called as before, and keep their `weight`. One that cannot be fused is left as it is, with a warning.
+    The modules are called as before, and keep their `weight`. One that cannot be fused is left, with a warning.
 
     Args:
         model: Any module. If it was converted before, as a copy of one was, its tables keep their optimizer's slots
@@ -62,8 +62,7 @@ def convert(model: nn.Module, *, optimizer: Optimizer) -> torch.optim.Optimizer:
             Fused.fuse(module, tables, feature)
         if group.collection is not None:
             group.collection.__class__ = _fused_collection()
-    names = {tables: [paths[module] for module in group.first_modules] for group, tables in built}
-    return TableOptimizer(names, None)
+    return TableOptimizer({tables: [paths[m] for m in group.first_modules] for group, tables in built}, None)
 
 
 def revert(model: M) -> M:
@@ -76,7 +75,9 @@ def revert(model: M) -> M:
     Raises:
         InvalidArgumentError: The model holds an `embedrock.torch.Embedding`, for which torch has no module.
     Example:
-        >>> embedrock.torch.revert(model)[0]
+        >>> module = torch.nn.Embedding(1000, 8)
+        >>> sparse = embedrock.torch.convert(module, optimizer=er.optimizers.SGD())
+        >>> embedrock.torch.revert(module)
         Embedding(1000, 8)
     """
     arguments.instance("model", model, nn.Module, "a torch module")
@@ -122,7 +123,7 @@ def _groups(paths: dict[nn.Module, str]) -> Iterator[_Group]:
                 fusable[module] = None
 
     for module in filter(_is_collection, paths):
-        bags, keys = list(module.embedding_bags.values()), [key for key, _ in _keys_of(module)]  # type: ignore[union-attr, operator]
+        bags, keys = list(module.embedding_bags.values()), [key for key, _ in _keys_of(module)]  # type: ignore[operator]
         are_its_own = all(bag in fusable and owners[bag.weight] == [bag] for bag in bags)
         if (
             are_its_own
@@ -141,7 +142,7 @@ def _obstacle(module: Any) -> str | None:
         return "has a `forward` or a `handle` of its own"
     if why := borrowed.obstacle(module.weight):
         return f"has a weight that {why}"
-    if module.weight._backward_hooks:  # noqa: SLF001
+    if module.weight._backward_hooks:
         return "has a hook on its weight's gradient"
     return copying.obstacle(module)
 
@@ -152,9 +153,13 @@ def _tables_of(group: _Group, paths: dict[nn.Module, str], optimizer: Optimizer)
     if group.collection is not None:
         uses |= {key: _use(bag, names) for key, bag in _keys_of(group.collection)}
     old = getattr(group.modules[0], "fused_tables", None)
-    if old is not None and old.optimizer == optimizer and [*map(id, old.weights.values())] == [*map(id, names)]:
-        if [use[1:] for use in old.uses.values()] == [use[1:] for use in uses.values()]:
-            return old  # type: ignore[no-any-return]
+    if (
+        old is not None
+        and old.optimizer == optimizer
+        and [*map(id, old.weights.values())] == [*map(id, names)]
+        and [use[1:] for use in old.uses.values()] == [use[1:] for use in uses.values()]
+    ):
+        return cast(BorrowedTables, old)
     return BorrowedTables({name: weight for weight, name in names.items()}, uses, optimizer)
 
 

@@ -38,7 +38,7 @@ class Entry(torch.Tensor):
     source: tuple["weakref.ref[EngineState]", str, str]
 
     def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint import ChunkStorageMetadata
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         reference, table, name = self.source
         if (state := reference()) is not None and name != flat.ROWS:

@@ -1,4 +1,4 @@
-"""A forward under `torch.export`: torch's own ops over a copy of the rows, so that the program needs nothing of ours."""
+"""A forward under `torch.export`: torch's own ops over a copy of the rows, so a program needs nothing of ours."""
 
 import dataclasses
 import weakref
@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import embedding
 from torch.utils._python_dispatch import _disable_current_modes
 
-from embedrock.embedding.batch import Activations, Batch
+from embedrock.embedding.batch import Activations, Batch, arrays_of
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.keys import KEYS
 from embedrock.embedding.step.local import LocalEngine
@@ -53,8 +53,8 @@ def look_up(steps: Steps, batch: Any) -> Activations:
         raise InvalidArgumentError(f"A batch must hold features out of {list(features)}, but has {list(names)}.")
     found = {}
     for name in known:
-        arrays = _cut(given, name) if isinstance(given, Batch) else batches.arrays_of(given[name])
-        ids, offsets, weights = (x if x is None else torch.as_tensor(x, device=handle.device) for x in arrays)
+        arrays = _cut(given, name) if isinstance(given, Batch) else arrays_of(given[name])
+        ids, offsets, weights = (_placed(x, handle.device) for x in arrays)
         if ids.dim() != 1 or ids.is_floating_point():
             raise InvalidArgumentError(f"Feature {name!r}: ids must be a vector of integers.")
         feature, table = features[name], features[name].table
@@ -87,6 +87,10 @@ def _constant(number: int, name: str, of_keys: bool) -> torch.Tensor:
     return found
 
 
+def _placed(x: Any, device: torch.device) -> Any:
+    return None if x is None else torch.as_tensor(x, device=device)
+
+
 def _cut(batch: Batch, name: str) -> tuple[Any, Any, Any]:
     position, count = list(batch.keys).index(name), len(batch.keys)
     values, weights = torch.as_tensor(batch.values), None if batch.weights is None else torch.as_tensor(batch.weights)
@@ -100,7 +104,7 @@ def _cut(batch: Batch, name: str) -> tuple[Any, Any, Any]:
     starts, ends = offsets[:-1].reshape(count, -1)[position], offsets[1:].reshape(count, -1)[position]
     own = torch.cat([starts[:1], ends]) - starts[0]
     length: Any = own[-1].item()
-    torch._check(length >= 0)
+    torch._check(length >= 0)  # type: ignore[no-untyped-call]
     taken = torch.arange(length, device=values.device) + starts[0]
     return values[taken], own, None if weights is None else weights[taken]
 

@@ -60,7 +60,7 @@ class Fused(TableHolder):
     def _table_entries(self, prefix: str) -> dict[str, torch.Tensor]:
         return {f"{prefix}{name}": tensor for name, tensor in self._steps.slots(self._table).items()}
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: dict[str, Any], *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: dict[str, Any], *rest: Any) -> None:
         in_place = local_metadata | {"assign_to_params_buffers": False}  # the weight must stay the table's
         super()._load_from_state_dict(state_dict, prefix, in_place, *rest)
 

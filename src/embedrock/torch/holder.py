@@ -41,7 +41,7 @@ class TableHolder(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}handle"]
         destination.update(self._table_entries(prefix))
 
@@ -58,7 +58,7 @@ class TableHolder(nn.Module):
         missing: list[str] = []
         unexpected: list[str] = []
         errors = len(error_msgs)
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing, unexpected, error_msgs)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing, unexpected, error_msgs)
         if len(error_msgs) == errors:
             missing_tables, others = self._load_tables(state_dict, prefix)
             unexpected_keys += [key for key in unexpected if key in others]

@@ -1,4 +1,4 @@
-"""A forward of any module with tables. It runs directly, as custom ops in a compiled graph, or as plain ops to export."""
+"""A forward of any module with tables. It runs directly, as custom ops to compile, or as plain ops to export."""
 
 from typing import Any
 
@@ -15,10 +15,10 @@ from embedrock.torch.weights import Weighing
 
 
 def look_up(steps: Steps, handle: nn.Parameter, batch: Any) -> public.Activations:
-    if torch.compiler.is_exporting():
-        return exported.look_up(steps, batch)
+    # The custom ops cost more than a small lookup, so they run only where something records them.
     if (compiling := torch.compiler.is_compiling()) or is_watched():
-        # The custom ops cost more than a small lookup, so they run only where something records them.
+        if torch.compiler.is_exporting():
+            return exported.look_up(steps, batch)
         if steps.handle is handle and (found := compiled.look_up(steps, batch)) is not None:
             return found
     return _directly(steps, handle, batch, compiling)  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """The torch optimizer of a module's tables."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.torch.distributed import IdleRankHook
 from embedrock.torch.recorder import TorchRecorder
 from embedrock.torch.steps import Steps
+
+_RATE = operator.itemgetter("lr")
 
 
 class TableOptimizer(torch.optim.Optimizer, Joinable):
@@ -60,7 +63,8 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
 
     def _rates(self) -> list[np.ndarray]:
         try:
-            given = [rate if type(rate := group["lr"]) is float else _plain(rate) for group in self.param_groups]
+            if set(map(type, given := list(map(_RATE, self.param_groups)))) != {float}:
+                given = list(map(_plain, given))
             if self._names and given != self._latest[0]:
                 self._latest = given, self._by_table(given)
         except Exception as error:

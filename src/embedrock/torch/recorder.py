@@ -1,7 +1,8 @@
 """The binding core, for torch's tensors and threads."""
 
+import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from embedrock.backends.devices import Device, DeviceArray
 from embedrock.backends.protocol import Buffer, Scalar
 from embedrock.binding.recorder import Record, Recorder
 from embedrock.dtypes import bfloat16
-from embedrock.embedding.batch import Batch
+from embedrock.embedding import joining
+from embedrock.embedding.batch import AnyBatch, Batch
 from embedrock.embedding.config import activation_shape
 from embedrock.embedding.inputs import read_batch
 from embedrock.embedding.sharded.engine import ShardedEngine
@@ -21,11 +23,13 @@ from embedrock.torch import batches
 from embedrock.torch.distributed import Round
 from embedrock.torch.threads import on_torchs_threads
 
-T = TypeVar("T")
+_VERSION = operator.attrgetter("_version")
 
 
 class TorchRecorder(Recorder):
     """With tables on a GPU, tensors stay there, and a forward's check of the ids is the only wait of a step."""
+
+    run: Any = staticmethod(on_torchs_threads)
 
     def attach(self, engine: Engine) -> None:
         super().attach(engine)
@@ -43,9 +47,10 @@ class TorchRecorder(Recorder):
         except (TypeError, RuntimeError):
             return x
 
-    def run(self, ids: int, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        # A rank cannot tell from its own batch how many ids it will be asked for.
-        return function(*args, **kwargs) if self.is_sharded else on_torchs_threads(ids, function, *args, **kwargs)
+    def converted(self, batch: AnyBatch) -> AnyBatch:
+        if type(batch) is dict and self.on_host and not self.engine.keyed:  # before a conversion of each tensor
+            batch = joining.joined(batch, _TENSORS)
+        return super().converted(batch)
 
     def begin(self, call: Call) -> None:
         self.round.take(call)
@@ -61,7 +66,8 @@ class TorchRecorder(Recorder):
 
     def read(self, batch: Any, *, record: bool) -> tuple[Prepared, dict[str | None, torch.Tensor]]:
         """Prepare any form of batch. Also return its weights that need a gradient, by feature or under None for all."""
-        self.begin(Call.LOOKUP)
+        if self.round:
+            self.round.take(Call.LOOKUP)
         try:
             given = batches.recognize(batch)
             if isinstance(given, batches.KeyedJagged):
@@ -115,8 +121,18 @@ class TorchRecorder(Recorder):
         return x.detach().double().reshape(()) if isinstance(x, torch.Tensor) and not self.on_host else float(x)
 
 
+def _concatenate(tensors: Sequence[torch.Tensor]) -> np.ndarray | None:
+    try:
+        return torch.cat(list(tensors)).detach().numpy()
+    except (TypeError, RuntimeError):  # they are on another device, or of a dtype that NumPy lacks
+        return None
+
+
+_TENSORS = joining.Arrays(torch.Tensor, torch.numel, _concatenate)
+
+
 def versions(tensors: Collection[torch.Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+    return list(map(_VERSION, tensors))
 
 
 def as_tensor(array: Buffer) -> torch.Tensor:

@@ -91,7 +91,8 @@ class Steps:
                 f"Nothing would apply the tables' gradients: torch's optimizers cannot. {self.how_to_train}, and "
                 "`sparse.step()` after each backward. To keep them fixed, call their `requires_grad_(False)`."
             )
-        gradients = {name: tensor.detach() if tensor.requires_grad else tensor for name, tensor in gradients.items()}
+        if torch.is_grad_enabled():  # under create_graph=True
+            gradients = {name: tensor.detach() for name, tensor in gradients.items()}
         if (gradient := self._gradient()) is None:
             gradient = TableGradient.start(self.handle, self.recorder)
         gradient.records.append(Record(prepared, gradients, 1.0, versions(gradients.values())))

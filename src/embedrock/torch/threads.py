@@ -16,10 +16,7 @@ from embedrock.backends.threads import Team, lent_team, may_use
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# Fewer are not worth waking a thread of ours, or waiting for one of torch's, which on a busy machine takes 4 ms.
-FEWEST_SHARED_IDS = 8192
-_CALLER_ALONE = Team(0, 0, 1)
+_owner = os.getpid()
 
 
 @functools.cache
@@ -31,18 +28,11 @@ def _team(size: int) -> Team | None:
     return Team(parallel, thread_number, size) if parallel and thread_number else None
 
 
-_owner = os.getpid()
-
-
-def on_torchs_threads(ids: int, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call `function`, and run its kernels on torch's threads if there are enough `ids` to share out."""
-    if not may_use(size := torch.get_num_threads()):  # OpenMP starts its threads anew whenever a team's size changes
-        team = None
-    elif size == 1 or ids < FEWEST_SHARED_IDS:
-        team = _CALLER_ALONE
-    else:
-        team = _team(size) if os.getpid() == _owner else None  # OpenMP hangs in a forked child
-    token = lent_team.set(team)
+def on_torchs_threads(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `function`, and run its kernels on torch's threads unless the user has chosen another number."""
+    # OpenMP hangs in a forked child, and starts its threads anew whenever a team's size changes.
+    size = torch.get_num_threads()
+    token = lent_team.set(_team(size) if may_use(size) and (size == 1 or os.getpid() == _owner) else None)
     try:
         return function(*args, **kwargs)
     finally:

@@ -15,7 +15,7 @@ class FusedEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
         bags, names = list(self.embedding_bags.values()), self._embedding_names
         if (
             not isinstance(features, KeyedJaggedTensor)
-            or any([bag.is_bypassed() for bag in bags])
+            or any(bag.is_bypassed() for bag in bags)
             or features.variable_stride_per_key()
             or features.inverse_indices_or_none() is not None
             or not set(names) <= set(features.keys())

@@ -10,7 +10,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from embedrock.binding.recorder import count_ids
 from embedrock.embedding.batch import Activations, Batch, Ragged
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.step.interface import Prepared
@@ -45,7 +44,7 @@ class Weighing:
         self._kept = {name: (bags, found[name][: len(bags.values)]) for name, bags in features.items()}
 
     def gradients(self, given: Mapping[str | None, torch.Tensor], wanted: Iterable[str | None]) -> list[torch.Tensor]:
-        """Compute the gradients of the `wanted` weights. Both they and `given` are by feature, or under None for all."""
+        """Compute the gradients of the `wanted` weights. They and `given` are by feature, or under None for all."""
         recorder, (inputs, arrangement, _) = self._recorder, self._prepared
         spans, some = arrangement.spans, next(iter(given.values()))
         if (matrix := given.get(None)) is None:
@@ -59,10 +58,10 @@ class Weighing:
                     found[name] = _formula(recorder.engine.features[name], bags, rows, matrix[:, spans[name].columns])
             return [torch.cat(list(found.values())) if name is None else found[name] for name in wanted]
         compute = cast(LocalEngine, recorder.engine).weight_gradients
-        vectors = recorder.run(count_ids(self._prepared), compute, self._prepared, matrix.numpy())
-        for (names, _), bags, vector in zip(inputs.signature, inputs.parts, vectors, strict=True):
+        vectors = recorder.run(compute, self._prepared, matrix.numpy())
+        for (names, _), part, vector in zip(inputs.signature, inputs.parts, vectors, strict=True):
             if vector is not None and not inputs.packed:
-                edges = batches.edges_of(bags, len(names))
+                edges = batches.edges_of(part, len(names))
                 found |= dict(zip(names, map(as_tensor, np.split(vector, edges[1:-1])), strict=True))
         return [as_tensor(vectors[0]) if name is None else found[name] for name in wanted]
 

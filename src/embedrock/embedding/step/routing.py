@@ -60,7 +60,7 @@ class Router:
 
 
 def read_gradients(gradients: Any, arrangement: Arrangement, size: int) -> tuple[list[Buffer], GradientNames]:
-    if not isinstance(gradients, Mapping):
+    if type(gradients) is np.ndarray or not isinstance(gradients, Mapping):
         return [read_gradient(None, gradients, (size, arrangement.width))], None
     matrices = []
     for name, gradient in gradients.items():

@@ -1,7 +1,7 @@
 """The norm of an update's row gradients. The update's own kernels sum them, and a `Tally` takes the rule's place.
 
-Each row's share of the norm is cut to 30 bits and added to an integer *bin* for its exponent. Integer sums do not
-depend on their order, so neither does the norm on how rows are dealt to threads.
+Each row's share of the norm is cut to 24 bits and added to an integer *bin* for numbers of its size. Integer sums do
+not depend on their order, so neither does the norm on how rows are dealt to threads.
 """
 
 import math
@@ -19,8 +19,10 @@ from embedrock.backends.cpu.sparse.rules import Reader, Stepper
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import float32, float64, int64
 
-BINS = 2048  # one for each exponent of a float64. The first, which would have only zeros, has the largest share.
-_KEPT_BITS = 30
+_FRACTION_BITS = 23
+_UNITS = np.ldexp(1.0, np.arange(0, 2048, 8) - 1023 - _FRACTION_BITS)  # a bin for every eight exponents of a float64
+_LARGEST = len(_UNITS)  # the word after the bins has the bits of the largest share
+BINS = _LARGEST + 8  # a thread's words, in whole cache lines
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,10 @@ class Norm:
 
     def of(self, bins: np.ndarray) -> float:
         """Compute the norm from the bins of all threads."""
-        largest = float(bins[:, 0].max().view(float64))
+        largest = float(bins[:, _LARGEST].max().view(float64))
         if self.order == math.inf or not math.isfinite(largest):
             return largest
-        sums = bins[:, 1:].sum(0)
-        (used,) = sums.nonzero()
-        return float(np.ldexp(sums[used], used + 1 - 1023 - _KEPT_BITS).sum() ** (1 / self.order))
+        return float(bins[:, :_LARGEST].sum(0).dot(_UNITS)) ** (1 / self.order)  # type: ignore[no-any-return]
 
 
 class Tally:
@@ -54,9 +54,10 @@ class Tally:
             x = x if order in (1, 2, math.inf) else intrinsic("pow", x, order)
             share.value = combine(share.value, x.reduce(combine))
         bits = intrinsic("fabs", share.value).view(int64)  # as an integer, a NaN is the largest
-        bins[0] = k.max(bins[0], bits)
-        with k.when(bits >> 52 != 0):
-            bins[bits >> 52] += bits >> 52 - _KEPT_BITS & (1 << _KEPT_BITS) - 1 | 1 << _KEPT_BITS
+        bins[_LARGEST] = k.max(bins[_LARGEST], bits)
+        exponent, one = bits >> 52, 1 << _FRACTION_BITS
+        with k.when(exponent != 0):
+            bins[exponent >> 3] += (bits >> 52 - _FRACTION_BITS & one - 1 | one) << (exponent & 7)
 
     @contextmanager
     def prefetching(self, count: Expr, row_at: Callable[[Expr], Expr]) -> Iterator[Expr]:
