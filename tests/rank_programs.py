@@ -192,10 +192,14 @@ def misuses():
         unsharded(batch)
     with pytest.raises(er.InvalidArgumentError, match="drift apart"):
         nn.parallel.DistributedDataParallel(unsharded)(batch)
+    with pytest.raises(er.InvalidArgumentError, match="drift apart"):
+        nn.parallel.DistributedDataParallel(torch.compile(unsharded, backend="eager"))(batch)
     with pytest.warns(UserWarning, match="only this rank's rows"):
         state = trainer.tables.state_dict()
     with tempfile.TemporaryDirectory() as folder, pytest.raises(dcp.CheckpointException, match=r"save\(path\)"):
         dcp.save(state, checkpoint_id=folder)
+    with tempfile.TemporaryDirectory() as folder, pytest.raises(dcp.CheckpointException, match=r"save\(path\)"):
+        dcp.async_save(state, checkpoint_id=folder).result()
     if not torch.cuda.is_available():
         with pytest.raises(er.InvalidArgumentError, match="'cuda:gloo', send neither"):
             embedrock.torch.Embedding(FEATURES, group=dist.new_group(backend="cuda:gloo"))

@@ -158,12 +158,15 @@ def test_bad_input_raises_our_error(whole):
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_converted_model_matches_torch(whole, dynamic):
-    twins = Twins(Shop(), "SparseAdam")
+    model = Shop()
+    model.tags.requires_grad_(False)
+    twins = Twins(model, "SparseAdam")
     twins.models[1] = whole(twins.ours, dynamic=dynamic)
     for seed in range(3):
         twins.step(Shop.batch(seed, size=6 + seed))
     for model in twins.models:
         model.users.weight.requires_grad_(False)
+        model.tags.weight.requires_grad_(True)
     twins.step(Shop.batch(0))
 
 

@@ -377,3 +377,23 @@ def test_our_own_module_cannot_be_reverted():
     tables = embedrock.torch.Embedding.from_modules({"x": nn.Embedding(2, 2)}, optimizer=None)
     with pytest.raises(er.InvalidArgumentError, match=r"torch\.export"):
         revert(Call(tables))
+
+
+def test_what_would_be_ignored_after_the_conversion_is_refused():
+    model = Twins(Call(nn.EmbeddingBag(5, 2))).ours
+    with pytest.raises(er.InvalidArgumentError, match="mode cannot change"):
+        model.module.mode = "sum"
+    with model.module.weight.register_hook(torch.zeros_like), pytest.raises(er.InvalidArgumentError, match="hook"):
+        model(T([[1]]))
+    model(T([[1]]))
+
+
+def test_converting_again_keeps_the_slots_that_still_fit():
+    twins = Twins(Shop(), "Adagrad")
+    twins.step(Shop.batch(0))
+    model = twins.ours
+    model.twin, model.held = nn.Embedding(20, 3), [twins.sparse]
+    model.twin.weight, model.tags.weight.data = model.users.weight, torch.zeros(12, 3)
+    assert revert(model).held == [None]
+    convert(model, optimizer=ADAGRAD)
+    assert [model.state_dict()[f"{name}.step_count"] for name in ("twin", "items", "tags")] == [1, 1, 0]

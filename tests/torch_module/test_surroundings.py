@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
-from torch_models import Shop, Twins
+from torch_models import Shop, Twins, assert_same_weights
 from torch_modules import SPARSE_ADAM, Model, assert_same_state, bags, batch_of, ids, tables_of, train
 
 import embedrock as er
@@ -22,6 +22,8 @@ from embedrock.backends.cpu import pool
 from embedrock.torch import distributed
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+QUIETLY = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+QUIETLY |= {"accelerator": "cpu", "max_epochs": 1}
 X = bags([1, 2], [3], [], [4], weights=torch.ones(4))
 BATCHES = [{"t": bags([1, 2], [3]), "u": bags([], [4])}, er.Batch(["t", "u"], X.values, X.offsets, X.weights)]
 
@@ -39,8 +41,7 @@ def test_lightning_trains_on_our_batches():
             return self.model.tables.optimizer()
 
     task, expected = Task(), Model()
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, gradient_clip_val=0.01, **quiet)
+    trainer = lightning.Trainer(gradient_clip_val=0.01, **QUIETLY)
     trainer.fit(task, torch.utils.data.DataLoader(BATCHES, None))
     sparse = expected.tables.optimizer()
     for batch in BATCHES:
@@ -113,7 +114,8 @@ def test_what_is_made_from_a_state_dict_is_plain_tensors():
     torch.save(state, file := io.BytesIO())
     assert b"embedrock" not in file.getvalue()
     for made in (torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(state), {k: x + 1 for k, x in state.items()}):
-        assert set(map(type, made.values())) == {torch.Tensor}
+        assert [(type(x), vars(x)) for x in made.values()] == [(torch.Tensor, {})] * 2
+    assert torch.equal(nn.Embedding.from_pretrained(state["t.parameters"]).weight, state["t.parameters"])
 
 
 def test_a_subclass_saves_its_own_parameters_and_loads_an_older_state_without_them():
@@ -217,3 +219,47 @@ def test_a_group_sends_from_the_device_of_its_back_end(config, bound, expected, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     assert str(distributed._device_of(types.SimpleNamespace(bound_device_id=bound))) == expected
+
+
+def test_tables_that_step_from_a_fused_optimizers_hook_follow_its_loss_scaling():
+    def trained(scale, factors):
+        model, scaler = Model(er.optimizers.SGD()), torch.amp.GradScaler("cpu", scale)
+        dense, sparse = torch.optim.Adam(model.parameters(), fused=True), model.tables.optimizer()
+        dense.register_step_post_hook(lambda *_: sparse.step())
+        for factor in factors:
+            scaler.scale(model(batch_of(0)) * factor).backward()
+            scaler.step(dense)
+            scaler.update()
+            model.zero_grad()
+        return model
+
+    assert_same_state(trained(1024.0, [1, torch.inf, 1]), trained(1.0, [1, 1]), exactly=False)
+
+
+def test_matching_optimizers_by_their_parameters_is_warned_of():
+    model = Model()
+    with pytest.warns(UserWarning, match="its own state_dict"):
+        dcp.state_dict.get_optimizer_state_dict(model, model.tables.optimizer())
+
+
+def test_lightning_can_take_turns_between_the_optimizers():
+    class Task(lightning.LightningModule):
+        def __init__(self, model, optimizers):
+            super().__init__()
+            self.model, self.given, self.automatic_optimization = model, optimizers, False
+
+        def training_step(self, batch):
+            for optimizer in self.optimizers():
+                with self.toggled_optimizer(optimizer):
+                    self.manual_backward(self.model(*batch).square().sum())
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return self.given
+
+    twins = Twins(Shop())
+    for model, sparse in zip(twins.models, (twins.their_sparse, twins.sparse), strict=True):
+        task = Task(model, [torch.optim.SGD([model.importance, *model.top.parameters()], 0.1), sparse])
+        lightning.Trainer(**QUIETLY).fit(task, torch.utils.data.DataLoader([Shop.batch(0), Shop.batch(1)], None))
+    assert_same_weights(twins.ours, twins.theirs)

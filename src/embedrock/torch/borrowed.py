@@ -53,6 +53,8 @@ def obstacle(weight: torch.Tensor) -> str | None:
         return f"is {_dtype_name(weight)}"
     if not weight.numel() or weight.layout != torch.strided or not weight.is_contiguous():
         return "is empty or not contiguous"
+    if weight._backward_hooks or hasattr(weight, "_in_backward_optimizers"):
+        return "has a hook on its gradient, which lookups would pass by"
     return None
 
 
@@ -71,10 +73,10 @@ class BorrowedTables(Steps):
     ) -> None:
         self.weights, self.uses, self.optimizer = weights, uses, optimizer
         if handle is None:
-            handle = nn.Parameter(next(iter(weights.values())).new_zeros(1), self.trains)
+            handle = nn.Parameter(next(iter(weights.values())).new_zeros(1))
         self._hooks: dict[str, Any] = {}
         self._is_released = False
-        self._seen: list[tuple[int, bool]] = []
+        self._seen: list[tuple[int, bool, bool]] = []
         super().__init__(TorchRecorder(self._build(slots)), handle)
         weakref.finalize(self, _remove, self._hooks).atexit = False
         self.refresh()
@@ -88,18 +90,22 @@ class BorrowedTables(Steps):
             raise InvalidArgumentError(
                 "A later convert() has replaced these tables. Use the optimizer that it returned."
             )
-        seen = [(weight.data_ptr(), weight.requires_grad) for weight in self.weights.values()]
+        seen = [(x.data_ptr(), bool(x._backward_hooks), x.requires_grad) for x in self.weights.values()]
         if seen == self._seen and (self.handle.requires_grad or not self.trains):
             return
-        moved = self._seen and [address for address, _ in seen] != [address for address, _ in self._seen]
+        changed = self._seen and [own[:2] for own in seen] != [own[:2] for own in self._seen]
         training = {name for name, weight in self.weights.items() if weight.requires_grad}
-        if moved or training - self.recorder.trainable:
+        if changed or training - self.recorder.trainable:
             self._rebuild()
         self.recorder.frozen, self._seen = self.recorder.trainable - training, seen
-        self.handle.requires_grad_(bool(training))
+        self.handle.requires_grad_(self.handle.requires_grad or bool(training))
         for name in training - self._hooks.keys():
             hook = functools.partial(_take_gradient, weakref.ref(self), name)
             self._hooks[name] = self.weights[name].register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+
+    def parameters_of(self, table: str) -> list[nn.Parameter]:
+        # Lightning freezes and unfreezes the parameters of one optimizer at a time.
+        return [*super().parameters_of(table), self.weights[table]]
 
     def first_rates(self, learning_rates: Any) -> dict[str, float]:
         return dict.fromkeys(self.weights, self.optimizer.learning_rate)  # type: ignore[arg-type]
@@ -116,6 +122,14 @@ class BorrowedTables(Steps):
         """Return views of a table's slots and step count. It has none if it has never trained."""
         memory = memory_of(self.recorder.engine.state, table) if table in self.recorder.trainable else {}
         return {name: tensor for name, tensor in memory.items() if name != "parameters"}
+
+    def slots_for(self, weight: nn.Parameter, optimizer: Optimizer) -> Slots:
+        """Return the slots with which other tables can go on training a weight, if there are any."""
+        for name, own in self.weights.items():
+            config = self.recorder.engine.state.tables[name].config
+            if own is weight and (config.optimizer, config.vocabulary_size, config.dim) == (optimizer, *weight.shape):
+                return self.slots(name)
+        return {}
 
     def load(self, table: str, given: Mapping[str, Any]) -> Collection[str]:
         """Follow a load of the weight: take the slots out of `given` or else reset them. Return the keys taken."""

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -29,8 +29,8 @@ def convert(model: nn.Module, *, optimizer: Optimizer) -> torch.optim.Optimizer:
     The modules are called as before, and keep their `weight`. One that cannot be fused is left, with a warning.
 
     Args:
-        model: Any module. If it was converted before, as a copy of one was, its tables keep their optimizer's slots
-            unless `optimizer` differs.
+        model: Any module. If it was converted before, as a copy of one was, its tables keep their slots unless
+            `optimizer` differs, and the torch optimizer from then can no longer step.
         optimizer: The optimizer of every table: one of `er.optimizers`, or your own.
     Returns:
         One torch optimizer for all fused modules, with a parameter group for each table. Call its `step` and
@@ -53,7 +53,7 @@ def convert(model: nn.Module, *, optimizer: Optimizer) -> torch.optim.Optimizer:
         raise InvalidArgumentError("The model has no nn.Embedding, nn.EmbeddingBag or EmbeddingBagCollection.")
 
     built = [(group, _tables_of(group, paths, optimizer)) for group in _groups(paths)]
-    for old in {module.fused_tables for module in paths if isinstance(module, Fused)} - {new for _, new in built}:
+    for old in {module.fused_tables for module in paths if isinstance(module, Fused)}:
         old.release()
     for module in paths:
         _unfuse(module)
@@ -87,8 +87,8 @@ def revert(model: M) -> M:
                 f"{path or 'The model'!r} is an embedrock.torch.Embedding, and no module of torch's takes its batches. "
                 "torch.export.export gives a program that needs nothing of Embedrock."
             )
-    held = [x for module in model.modules() for x in vars(module).values()]
-    left_out: dict[int, Any] = {id(x): None for x in held if isinstance(x, BorrowedTables | TableOptimizer)}
+    held = {module.fused_tables for module in model.modules() if isinstance(module, Fused)}
+    left_out: dict[int, Any] = {id(x): None for tables in held for x in (tables, *tables.optimizers)}
     native = copy.deepcopy(model, left_out)
     for module in native.modules():
         _unfuse(module)
@@ -142,8 +142,6 @@ def _obstacle(module: Any) -> str | None:
         return "has a `forward` or a `handle` of its own"
     if why := borrowed.obstacle(module.weight):
         return f"has a weight that {why}"
-    if module.weight._backward_hooks:
-        return "has a hook on its weight's gradient"
     return copying.obstacle(module)
 
 
@@ -152,15 +150,12 @@ def _tables_of(group: _Group, paths: dict[nn.Module, str], optimizer: Optimizer)
     uses = {paths[module]: _use(module, names) for module in group.modules}
     if group.collection is not None:
         uses |= {key: _use(bag, names) for key, bag in _keys_of(group.collection)}
-    old = getattr(group.modules[0], "fused_tables", None)
-    if (
-        old is not None
-        and old.optimizer == optimizer
-        and [*map(id, old.weights.values())] == [*map(id, names)]
-        and [use[1:] for use in old.uses.values()] == [use[1:] for use in uses.values()]
-    ):
-        return cast(BorrowedTables, old)
-    return BorrowedTables({name: weight for weight, name in names.items()}, uses, optimizer)
+    slots = {
+        names[module.weight]: own
+        for module in group.modules
+        if isinstance(module, Fused) and (own := module.fused_tables.slots_for(module.weight, optimizer))
+    }
+    return BorrowedTables({name: weight for weight, name in names.items()}, uses, optimizer, slots=slots)
 
 
 def _use(module: Any, names: dict[nn.Parameter, str]) -> Use:

@@ -67,7 +67,8 @@ def launched_group(timeout: float) -> Iterator[GroupExchange]:
     try:
         store, rank, size = next(rendezvous("env://", timeout=wait))
         store = PrefixStore(name_attempt(PrefixStore("embedrock", store), rank, size, timeout), store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=wait)
+        with _output_to_stderr():
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=wait)
     except (RuntimeError, ValueError) as error:
         raise ExchangeError(f"Could not meet the other ranks: {error}") from error
     try:
@@ -75,6 +76,18 @@ def launched_group(timeout: float) -> Iterator[GroupExchange]:
         yield GroupExchange(dist.group.WORLD)
     finally:
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Keep the greeting that gloo prints in torch 2.10 out of a command's own output."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def name_attempt(store: Store, rank: int, size: int, timeout: float) -> str:

@@ -10,7 +10,7 @@ from embedrock.embedding.batch import Ragged
 from embedrock.errors import InvalidArgumentError
 from embedrock.torch.borrowed import BorrowedTables
 from embedrock.torch.holder import TableHolder
-from embedrock.torch.lookups import look_up
+from embedrock.torch.lookups import is_exporting, look_up
 
 
 class Fused(TableHolder):
@@ -37,7 +37,7 @@ class Fused(TableHolder):
 
     def is_bypassed(self) -> bool:
         """Return whether torch's own forward must run: to be traced, or on a stand-in for the weight."""
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return True
         if (weight := self.weight) is self._steps.weights[self._table]:
             return False
@@ -47,6 +47,11 @@ class Fused(TableHolder):
                 "Call convert() again, or copy the values into the old one."
             )
         return True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("mode", "padding_idx", "max_norm", "scale_grad_by_freq") and value != getattr(self, name):
+            raise InvalidArgumentError(f"{name} cannot change after convert(). Set it before, or on revert(model).")
+        super().__setattr__(name, value)
 
     def _look_up(self, bags: Any) -> torch.Tensor:
         return look_up(self._steps, self.handle, {self._feature: bags}).array  # type: ignore[no-any-return]

@@ -22,11 +22,13 @@ class TableGradient(torch.Tensor):
     records: list[Record]
     unscaled: torch.Tensor | None
     """Whether a GradScaler has unscaled the records, if one has seen them."""
+    overflowed: torch.Tensor | None
+    """Whether a fused dense optimizer was told to skip its step, if one was run by a GradScaler."""
 
     @staticmethod
     def start(handle: torch.Tensor, recorder: TorchRecorder) -> TableGradient:
         gradient = torch.zeros_like(handle).as_subclass(TableGradient)
-        gradient.recorder, gradient.records, gradient.unscaled = recorder, [], None
+        gradient.recorder, gradient.records, gradient.unscaled, gradient.overflowed = recorder, [], None, None
         handle.grad = gradient
         return gradient
 
@@ -51,6 +53,8 @@ class TableGradient(torch.Tensor):
             result = func(*args, **(kwargs or {}))
             if name.startswith("_fused_"):  # the module tells by the handle's version that a dense optimizer has run
                 torch.autograd.graph.increment_version(args[0])
+                for gradient in (x for x in args[1] if isinstance(x, TableGradient)):
+                    _follow_fused_step(gradient, **(kwargs or {}))
             elif name in _LIST_FUNCTIONS:
                 for position, tensor in enumerate(args[0]):
                     if isinstance(tensor, TableGradient):
@@ -92,7 +96,7 @@ def _divide(gradient: TableGradient, other: float | torch.Tensor) -> TableGradie
 
 
 def _clear(gradient: TableGradient) -> TableGradient:
-    gradient.records, gradient.unscaled = [], None
+    gradient.records, gradient.unscaled, gradient.overflowed = [], None, None
     return gradient
 
 
@@ -115,6 +119,17 @@ def _unscale(gradient: TableGradient, _: int, __: None, found_inf: torch.Tensor,
     A scale of 1 only checks for overflow. Nothing here reads a tensor, which on a GPU would be a wait.
     """
     found_inf.masked_fill_(_overflowed(gradient), 1)
+    _unscale_once(gradient, inverse_scale)
+
+
+def _follow_fused_step(gradient: TableGradient, grad_scale: Any = None, found_inf: Any = None, **_: Any) -> None:
+    """Do as a fused optimizer does to its gradients, which a GradScaler leaves to it."""
+    gradient.overflowed = found_inf
+    if grad_scale is not None:
+        _unscale_once(gradient, 1 / grad_scale)
+
+
+def _unscale_once(gradient: TableGradient, inverse_scale: torch.Tensor) -> None:
     done = torch.zeros_like(inverse_scale, dtype=torch.bool) if gradient.unscaled is None else gradient.unscaled
     gradient.rescale(inverse_scale.masked_fill(done, 1))
     gradient.unscaled = done | (inverse_scale != 1)

@@ -17,11 +17,15 @@ from embedrock.torch.weights import Weighing
 def look_up(steps: Steps, handle: nn.Parameter, batch: Any) -> public.Activations:
     # The custom ops cost more than a small lookup, so they run only where something records them.
     if (compiling := torch.compiler.is_compiling()) or is_watched():
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return exported.look_up(steps, batch)
         if steps.handle is handle and (found := compiled.look_up(steps, batch)) is not None:
             return found
     return _directly(steps, handle, batch, compiling)  # type: ignore[no-any-return]
+
+
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # in torch 2.10, `is_exporting()` is true under `torch.compile` too
 
 
 def is_watched() -> bool:
@@ -29,7 +33,7 @@ def is_watched() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-@torch.compiler.disable(reason="The tables are sharded, or the batch is malformed or holds more than tensors.")  # type: ignore[untyped-decorator, no-untyped-call]
+@torch.compiler.disable(reason="The tables are sharded or were just unfrozen, or the batch is not one of tensors.")  # type: ignore[untyped-decorator, no-untyped-call]
 def _directly(steps: Steps, handle: nn.Parameter, batch: Any, compiling: bool) -> Activations:
     if torch._C._is_tracing():
         raise InvalidArgumentError(

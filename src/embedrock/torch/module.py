@@ -30,7 +30,7 @@ from embedrock.torch import copying
 from embedrock.torch.distributed import GroupExchange, IdleRankHook
 from embedrock.torch.entries import entries_of
 from embedrock.torch.holder import TableHolder
-from embedrock.torch.lookups import look_up
+from embedrock.torch.lookups import is_exporting, look_up
 from embedrock.torch.optimizer import TableOptimizer
 from embedrock.torch.recorder import TorchRecorder, to_host
 from embedrock.torch.steps import Steps
@@ -206,7 +206,7 @@ class Embedding(TableHolder, Joinable):
             >>> tables({"item": torch.tensor([0, 2])})["item"].tolist()
             [[1.0, 1.0], [0.5, 0.5]]
         """
-        if self._steps.recorder.is_sharded and not torch.compiler.is_exporting():
+        if self._steps.recorder.is_sharded and not is_exporting():
             self._notify_join()
         return look_up(self._steps, self.handle, batch)
 
@@ -362,8 +362,9 @@ class Embedding(TableHolder, Joinable):
         return flat.load(self._engine.state, state_dict, prefix, to_host)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if old := state.pop("_driver", None):  # as release 0.1.0 pickled it
-            recorder = TorchRecorder(engines.engine_of(old.local), old.frozen)
+        old = state.pop("_driver", None)  # as release 0.1.0 pickled it
+        if isinstance(found := (old.local, old.frozen) if old else state["_steps"], tuple):
+            recorder = TorchRecorder(engines.engine_of(found[0]), found[1])
             state["_steps"] = Steps(recorder, state["_parameters"]["handle"])
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 

@@ -34,6 +34,8 @@ def lookup(
 ) -> list[Tensor]:
     """Return the matrix of activations. With `keep`, copies of the batch follow: the compiler drops a `clone`."""
     steps, prepared = _prepare(key, layout, batch, record=False)
+    if keep and steps.trains:
+        check_not_replicated()
     return [steps.recorder.tensor(prepared), *(x.clone(memory_format=torch.contiguous_format) for x in batch if keep)]
 
 
@@ -105,7 +107,6 @@ def record(
         warnings.warn(str(error), stacklevel=1)
         is_asked_for = False
     if is_asked_for:
-        check_not_replicated()
         copies = [x.clone() for x in gradients]  # the graph reuses their memory
         steps.record(prepared, _by_feature(prepared, features, copies))
     return gradients[0].new_zeros(1)

@@ -1,6 +1,7 @@
 """The torch optimizer of a module's tables."""
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,10 @@ from embedrock.torch.recorder import TorchRecorder
 from embedrock.torch.steps import Steps
 
 _RATE = operator.itemgetter("lr")
+_NOT_BY_PARAMETER = (
+    "torch.distributed.checkpoint's get_state_dict matches optimizers' groups by their parameters, and would mix up "
+    "the tables' and the dense one's. Leave the tables' optimizer out of it, and save its own state_dict()."
+)
 
 
 class TableOptimizer(torch.optim.Optimizer, Joinable):
@@ -32,9 +37,9 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
 
     def __init__(self, names: dict[Steps, list[str]], learning_rates: Sequence[float] | None) -> None:
         groups = [
-            {"params": [] if number else [steps.handle], "name": own[number], "lr": rate}
+            {"params": steps.parameters_of(table), "name": name, "lr": rate}
             for steps, own in names.items()
-            for number, rate in enumerate(steps.first_rates(learning_rates).values())
+            for name, (table, rate) in zip(own, steps.first_rates(learning_rates).items(), strict=True)
         ]
         torch.optim.Optimizer.__init__(self, groups or [{"params": []}], {"lr": 0.0})
         self.__setstate__({"_names": names})
@@ -67,6 +72,8 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
                 given = list(map(_plain, given))
             if self._names and given != self._latest[0]:
                 self._latest = given, self._by_table(given)
+                if not any(given) and type(self.param_groups[0]["params"][0].grad) is torch.Tensor:
+                    warnings.warn(_NOT_BY_PARAMETER, stacklevel=1)  # so it has made up a step, to find a state
         except Exception as error:
             self._first().abort(Call.UPDATE, error)
         return self._latest[1]
@@ -100,6 +107,7 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
         Joinable.__init__(self)
         for steps in self._names:
             steps.has_optimizer = True
+            steps.optimizers.add(self)
         self._latest = [], []
 
     def _first(self) -> TorchRecorder:

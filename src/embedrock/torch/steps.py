@@ -31,6 +31,7 @@ class Steps:
 
     def __init__(self, recorder: TorchRecorder, handle: nn.Parameter) -> None:
         self.recorder, self.handle, self.has_optimizer = recorder, handle, False
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.number = next(_numbers)
         self.key = torch.tensor(self.number, device="cpu")
         """Names these tables in a graph. As a tensor it is an input, so that like modules share a compiled graph."""
@@ -58,6 +59,10 @@ class Steps:
                 "That does not reach their rows: use retrieve() and load().",
                 stacklevel=1,
             )
+
+    def parameters_of(self, table: str) -> list[nn.Parameter]:
+        """Return what a table's group holds in the optimizer."""
+        return [] if self.recorder.engine.state.tables[table].number else [self.handle]
 
     def first_rates(self, learning_rates: Any) -> dict[str, float]:
         """Return each table's learning rate, given one for each dynamic tag."""
@@ -96,7 +101,7 @@ class Steps:
         if (gradient := self._gradient()) is None:
             gradient = TableGradient.start(self.handle, self.recorder)
         gradient.records.append(Record(prepared, gradients, 1.0, versions(gradients.values())))
-        gradient.unscaled = None
+        gradient.unscaled = gradient.overflowed = None
         self._unapplied, self._version = gradient.records, self.handle._version
         if (backward := torch._C._current_graph_task_id()) != self._latest_backward:
             self._backwards, self._latest_backward = self._backwards + 1, backward
@@ -118,6 +123,8 @@ class Steps:
             # A dense optimizer that was given `model.parameters()` has stepped and then cleared its gradients.
             records = self._unapplied
         self._discards = self._discards + 1 if self._unapplied and not records else 0
+        if gradient is not None and gradient.overflowed:
+            records = []
         while self.weighings:
             self.weighings.pop().keep_rows()
         self.recorder.step(records, rates)
