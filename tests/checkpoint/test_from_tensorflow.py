@@ -123,3 +123,21 @@ def test_damage_is_refused_with_no_table_changed(tf, tmp_path, suffix, damage):
     if damage != "missing":
         file.write_bytes(data[:position] if damage == "truncated" else data)
     assert_refused(engine_with(), "Cannot load the TensorFlow checkpoint", tmp_path / PREFIX.name)
+
+
+SPARSE_CORE = VECTORS / "sparsecore_checkpoint"
+STACKED = json.loads((SPARSE_CORE / "expected.json").read_text())["tables"]
+
+
+@pytest.mark.parametrize("names", [list(STACKED), *([name] for name in STACKED)], ids="+".join)
+def test_sparse_cores_padded_stacked_and_rotated_rows_arrive_in_their_places(tf, names):
+    engine = engine_with({name: (STACKED[name]["vocabulary_size"], STACKED[name]["dim"]) for name in names})
+    engine.load_tf_checkpoint(SPARSE_CORE)
+    expected = {name: {slot: tensor(STACKED[name][slot]) for slot in STACKED[name]["keys"]} for name in names}
+    np.testing.assert_equal(state_of(engine), expected)
+
+
+def test_sparse_cores_padding_and_stacks_are_no_tables(tf):
+    assert_refused(engine_with({"geo": (32, 24)}), r"float32\[11, 20\] there", SPARSE_CORE)
+    rows, dim = tf.train.load_variable(str(SPARSE_CORE), STACKED["tag"]["keys"]["parameters"]).shape
+    assert_refused(engine_with({"tag_video": (rows, dim)}), "none of the tables", SPARSE_CORE)

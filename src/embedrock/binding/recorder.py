@@ -8,15 +8,17 @@ in between.
 import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
 from embedrock.backends.protocol import Buffer, Scalar
 from embedrock.dtypes import float32
 from embedrock.embedding.batch import AnyBatch, Batch, Ragged
+from embedrock.embedding.inputs import edges_of
 from embedrock.embedding.step.exchange import Call
 from embedrock.embedding.step.interface import Engine, Prepared, Term
+from embedrock.embedding.step.local import LocalEngine
 from embedrock.errors import InvalidArgumentError
 
 T = TypeVar("T")
@@ -98,6 +100,17 @@ class Recorder(abc.ABC):
         paused = self.frozen | self._counting
         terms = self._terms(Call.GRADIENT_NORM, records, paused)
         return self.run(self.engine.gradient_norm, terms, order, paused=paused)
+
+    def gradients_of_weights(self, prepared: Prepared, gradient: np.ndarray) -> dict[str | None, np.ndarray]:
+        """Compute the gradients of a batch's weights, by feature or under None for a Batch. Only for local tables."""
+        inputs, found = prepared.inputs, dict[str | None, np.ndarray]()
+        vectors = self.run(cast(LocalEngine, self.engine).weight_gradients, prepared, gradient)
+        for (names, _), bags, vector in zip(inputs.signature, inputs.parts, vectors, strict=True):
+            if vector is not None and inputs.packed:
+                found[None] = vector
+            elif vector is not None:
+                found |= zip(names, np.split(vector, edges_of(bags, len(names))[1:-1]), strict=True)
+        return found
 
     def freeze(self, tables: Sequence[str]) -> None:
         self.frozen |= self._known(tables)

@@ -107,6 +107,11 @@ def simplified(inputs: Inputs, backend: Host) -> Inputs:
     return Inputs([bags], ((names, bags.format),), True)
 
 
+def edges_of(bags: Bags, features: int) -> Buffer:
+    """Return where each feature of a Batch starts among its ids, and where the last one ends."""
+    return bags.offsets[:: bags.size] if bags.offsets is not None and bags.size else np.arange(features + 1) * bags.size
+
+
 def owner(feature: str | None) -> str:
     """Name the source of an array in an error message."""
     return "The Batch" if feature is None else f"Feature {feature!r}"

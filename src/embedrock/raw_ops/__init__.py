@@ -10,6 +10,7 @@ from embedrock.raw_ops import (
     segment,
     tpu_embedding,
     tpu_embedding_parameters,
+    tpu_embedding_stacks,
     tpu_embedding_step,
 )
 from embedrock.raw_ops.execute import *
@@ -20,6 +21,7 @@ from embedrock.raw_ops.risc_linalg import *
 from embedrock.raw_ops.segment import *
 from embedrock.raw_ops.tpu_embedding import *
 from embedrock.raw_ops.tpu_embedding_parameters import *
+from embedrock.raw_ops.tpu_embedding_stacks import *
 from embedrock.raw_ops.tpu_embedding_step import *
 
 __all__: list[str] = []
@@ -31,4 +33,5 @@ __all__ += risc_linalg.__all__
 __all__ += segment.__all__
 __all__ += tpu_embedding.__all__
 __all__ += tpu_embedding_parameters.__all__
+__all__ += tpu_embedding_stacks.__all__
 __all__ += tpu_embedding_step.__all__

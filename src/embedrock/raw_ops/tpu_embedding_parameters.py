@@ -1,16 +1,20 @@
-"""A Load and a Retrieve op for each of TensorFlow's TPU optimizers, derived from the optimizer's slots."""
+"""A Load and a Retrieve op for each of TensorFlow's TPU optimizers, from its slots, and a pair for all tables."""
 
 import collections
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from embedrock import arguments, optimizers, tpu_config
 from embedrock.embedding.config import TableConfig, shard_rows, tables_of
-from embedrock.embedding.engine import Embedding
+from embedrock.embedding.engine import Embedding, engine_of
+from embedrock.embedding.state.engine_state import EngineState
+from embedrock.embedding.state.snapshot import Snapshot
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer
-from embedrock.raw_ops.checks import raw_op, text
+from embedrock.raw_ops.checks import raw_op, sequence, text
 from embedrock.raw_ops.tpu_embedding import config_of, engine_in_force, tables_by_id
 
 # What the names of the ops call each optimizer.
@@ -138,6 +142,95 @@ def _as_op(body: Callable[..., Any], name: str, inputs: Sequence[str], docstring
     return raw_op(op)
 
 
+RetrieveAllTPUEmbeddingParametersOutput: Any = collections.namedtuple(  # type: ignore[misc]
+    "RetrieveAllTPUEmbeddingParametersOutput", ["parameters", *(f"auxiliary{i}" for i in range(1, 8))]
+)
+
+
+@raw_op
+def LoadAllTPUEmbeddingParameters(
+    parameters: Sequence[Any],
+    auxiliary1: Sequence[Any],
+    auxiliary2: Sequence[Any],
+    auxiliary3: Sequence[Any],
+    auxiliary4: Sequence[Any],
+    auxiliary5: Sequence[Any],
+    auxiliary6: Sequence[Any],
+    auxiliary7: Sequence[Any],
+    config: tpu_config.Source,
+    num_shards: int,
+    shard_id: int,
+) -> None:
+    """Overwrite one shard of every table, with its slots.
+
+    Args:
+        parameters: For each table, in the order of their ids, a float32 array of shape `[rows of the shard, dim]`.
+        auxiliary1, auxiliary2, auxiliary3, auxiliary4, auxiliary5, auxiliary6, auxiliary7: For each table, its first
+            slot, its second and so on, or an empty array where it has none.
+        config, num_shards, shard_id: As for the ops that load one table.
+    Raises:
+        InvalidArgumentError: There is no such shard, or an array does not fit. No table has changed.
+    Example:
+        >>> table = er.TableConfig("items", vocabulary_size=4, dim=1, optimizer=er.optimizers.SGD())
+        >>> with er.Embedding({"item": er.FeatureConfig(table)}).as_default():
+        ...     er.raw_ops.LoadAllTPUEmbeddingParameters([np.ones((2, 1), np.float32)], *[[[]]] * 7, "", 2, 0)
+    """
+    lists = parameters, auxiliary1, auxiliary2, auxiliary3, auxiliary4, auxiliary5, auxiliary6, auxiliary7
+    (state, shards), names = _all_shards(config, num_shards, shard_id), RetrieveAllTPUEmbeddingParametersOutput._fields
+    for name, arrays in zip(names, lists, strict=True):
+        if len(sequence(name, arrays)) != len(shards):
+            raise InvalidArgumentError(f"{name} has {len(arrays)} entries, but there are {len(shards)} tables.")
+    checked = []
+    for (table, rows), arrays in zip(shards.items(), zip(*lists, strict=True), strict=True):
+        own = list(state.tables[table].widths)
+        for name, array in list(zip(names, arrays, strict=True))[len(own) :]:
+            if np.size(array):
+                raise InvalidArgumentError(f"Table {table!r} has only {own}, so its entry of {name} must be empty.")
+        checked.append(state.checked(table, dict(zip(own, arrays, strict=False)), rows))
+    state.load(Snapshot(checked))
+
+
+@raw_op
+def RetrieveAllTPUEmbeddingParameters(NumTables: int, config: tpu_config.Source, num_shards: int, shard_id: int) -> Any:
+    """Copy out one shard of every table, with its slots.
+
+    Args:
+        NumTables: The number of tables.
+        config, num_shards, shard_id: As for the ops that retrieve one table.
+    Returns:
+        The eight lists that `LoadAllTPUEmbeddingParameters` takes, as a named tuple. Unused entries are `[0, 0]`.
+    Raises:
+        InvalidArgumentError: There is no such shard, or `NumTables` is wrong.
+    Example:
+        >>> table = er.TableConfig("items", vocabulary_size=4, dim=1, optimizer=er.optimizers.Adagrad())
+        >>> with er.Embedding({"item": er.FeatureConfig(table)}).as_default():
+        ...     er.raw_ops.RetrieveAllTPUEmbeddingParameters(1, "", 2, 0).auxiliary1[0].shape
+        (2, 1)
+    """
+    (state, shards), count = (
+        _all_shards(config, num_shards, shard_id),
+        len(RetrieveAllTPUEmbeddingParametersOutput._fields),
+    )
+    if arguments.integer("NumTables", NumTables) != len(shards):
+        raise InvalidArgumentError(f"NumTables is {NumTables}, but there are {len(shards)} tables.")
+    with state.lock:
+        found = [list(state.retrieve(table, rows).values()) for table, rows in shards.items()]
+    return RetrieveAllTPUEmbeddingParametersOutput._make(
+        [own[i] if i < len(own) else np.zeros((0, 0), np.float32) for own in found] for i in range(count)
+    )
+
+
+def _all_shards(config: tpu_config.Source, num_shards: int, shard_id: int) -> tuple[EngineState, dict[str, range]]:
+    engine = engine_in_force(config)
+    state, strategy = engine_of(engine).state, own.sharding_strategy if (own := config_of(engine)) else "div"
+    for name, table in state.tables.items():
+        if table.keys is not None or len(table.widths) > len(RetrieveAllTPUEmbeddingParametersOutput._fields):
+            raise InvalidArgumentError(
+                f"Table {name!r} has DynamicKeys or too many slots: use engine.load and retrieve."
+            )
+    return state, {x.name: shard_rows(x.vocabulary_size, num_shards, shard_id, strategy) for x in tables_by_id(engine)}
+
+
 _OPS = {op.__name__: op for optimizer in _SPELLINGS for op in _derive(optimizer)}
 globals().update(_OPS)
-__all__ = sorted(_OPS)
+__all__ = sorted([*_OPS, "LoadAllTPUEmbeddingParameters", "RetrieveAllTPUEmbeddingParameters"])

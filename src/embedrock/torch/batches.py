@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from embedrock.backends.devices import DeviceArray
-from embedrock.backends.protocol import Bags, Buffer
+from embedrock.backends.protocol import Bags
 from embedrock.embedding.batch import AnyBatch, Batch, Ragged
 from embedrock.embedding.inputs import owner, wrong_ends
 from embedrock.errors import InvalidArgumentError
@@ -41,11 +41,6 @@ def learned_weights(batch: Any) -> dict[str | None, Any]:
         for name, x in (batch.items() if isinstance(batch, Mapping) else ())
         if (weights := getattr(x, "weights", None)) is not None and getattr(weights, "requires_grad", False)
     }
-
-
-def edges_of(bags: Bags, features: int) -> Buffer:
-    """Return where each feature of a Batch starts among its ids, and where the last one ends."""
-    return bags.offsets[:: bags.size] if bags.offsets is not None and bags.size else np.arange(features + 1) * bags.size
 
 
 def cut(batch: Batch, bags: Bags, names: Collection[str], edges: Sequence[int]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from embedrock.dtypes import bfloat16
 from embedrock.embedding import joining
 from embedrock.embedding.batch import AnyBatch, Batch
 from embedrock.embedding.config import activation_shape
-from embedrock.embedding.inputs import read_batch
+from embedrock.embedding.inputs import edges_of, read_batch
 from embedrock.embedding.sharded.engine import ShardedEngine
 from embedrock.embedding.step.exchange import ALONE, Call, gather
 from embedrock.embedding.step.interface import Engine, Prepared
@@ -88,7 +88,7 @@ class TorchRecorder(Recorder):
         """
         backend = self.engine.state.backend
         (bags,) = read_batch(self.converted(batch), backend).parts
-        found = np.array(edges) if edges else batches.edges_of(bags, len(batch.keys))
+        found = np.array(edges) if edges else edges_of(bags, len(batch.keys))
         arrival = cast(Device, backend).fetch(found) if isinstance(found, DeviceArray) else found.view
         return lambda: batches.cut(batch, bags, names, arrival().tolist())
 

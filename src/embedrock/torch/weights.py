@@ -7,14 +7,12 @@ about to change have the rows fetched beforehand instead, and torch's ops do the
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from embedrock.embedding.batch import Activations, Batch, Ragged
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.step.interface import Prepared
-from embedrock.embedding.step.local import LocalEngine
-from embedrock.torch import batches, formulas
+from embedrock.torch import formulas
 from embedrock.torch.recorder import TorchRecorder, as_tensor
 
 
@@ -57,13 +55,8 @@ class Weighing:
                 for name, (bags, rows) in self._kept.items():
                     found[name] = _formula(recorder.engine.features[name], bags, rows, matrix[:, spans[name].columns])
             return [torch.cat(list(found.values())) if name is None else found[name] for name in wanted]
-        compute = cast(LocalEngine, recorder.engine).weight_gradients
-        vectors = recorder.run(compute, self._prepared, matrix.numpy())
-        for (names, _), part, vector in zip(inputs.signature, inputs.parts, vectors, strict=True):
-            if vector is not None and not inputs.packed:
-                edges = batches.edges_of(part, len(names))
-                found |= dict(zip(names, map(as_tensor, np.split(vector, edges[1:-1])), strict=True))
-        return [as_tensor(vectors[0]) if name is None else found[name] for name in wanted]
+        vectors = recorder.gradients_of_weights(self._prepared, matrix.numpy())
+        return [as_tensor(vectors[name]) for name in wanted]
 
     def _start_cuts(self) -> list[Callable[[], dict[str, Any]]]:
         inputs, cuts = self._prepared.inputs, []

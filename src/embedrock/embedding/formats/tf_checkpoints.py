@@ -3,8 +3,10 @@
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 from embedrock import arguments
 from embedrock.embedding.state.engine_state import EngineState
@@ -13,6 +15,7 @@ from embedrock.embedding.state.table import TableState
 from embedrock.errors import Error, InvalidArgumentError
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+_LAYOUTS = "_sparse_core_table_layouts"
 
 
 class TensorFlowMissingError(Error, ImportError):
@@ -44,36 +47,73 @@ def _copy(reader: Any, state: EngineState, object_path: str | None) -> None:
         if table.keys is not None or table.config.dtype != "float32":
             raise InvalidArgumentError(f"table {name!r} must be float32 and have plain ids, as it has there")
     shapes, types = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-    variables = _variables_of_object(shapes, state, object_path)
+    variables = _variables_of_object(reader, state, object_path)
+    layouts = _layouts(reader, variables.get(_LAYOUTS))
     tensor, tables = functools.lru_cache(1)(reader.get_tensor), []
     for name, table in state.tables.items():
-        keys = _keys(table, variables, state)
-        rows = _rows(shapes[keys["parameters"]], table, state)
+        if layouts and name not in layouts:
+            raise InvalidArgumentError(f"it has no table {name!r}, only {list(layouts)}")
+        layout = layouts.get(name)
+        keys = _keys(table, name if layout is None else layout.stacked_table_name, variables, state)
+        found = {slot: shapes[key] if layout is None else list(layout.unsharded_shape) for slot, key in keys.items()}
+        rows = _rows(found["parameters"], table, state)
         for slot, key in keys.items():
-            if types[key].name != "float32" or shapes[key] != [rows, table.widths[slot]]:
+            if types[key].name != "float32" or found[slot] != [rows, table.widths[slot]]:
                 raise InvalidArgumentError(
-                    f"{slot!r} of table {name!r} is {types[key].name}{shapes[key]} there, "
+                    f"{slot!r} of table {name!r} is {types[key].name}{found[slot]} there, "
                     f"but float32{[rows, table.widths[slot]]} in the engine"
                 )
+        arrays = {slot: functools.partial(_read, tensor, key, layout) for slot, key in keys.items()}
         # TensorFlow stores no step count. This first reading also verifies every checksum before anything changes.
-        step_count = max(table.rules.steps_shown({slot: tensor(key)}) for slot, key in keys.items())
-        arrays = {slot: functools.partial(lambda key, part: tensor(key)[part], key) for slot, key in keys.items()}
+        step_count = max(table.rules.steps_shown({slot: read(slice(None))}) for slot, read in arrays.items())
         tables.append(TableSnapshot(name, range(rows), arrays, {}, step_count))
     state.load(Snapshot(tables))
 
 
-def _variables_of_object(keys: Mapping[str, Any], state: EngineState, object_path: str | None) -> dict[str, str]:
+def sparse_core_tables(prefix: str) -> set[str]:
+    """Name the tables that a checkpoint holds in SparseCore's layout."""
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(prefix)
+    keys = (key for key in reader.get_variable_to_shape_map() if key.endswith(_LAYOUTS + _VALUE))
+    return {table for key in keys for table in _layouts(reader, key)}
+
+
+def _layouts(reader: Any, key: str | None) -> dict[str, Any]:
+    """Return where `TPUEmbeddingV2` has put each table. Other classes store no layouts, or an empty string."""
+    from google.protobuf.message import DecodeError
+    from tensorflow.core.tpu.kernels.sparse_core_layout_pb2 import SparseCoreTableLayouts
+
+    try:
+        message = SparseCoreTableLayouts.FromString(reader.get_tensor(key) if key else b"")
+    except DecodeError as error:
+        raise InvalidArgumentError(f"its SparseCore layouts are damaged ({error})") from None
+    return {layout.table_name: layout for layout in message.tables}
+
+
+def _read(tensor: Callable[[str], np.ndarray], key: str, layout: Any, part: slice) -> np.ndarray:
+    """Read some rows of a table. SparseCore pads them, and deals them to its cores below those of other tables."""
+    if layout is None:
+        return tensor(key)[part]
+    (rows, dim), cores = layout.unsharded_shape, layout.num_sparse_cores
+    ids = np.arange(*part.indices(rows))
+    first = (ids + layout.sparse_core_shard_rotation) % cores * layout.total_rows_per_sparse_core_shard
+    return tensor(key)[first + layout.sparse_core_shard_row_offset + ids // cores, :dim]
+
+
+def _variables_of_object(reader: Any, state: EngineState, object_path: str | None) -> dict[str, str]:
     """Find the TPUEmbedding object, and return the checkpoint key of each of its variables, by name."""
     objects: dict[str, dict[str, str]] = {}
-    for key in sorted(keys):
+    for key in sorted(reader.get_variable_to_shape_map()):
         if key.endswith(_VALUE):
             path, _, escaped = key.removesuffix(_VALUE).rpartition("/")
             name = re.sub(r"\.([.S])", lambda match: "." if match[1] == "." else "/", escaped)
             objects.setdefault(path, {})[name] = key
-    candidates = [path for path, variables in objects.items() if variables.keys() & state.tables.keys()]
+    names = {path: {*(_layouts(reader, variables.get(_LAYOUTS)) or variables)} for path, variables in objects.items()}
+    candidates = [path for path in objects if names[path] & state.tables.keys()]
     if not candidates:
-        names = [name for variables in objects.values() for name in variables]
-        raise InvalidArgumentError(f"it has none of the tables {list(state.tables)}. Its variables begin {names[:20]}")
+        some = [name for own in names.values() for name in sorted(own)][:20]
+        raise InvalidArgumentError(f"it has none of the tables {list(state.tables)}. Its variables begin {some}")
     if object_path is None and len(candidates) == 1:
         return objects[candidates[0]]
     if object_path is None or object_path.strip("/") not in candidates:
@@ -81,9 +121,11 @@ def _variables_of_object(keys: Mapping[str, Any], state: EngineState, object_pat
     return objects[object_path.strip("/")]
 
 
-def _keys(table: TableState, variables: Mapping[str, str], state: EngineState) -> dict[str, str]:
-    """Return the checkpoint keys of a table's "parameters" and slots. A frozen table takes no slots."""
-    name = table.config.name
+def _keys(table: TableState, name: str, variables: Mapping[str, str], state: EngineState) -> dict[str, str]:
+    """Return the checkpoint keys of a table's "parameters" and slots, which are stored under `name`.
+
+    A frozen table takes no slots.
+    """
     if name not in variables:
         raise InvalidArgumentError(f"it has no table {name!r}, only the variables {list(variables)}")
     if table.config.optimizer is None:
@@ -95,8 +137,9 @@ def _keys(table: TableState, variables: Mapping[str, str], state: EngineState) -
     }
     if {"parameters", *slots} != set(table.widths):
         raise InvalidArgumentError(
-            f"table {name!r} has the slots {list(slots)} there, but {type(table.config.optimizer).__name__} keeps "
-            f"{list(table.widths)[1:]}. To take the parameters alone, load them into a table without an optimizer"
+            f"table {table.config.name!r} has the slots {list(slots)} there, but "
+            f"{type(table.config.optimizer).__name__} keeps {list(table.widths)[1:]}. To take the parameters alone, "
+            "load them into a table without an optimizer"
         )
     return {"parameters": variables[name], **slots}
 

@@ -1,8 +1,9 @@
 """Converts configurations and optimizers to JSON and back. Reading them never imports code."""
 
 import dataclasses
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from embedrock import arguments, dtypes
 from embedrock import optimizers as built_in_optimizers
 from embedrock.embedding import initializers
-from embedrock.embedding.config import QuantizationConfig
+from embedrock.embedding.config import FeatureConfig, QuantizationConfig, TableConfig, tables_of
 from embedrock.embedding.keys import DynamicKeys
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers import Optimizer, Row, Slot, Step
@@ -114,3 +115,21 @@ def _decode(value: Any, custom: dict[str, type]) -> Any:
         case dict():
             raise ValueError(f"unknown kind of value {value}")
     return value
+
+
+def features_as_text(features: Mapping[str, FeatureConfig]) -> str:
+    """Describe features and their tables as JSON, for a framework's own files."""
+    tables = [encode_fields(table, f"Table {name!r}: ") for name, table in tables_of(features).items()]
+    own = {
+        name: encode_fields(x, f"Feature {name!r}: ", "table") | {"table": x.table.name} for name, x in features.items()
+    }
+    return json.dumps({"tables": tables, "features": own})
+
+
+def features_from_text(text: str, optimizers: Sequence[type[Optimizer]]) -> dict[str, FeatureConfig]:
+    described, custom = json.loads(text), custom_classes(optimizers)
+    tables = {fields["name"]: TableConfig(**decode_fields(fields, custom)) for fields in described["tables"]}
+    return {
+        name: FeatureConfig(**decode_fields(fields, custom) | {"table": tables[fields["table"]]})
+        for name, fields in described["features"].items()
+    }

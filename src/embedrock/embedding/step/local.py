@@ -1,5 +1,6 @@
 """`LocalEngine`, the engine whose tables are all in this process, on any device."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from embedrock import machine
 from embedrock.backends.devices import Device
-from embedrock.backends.protocol import Bags, Buffer, NotFinite, RejectedBags, Scalar
+from embedrock.backends.protocol import Bags, Buffer, NotFinite, Plan, RejectedBags, Scalar
 from embedrock.dtypes import float32
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.inputs import read_gradient
@@ -25,25 +26,40 @@ class LocalEngine(Engine):
     def check(self, prepared: Prepared) -> None:
         """Raise now if a lookup would find a bad id or offset."""
         try:
-            self._router.lookup_plan(prepared.arrangement).check(prepared.inputs.parts)
+            with self.state.lock:
+                self._router.lookup_plan(prepared.arrangement).check(prepared.inputs.parts)
         except RejectedBags:
             raise explain([prepared.inputs], self.features, self.state.backend) from None
 
     def lookup(self, prepared: Prepared, out: Buffer | None = None, *, again: bool = False) -> Buffer:
-        (inputs, arrangement, _), state = prepared, self.state
-        array, plan = out, self._router.lookup_plan(arrangement)
-        if array is None:
-            machine.check_fits(shape := (inputs.size, arrangement.width), float32.itemsize, "The batch")
-            array = state.backend.empty(*shape, float32)
-        try:
-            with state.lock:
-                if out is not None and state.backend.on_host:  # there, a bad id is found after earlier bags are written
-                    plan.check(inputs.parts)
-                if (dropped := plan.lookup(inputs.parts, [array])) is not None and not again:
-                    state.count_dropped(arrangement.spans, dropped)
-        except RejectedBags:
-            raise explain([inputs], self.features, state.backend) from None
+        if out is not None and self.state.backend.on_host:  # there, a bad id is found after earlier bags are written
+            self.check(prepared)
+        array = self._room(prepared) if out is None else out
+        self._look_up(self._router.lookup_plan(prepared.arrangement), prepared, [array], again)
         return array
+
+    def lookup_each(self, prepared: Prepared, outs: Sequence[np.ndarray] | None = None) -> list[np.ndarray]:
+        """Look each feature up into a contiguous array of its own shape. Only for the host."""
+        size, spans = prepared.inputs.size, prepared.arrangement.spans.values()
+        if outs is None:
+            room = self._room(prepared).ravel()
+            outs = [room[size * x.columns.start : size * x.columns.stop].reshape(size, *x.shape) for x in spans]
+        assert all(len(out) == size for out in outs)
+        matrices = [out if out.ndim == 2 else out.reshape(size, math.prod(out.shape[1:])) for out in outs]
+        self._look_up(self._router.each_plan(prepared.arrangement), prepared, matrices, False)
+        return list(outs)
+
+    def _room(self, prepared: Prepared) -> Buffer:
+        machine.check_fits(shape := (prepared.inputs.size, prepared.arrangement.width), float32.itemsize, "The batch")
+        return self.state.backend.empty(*shape, float32)
+
+    def _look_up(self, plan: Plan, prepared: Prepared, outs: Sequence[Buffer], again: bool) -> None:
+        try:
+            with self.state.lock:
+                if (dropped := plan.lookup(prepared.inputs.parts, outs)) is not None and not again:
+                    self.state.count_dropped(prepared.arrangement.spans, dropped)
+        except RejectedBags:
+            raise explain([prepared.inputs], self.features, self.state.backend) from None
 
     def update(
         self,

@@ -50,6 +50,7 @@ class Router:
         self._arrange = remember(functools.partial(_arrange, features, state))
         self.route_update = remember(functools.partial(_route_update, features, state))
         self.lookup_plan = remember(functools.partial(_plan, state))
+        self.each_plan = remember(functools.partial(_each_plan, state))
         self.update_plan = remember(functools.partial(_plan, state))
 
     def arrange(self, signature: Signature, only: frozenset[str] | None = None) -> Arrangement:
@@ -132,3 +133,9 @@ def _route_update(
 
 def _plan(state: EngineState, routed: Arrangement | Update) -> Plan:
     return state.plan(routed.routes, update=isinstance(routed, Update))
+
+
+def _each_plan(state: EngineState, arrangement: Arrangement) -> Plan:
+    """Plan a lookup in which each feature has a matrix of its own."""
+    routes = [dataclasses.replace(route, matrix=i, column=0) for i, route in enumerate(arrangement.routes)]
+    return state.plan(routes, update=False)
