@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow test-tensorflow test-torchrec test-floors lint benchmark
+.PHONY: demo test test-slow test-frameworks test-torchrec test-floors lint benchmark
 
 demo: .venv/installed
 	$(BIN)/embedrock demo
@@ -14,8 +14,12 @@ test: .venv/installed-test
 test-slow: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
-test-tensorflow: .venv/installed-test .venv/installed-tensorflow
-	$(BIN)/pytest tests/tpu_config tests/checkpoint/test_from_tensorflow.py tests/project/test_docstrings.py
+test-frameworks: .venv/installed-test .venv/installed-tensorflow .venv/installed-keras .venv/installed-jax
+	$(INSTALL) optax
+	KERAS_BACKEND=tensorflow $(BIN)/pytest --numprocesses 2 --dist loadfile tests/frameworks tests/project \
+		tests/tpu_config tests/checkpoint/test_from_tensorflow.py
+	KERAS_BACKEND=jax $(BIN)/pytest --numprocesses 2 --dist loadfile tests/frameworks -k keras
+	KERAS_BACKEND=torch $(BIN)/pytest --numprocesses 2 --dist loadfile tests/frameworks -k keras
 
 test-torchrec: .venv/installed-torchrec
 	$(BIN)/pytest tests/torch_module/test_torchrec.py tests/torch_module/test_module.py -k torchrec

@@ -20,7 +20,9 @@ Sides = dict[str, Callable[[int], object]]
 def ids_of(workload: Workload) -> list[dict[str, np.ndarray]]:
     """Each batch as `[batch]` or `[batch, length]` ids by feature."""
     shape = (workload.batch_size, workload.bag_length)[: 1 + (workload.bag_length > 1)]
-    return [dict(zip(workload.keys, b.values.astype(np.int32).reshape(-1, *shape), strict=True)) for b in workload.batches]
+    return [
+        dict(zip(workload.keys, b.values.astype(np.int32).reshape(-1, *shape), strict=True)) for b in workload.batches
+    ]
 
 
 def gradients_of(workload: Workload) -> dict[str, np.ndarray]:
@@ -65,8 +67,12 @@ def tensorflow(workload: Workload) -> Sides:
             else:
                 bags, (rows, places) = ids.value_rowids(), tf.unique(ids.values)
                 activations[key] = tf.sparse.segment_sum(tf.gather(table, rows), places, bags)
-                sums = tf.raw_ops.SparseSegmentSumGrad(grad=gradient, indices=places, segment_ids=bags, output_dim0=tf.size(rows))
-            tf.raw_ops.ResourceSparseApplyAdagrad(var=table.handle, accum=slots[key].handle, lr=RATE, grad=sums, indices=rows)
+                sums = tf.raw_ops.SparseSegmentSumGrad(
+                    grad=gradient, indices=places, segment_ids=bags, output_dim0=tf.size(rows)
+                )
+            tf.raw_ops.ResourceSparseApplyAdagrad(
+                var=table.handle, accum=slots[key].handle, lr=RATE, grad=sums, indices=rows
+            )
         return activations
 
     sides = {"ours": lambda i: ours(batches[i], gradients), "peer": lambda i: theirs(batches[i], gradients)}
@@ -134,7 +140,10 @@ def jax(workload: Workload) -> Sides:
     def theirs(i: int) -> None:
         state.update(jax.block_until_ready(scatter(dict(state), batches[i], gradients))[1])
 
-    sides = {"ours": lambda i: (jax.block_until_ready(ours(batches[i], gradients)), jax.effects_barrier()), "peer": theirs}
+    sides = {
+        "ours": lambda i: (jax.block_until_ready(ours(batches[i], gradients)), jax.effects_barrier()),
+        "peer": theirs,
+    }
     for side in sides.values():
         side(0)
     moved = [after - before for after in (tables.retrieve("f0")["parameters"], np.array(state["f0"][0]))]

@@ -1,10 +1,11 @@
-"""Writes api.md from the public interface: `python docs/generate_api.py`.
+"""Writes api.md from the public interface, and api-frameworks.md if those are installed: `python docs/generate_api.py`.
 
-A test checks that the page matches the code.
+Tests check that the pages match the code.
 """
 
 import dataclasses
 import functools
+import importlib.util
 import inspect
 import re
 import textwrap
@@ -19,20 +20,36 @@ import embedrock as er
 import embedrock.torch
 from embedrock.cli.commands import app
 
-PAGE = Path(__file__).with_name("api.md")
+PAGE, FRAMEWORKS_PAGE = Path(__file__).with_name("api.md"), Path(__file__).with_name("api-frameworks.md")
+FRAMEWORKS = "tensorflow", "keras", "jax"
 INTRODUCTION = """\
 <!-- Made by generate_api.py. Edit that or the docstrings, and run it. -->
 
 # API reference
 
-The public interface is this page, [`er.risc` and `er.raw_ops`](ops.md), the commands' `--json` output, and the
-[stored format](checkpoint-format.md). Programs written against it keep working in later releases. Every other name is
-internal, and may change. Arguments after a `*` are keyword-only.
+The public interface is this page, [that of the other frameworks](api-frameworks.md), [`er.risc` and
+`er.raw_ops`](ops.md), the commands' `--json` output, and the [stored format](checkpoint-format.md). Programs written
+against it keep working in later releases. Every other name is internal, and may change. Arguments after a `*` are
+keyword-only.
 
 The tests run every example. Each starts from `import numpy as np` and `import embedrock as er`, and for the torch
 module `import torch, embedrock.torch`. A method's example continues from its class's."""
+FRAMEWORKS_INTRODUCTION = """\
+<!-- Made by generate_api.py. Edit that or the docstrings, and run it. -->
+
+# API reference for TensorFlow, Keras and JAX
+
+This continues the [API reference](api.md). Examples also import the framework, TensorFlow as `tf`, and its binding."""
 ONLY_RETURNED = (er.Activations, er.Model, er.Program)  # their constructors are internal
 SHARED_OPTIONS = {field.name for field in dataclasses.fields(er.optimizers.Optimizer)} - {"learning_rate"}
+KERAS_HOOKS = {
+    "compute_output_spec",
+    "weights",
+    "save_own_variables",
+    "load_own_variables",
+    "get_config",
+    "from_config",
+}
 PROPERTIES = property | functools.cached_property
 WIDTH = 120
 
@@ -76,7 +93,9 @@ def members(cls: type) -> dict[str, Any]:
         for base in cls.__mro__
         if base.__module__.startswith("embedrock.")
         for name, value in vars(base).items()
-        if not name.startswith("_") and (isinstance(value, kinds) or inspect.isfunction(value))
+        if not name.startswith("_")
+        and name not in KERAS_HOOKS
+        and (isinstance(value, kinds) or inspect.isfunction(value))
     }
 
 
@@ -116,5 +135,15 @@ def page() -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def frameworks_page() -> str:
+    blocks = [FRAMEWORKS_INTRODUCTION]
+    for module in (importlib.import_module(f"embedrock.{name}") for name in FRAMEWORKS):
+        blocks.append(f"## `{module.__name__}`")
+        blocks += (block for name in module.__all__ for block in entry(name, getattr(module, name)))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    if all(map(importlib.util.find_spec, FRAMEWORKS)):
+        FRAMEWORKS_PAGE.write_text(frameworks_page(), encoding="utf-8")

@@ -16,6 +16,7 @@ RAW_SECTIONS = {
     "segment": "Sparse segments",
     "execute": "Running programs",
     "tpu_embedding": "Setting up a TPU embedding",
+    "tpu_embedding_stacks": "The older enqueue ops",
     "tpu_embedding_step": "A step of a TPU embedding",
 }
 SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises|Example):\n", re.MULTILINE)
@@ -65,7 +66,7 @@ an axis has `ceil(size / stride)` places, and is padded evenly to fit them, with
 
 Each also takes `name=`, and ignores it. Integer inputs are int32, int64, or Python numbers and lists. The ops that
 run programs or work on a TPU embedding have state, and cannot be traced.
-[Coming from TPUEmbedding](from-tpu.md#the-raw-ops) shows the latter in use, with the 26 that load and retrieve tables.
+[Coming from TPUEmbedding](from-tpu.md#the-raw-ops) shows the latter in use, with the 28 that load and retrieve tables.
 
 {raw}
 """

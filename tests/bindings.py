@@ -58,7 +58,9 @@ class TensorFlow(Driver):
             for name in vars(optimizer or self).keys() & vars(table.optimizer or api).keys():
                 setattr(optimizer, name, getattr(table.optimizer, name))
             start = tf.random_uniform_initializer(seed=seed + 1)
-            tables[table] = api.TableConfig(table.vocabulary_size, table.dim, start, optimizer, table.combiner, table.name)
+            tables[table] = api.TableConfig(
+                table.vocabulary_size, table.dim, start, optimizer, table.combiner, table.name
+            )
         config = {name: api.FeatureConfig(tables[feature.table]) for name, feature in features.items()}
         self.tables = importlib.import_module("embedrock.tensorflow").TPUEmbedding(config, None)
 

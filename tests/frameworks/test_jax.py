@@ -42,12 +42,16 @@ def test_training_matches_optax_on_a_dense_table(how, monkeypatch):
 
     def theirs(carry, batch):
         both, state = carry
-        value, gradients = jax.value_and_grad(lambda x: loss(x[0], {"a": x[1][batch["a"]], "b": x[1][batch["b"]].mean(1)}))(both)
+        value, gradients = jax.value_and_grad(
+            lambda x: loss(x[0], {"a": x[1][batch["a"]], "b": x[1][batch["b"]].mean(1)})
+        )(both)
         updates, state = optimizer.update(gradients, state)
         return (optax.apply_updates(both, updates), state), value
 
     top = jnp.ones(4)
-    ((expected_top, rows), _), losses = jax.lax.scan(theirs, (both := (top, counting_rows()), optimizer.init(both)), batches)
+    ((expected_top, rows), _), losses = jax.lax.scan(
+        theirs, (both := (top, counting_rows()), optimizer.init(both)), batches
+    )
     carry, found = (top, optimizer.init(top)), []
     if how == "scan":
         carry, found = jax.jit(lambda carry: jax.lax.scan(ours, carry, batches))(carry)
@@ -72,7 +76,10 @@ def test_equal_lookups_in_a_loop_see_each_update():
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_our_batches_are_arguments_and_may_be_padded(packed):
-    tables, arrays = tables_of(features="ba"), (np.array([1, 2, 3, -1, 99]), np.array([0, 2, 3]), np.float32([1, 2, 3, 9, 9]))
+    tables, arrays = (
+        tables_of(features="ba"),
+        (np.array([1, 2, 3, -1, 99]), np.array([0, 2, 3]), np.float32([1, 2, 3, 9, 9])),
+    )
     batch = er.Batch(["a", "b"], *arrays) if packed else dict.fromkeys("ab", er.Ragged(*arrays))
 
     @jax.jit

@@ -57,14 +57,18 @@ OPTIMIZERS = {
     "plain": lambda: keras.optimizers.SGD(0.1),
     "accumulating": lambda: keras.optimizers.SGD(0.1, gradient_accumulation_steps=2),
     "a fixed loss scale": lambda: keras.optimizers.SGD(0.1, loss_scale_factor=1024.0),
-    "a growing loss scale": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), dynamic_growth_steps=2),
+    "a growing loss scale": lambda: keras.optimizers.LossScaleOptimizer(
+        keras.optimizers.SGD(0.1), dynamic_growth_steps=2
+    ),
 }
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_fit_trains_as_keras_own_layer_does(optimizer):
     unscaled = OPTIMIZERS["plain" if "scale" in optimizer else optimizer]()
-    assert_alike(fitted(model_of(layer_of()), OPTIMIZERS[optimizer](), epochs=2), fitted(model_of(), unscaled, epochs=2))
+    assert_alike(
+        fitted(model_of(layer_of()), OPTIMIZERS[optimizer](), epochs=2), fitted(model_of(), unscaled, epochs=2)
+    )
 
 
 def test_a_step_that_overflows_is_skipped_and_forgotten():
@@ -109,7 +113,10 @@ class OwnScale(keras.optimizers.SGD):
         (lambda: keras.optimizers.SGD(global_clipnorm=1.0), "global_clipnorm"),
         (lambda: keras.optimizers.SGD(use_ema=True), "use_ema"),
         (OwnScale, "cannot undo what OwnScale"),
-        (lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(gradient_accumulation_steps=2)), "accumulated"),
+        (
+            lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(gradient_accumulation_steps=2)),
+            "accumulated",
+        ),
     ],
 )
 def test_what_the_tables_cannot_follow_is_refused(make, message):

@@ -72,8 +72,14 @@ def test_an_id_out_of_range_is_named_and_changes_nothing(kind, id):
 
 def test_odd_dims_keep_apart(kind):
     dims = {f"t{dim}": dim for dim in (1, 3, 17, 65)}
-    tables = [er.TableConfig(name, vocabulary_size=8, dim=dim, optimizer=er.optimizers.SGD(learning_rate=1.0)) for name, dim in dims.items()]
-    driver, batch = kind({table.name: er.FeatureConfig(table) for table in tables}, 0), dict.fromkeys(dims, np.array([1, 6, 4]))
+    tables = [
+        er.TableConfig(name, vocabulary_size=8, dim=dim, optimizer=er.optimizers.SGD(learning_rate=1.0))
+        for name, dim in dims.items()
+    ]
+    driver, batch = (
+        kind({table.name: er.FeatureConfig(table) for table in tables}, 0),
+        dict.fromkeys(dims, np.array([1, 6, 4])),
+    )
     for name, dim in dims.items():
         driver.tables.load(name, {"parameters": counting_rows(dim=dim) * dim})
     found = driver.lookup(batch)
@@ -92,11 +98,16 @@ def test_a_row_that_features_share_takes_one_update(kind):
 
 
 def test_a_frozen_table_keeps_its_bits_beside_one_that_trains(kind):
-    configs = [er.TableConfig(n, vocabulary_size=8, dim=4, optimizer=o) for n, o in [("t", None), ("u", er.optimizers.Adam())]]
+    configs = [
+        er.TableConfig(n, vocabulary_size=8, dim=4, optimizer=o) for n, o in [("t", None), ("u", er.optimizers.Adam())]
+    ]
     driver = kind({config.name: er.FeatureConfig(config) for config in configs}, 0)
     before = [driver.retrieve(name)["parameters"] for name in "tu"]
     driver.step(dict.fromkeys("tu", np.array([1])), dict.fromkeys("tu", ones(1, 4)))
-    assert [(driver.retrieve(name)["parameters"] == old).all() for name, old in zip("tu", before, strict=True)] == [True, False]
+    assert [(driver.retrieve(name)["parameters"] == old).all() for name, old in zip("tu", before, strict=True)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("optimizer", [None, ADAGRAD])

@@ -19,7 +19,9 @@ SHUFFLED = tf.SparseTensor([[2, 0], [0, 3], [0, 0], [3, 1], [2, 2]], [4, 1, 2, 7
 
 
 def table(optimizer=None, **options):
-    return api.TableConfig(8, 3, **{"initializer": api.RowIdInitializer(1), "name": "t", "optimizer": optimizer} | options)
+    return api.TableConfig(
+        8, 3, **{"initializer": api.RowIdInitializer(1), "name": "t", "optimizer": optimizer} | options
+    )
 
 
 def one_feature(optimizer=None, **options):
@@ -107,7 +109,11 @@ def test_nests_keep_their_structure_and_name_tables_as_tensorflow_does(run):
         first, second = table(name=None), table(name=None, initializer=tf.zeros_initializer())
         return {"z": [api.FeatureConfig(first), api.FeatureConfig(second)], "a": (api.FeatureConfig(second),)}
 
-    ours, theirs, ids = TPUEmbedding(nest(), None), api.TPUEmbeddingForServing(nest(), None), {"z": [RAGGED, tf.constant([4])], "a": (RAGGED,)}
+    ours, theirs, ids = (
+        TPUEmbedding(nest(), None),
+        api.TPUEmbeddingForServing(nest(), None),
+        {"z": [RAGGED, tf.constant([4])], "a": (RAGGED,)},
+    )
     tf.nest.map_structure(np.testing.assert_allclose, run(lookup)(ours, ids), theirs(ids))
     assert [x.name for x in ours.embedding_tables] == [x.name for x in theirs.embedding_tables]
     assert not ours.retrieve("table_0")["parameters"].any()
@@ -167,9 +173,14 @@ def test_every_option_of_an_optimizer_is_followed():
     options = {"clipvalue": (-0.5, 0.25), "clip_weight_max": 7.5, "weight_decay_factor": 0.1, "learning_rate": 0.5}
     options |= {"multiply_weight_decay_factor_by_learning_rate": True, "beta_1": 0.5, "lazy_adam": False}
     levels = {"num_buckets": 3, "lower": 0.0, "upper": 8.0}
-    found = TPUEmbedding(api.FeatureConfig(table(quantization_config=api.QuantizationConfig(**levels))), api.Adam(**options))
+    found = TPUEmbedding(
+        api.FeatureConfig(table(quantization_config=api.QuantizationConfig(**levels))), api.Adam(**options)
+    )
     (config,) = (feature.table for feature in found.features.values())
-    assert (config.optimizer, config.quantization_config) == (er.optimizers.Adam(**options), er.QuantizationConfig(**levels))
+    assert (config.optimizer, config.quantization_config) == (
+        er.optimizers.Adam(**options),
+        er.QuantizationConfig(**levels),
+    )
 
 
 @pytest.mark.parametrize(
@@ -224,7 +235,11 @@ def test_a_checkpoint_moves_both_ways(kind, tmp_path):
     def config():
         return {"x": api.FeatureConfig(table(name="a/b.c"))}
 
-    ours, theirs, back = TPUEmbedding(config(), api.Adam()), kind(config(), api.Adam()), TPUEmbedding(config(), api.Adam())
+    ours, theirs, back = (
+        TPUEmbedding(config(), api.Adam()),
+        kind(config(), api.Adam()),
+        TPUEmbedding(config(), api.Adam()),
+    )
     theirs.build()
     step(ours, {"x": RAGGED})
     paths = [tf.train.Checkpoint(embedding=ours).save(str(tmp_path / "ours"))]
@@ -271,7 +286,9 @@ def test_a_saved_model_holds_the_rows_or_is_refused(tmp_path):
     config, signature = api.FeatureConfig(table(), max_sequence_length=2), [tf.RaggedTensorSpec([4, None], tf.int64)]
     module = tf.Module()
     module.embedding = embedding = TPUEmbedding(config, api.SGD(1.0))
-    module.serve = tf.function(lambda x: api.serving_embedding_lookup(x, None, embedding.embedding_tables, config), signature)
+    module.serve = tf.function(
+        lambda x: api.serving_embedding_lookup(x, None, embedding.embedding_tables, config), signature
+    )
     for _ in range(2):
         step(embedding, RAGGED)
         tf.saved_model.save(module, str(tmp_path))

@@ -17,6 +17,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_from_top_to_bottom(page, tmp_path):
+    if page.stem in ("tensorflow", "keras", "jax"):
+        pytest.importorskip(page.stem)
     (tmp_path / "page.py").write_text("\n".join(examples(page)))
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -1,12 +1,13 @@
 """Everything public says what it takes and returns, and has an example that runs.
 
-An example runs in an empty working directory, with `np` and `er` defined, and for the torch module also `torch` and
+An example runs in an empty working directory, with `np` and `er` defined, and for a binding also its framework and
 `embedrock`. A method's or property's example continues from the names that its class's example defined.
 """
 
 import dataclasses
 import doctest
 import functools
+import importlib.util
 import inspect
 import re
 from typing import Any, NamedTuple
@@ -28,9 +29,20 @@ MODULES = {
     "er.raw_ops": er.raw_ops,
     "embedrock.torch": embedrock.torch,
 }
+FRAMEWORKS = {"tensorflow": "tf", "keras": "keras", "jax": "jax"}
+INSTALLED = list(filter(importlib.util.find_spec, FRAMEWORKS))
+MODULES |= {f"embedrock.{name}": importlib.import_module(f"embedrock.{name}") for name in INSTALLED}
 ONLY_RETURNED = (er.Activations, er.Model, er.Program, er.risc.Value)  # their constructors are internal
 SHARED_OPTIONS = {field.name for field in dataclasses.fields(er.optimizers.Optimizer)}
 TORCH_HOOKS = {"join_hook", "join_device", "join_process_group", "extra_repr"}
+KERAS_HOOKS = {
+    "compute_output_spec",
+    "weights",
+    "save_own_variables",
+    "load_own_variables",
+    "get_config",
+    "from_config",
+}
 PROPERTIES = property | functools.cached_property
 DOCTEST_FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
@@ -112,6 +124,9 @@ def _isolate(monkeypatch, tmp_path):
 def test_a_public_name_is_explained_and_its_example_runs(public):
     path, value, owner = public
     name = path.rpartition(".")[2]
+    if path.startswith("embedrock.keras.") and name in KERAS_HOOKS:
+        assert hasattr(importlib.import_module("keras").Layer, name), "Keras has no such hook"
+        return
     if owner and (name in TORCH_HOOKS or (is_built_in_optimizer(owner) and name in ("slots", "update"))):
         assert any(getattr(base, name).__doc__ for base in owner.__mro__ if name in vars(base)), "It has no docstring"
         return
@@ -133,6 +148,8 @@ def test_a_public_name_is_explained_and_its_example_runs(public):
     names = {"__name__": "__main__", "np": np, "er": er}
     if path.startswith("embedrock.torch."):
         names |= {"torch": torch, "embedrock": embedrock}
+    if (framework := path.split(".")[1]) in INSTALLED:
+        names |= {FRAMEWORKS[framework]: importlib.import_module(framework), "embedrock": embedrock}
     if owner:
         names = run_example(f"the class of {path}", inspect.cleandoc(owner.__doc__ or ""), names)
     run_example(path, docstring, names)

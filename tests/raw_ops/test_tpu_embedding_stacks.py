@@ -33,7 +33,11 @@ def test_integer_and_sparse_batches_have_a_vector_for_each_table():
         raw_ops.EnqueueTPUEmbeddingIntegerBatch([[0, 1, 2, 3], [7, 7]], "inference")
         raw_ops.EnqueueTPUEmbeddingSparseBatch([[3, 0, 3], []], [[0, 4, 2], [1, 2]], [[1, 1, 3], []], "inference")
         raw_ops.EnqueueTPUEmbeddingSparseBatch([[3, 3], []], [[0, 2], []], [[], []], "inference", 0, ["mean", "sum"])
-        assert [received() for _ in range(3)] == [[[1, 2, 3, 4], [8, 8]], [[5, 0, 0, 10], [2, 3]], [[0, 0, 0, 2], [0, 0]]]
+        assert [received() for _ in range(3)] == [
+            [[1, 2, 3, 4], [8, 8]],
+            [[5, 0, 0, 10], [2, 3]],
+            [[0, 0, 0, 2], [0, 0]],
+        ]
 
 
 IDS, SPLITS = [[1, 2, 3], [6, 7], [0, 4, 5, 6, 7]], [[0, 2, 3], [], [0, 1, 5]]
@@ -53,7 +57,9 @@ def test_a_tables_inputs_are_stacked_example_by_example(form):
     with engine_of().as_default() as engine:
         ENQUEUES[form]()
         assert received() == [[5, 1, 0, 0, 4, 5, 6, 7], [7, 8]]
-        raw_ops.SendTPUEmbeddingGradients([np.arange(8, dtype=np.float32)[:, None], np.ones((2, 1), np.float32)], [], "")
+        raw_ops.SendTPUEmbeddingGradients(
+            [np.arange(8, dtype=np.float32)[:, None], np.ones((2, 1), np.float32)], [], ""
+        )
     assert engine.retrieve("a")["parameters"][:, 0].tolist() == [0, 2, 3, 0, 0, 0, 0, 8]
 
 
@@ -69,7 +75,9 @@ def test_with_a_feature_for_each_input_nothing_is_stacked(form):
 def test_an_input_may_have_several_rows_for_each_example():
     with engine_of((3, 1)).as_default():
         ids = [[0, 1, 2, 3], [4, 5], [6, 7]]
-        raw_ops.EnqueueTPUEmbeddingRaggedTensorBatch(NO_WEIGHTS, ids, NO_WEIGHTS, "inference", [0, 0, 1], num_features=[2, 1, 1])
+        raw_ops.EnqueueTPUEmbeddingRaggedTensorBatch(
+            NO_WEIGHTS, ids, NO_WEIGHTS, "inference", [0, 0, 1], num_features=[2, 1, 1]
+        )
         assert received() == [[1, 2, 5, 3, 4, 6], [7, 8]]
 
 

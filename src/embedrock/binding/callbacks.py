@@ -61,13 +61,13 @@ class Form(NamedTuple):
         return {name: weights for name, (_, _, weights) in self.split(arrays).items() if weights is not None}
 
     def batch(self, arrays: Sequence[np.ndarray]) -> AnyBatch:
-        parts = {name: _bags(*own, self.padded) for name, own in self.split(arrays).items()}
+        parts = {name: _bags(self.padded, *own) for name, own in self.split(arrays).items()}
         if None in parts:
             return Batch(self.keys, *parts[None])
         return {str(name): own[0] if own[1] is own[2] is None else Ragged(*own) for name, own in parts.items()}
 
 
-def _bags(ids: np.ndarray, offsets: Any, weights: Any, padded: bool) -> tuple[Any, Any, Any]:
+def _bags(padded: bool, ids: np.ndarray, offsets: Any, weights: Any) -> tuple[Any, Any, Any]:
     if ids.ndim == 2:
         return ids.ravel(), np.arange(len(ids) + 1) * ids.shape[1], None if weights is None else weights.ravel()
     if padded and offsets is not None and len(offsets) and 0 <= offsets[-1] < len(ids):

@@ -119,7 +119,7 @@ class Embedding(HostTables):
     def _settled(self) -> engines.Embedding:
         if host.is_tracing(()):
             raise InvalidArgumentError("This would run once, while JAX traces. Call it outside the compiled function.")
-        jax.effects_barrier()  # type: ignore[no-untyped-call]
+        jax.effects_barrier()
         return engines.embedding_of(self._recorder.engine)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def _in_place(function: Function, results: list[Any], arrays: list[Any]) -> list
     token = io_callback(lambda: float32.type(0), _TOKEN, ordered=True)
     *found, done = buffer_callback(run, [*results, _TOKEN])(token, *arrays)
     io_callback(lambda _: None, None, done, ordered=True)
-    return found
+    return list(found)
 
 
 def _by_copies(function: Function, results: list[Any], arrays: list[Any]) -> list[Any]:
@@ -100,7 +100,7 @@ def differentiable(forward: Callable[..., list[Any]], backward: Callable[..., li
     A result that the loss does not use has a gradient of None.
     """
 
-    @jax.custom_vjp
+    @jax.custom_vjp  # type: ignore[untyped-decorator]
     def function(*inputs: Any) -> list[Any]:
         return forward(inputs)
 
@@ -115,4 +115,4 @@ def differentiable(forward: Callable[..., list[Any]], backward: Callable[..., li
         )
 
     function.defvjp(function_forward, function_backward, symbolic_zeros=True)
-    return function(*(map(_as_jax, inputs) if is_tracing(inputs) else inputs))
+    return list(function(*(map(_as_jax, inputs) if is_tracing(inputs) else inputs)))

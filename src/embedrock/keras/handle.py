@@ -100,7 +100,7 @@ def _divisor(optimizers: list[Any]) -> Any:
         )
     if inner.global_clipnorm:
         raise InvalidArgumentError(
-            "global_clipnorm would leave the tables out of its norm. Use clipnorm, and give their optimizer a clipvalue."
+            "global_clipnorm would leave the tables out of its norm. Use clipnorm, and clipvalue in their optimizer."
         )
     if inner.use_ema:
         raise InvalidArgumentError("use_ema would average the dense weights, and not the tables that they go with.")

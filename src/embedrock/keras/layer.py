@@ -57,13 +57,13 @@ class Embedding(keras.layers.Layer, HostTables):  # type: ignore[misc]
             _host.check_keys(features)
         elif recorder.engine.keyed and keras.config.x64_mode() == "off":
             raise InvalidArgumentError(
-                'Keras would cut the keys of DynamicKeys to 32 bits. Call keras.config.set_x64_mode("explicit_x64") first.'
+                'Keras would cut raw keys to 32 bits. Call keras.config.set_x64_mode("explicit_x64") first.'
             )
         if state.rates.tag_count > 1:
             raise InvalidArgumentError(
                 "Only DynamicLearningRate(tag=0) has a rate here: that of the model's optimizer."
             )
-        self.handle = None
+        self.handle: Any = None
         if recorder.trainable:
             with keras.name_scope(self.name):
                 self.handle = Handle(_host, self._tickets, takes_rate=state.rates.tag_count == 1)
@@ -142,7 +142,8 @@ class Embedding(keras.layers.Layer, HostTables):  # type: ignore[misc]
     def from_config(cls, config: dict[str, Any]) -> Self:
         known = keras.saving.get_custom_objects() | (_scoped_custom_objects() or {})
         optimizers = [x for x in known.values() if isinstance(x, type) and issubclass(x, Optimizer)]
-        return cls(**config | {"features": values.features_from_text(config["features"], optimizers)})
+        others = {name: value for name, value in config.items() if name != "features"}
+        return cls(values.features_from_text(config["features"], optimizers), **others)
 
     def _settled(self) -> engines.Embedding:
         if _BACKEND == "jax":

@@ -142,9 +142,8 @@ def _as_op(body: Callable[..., Any], name: str, inputs: Sequence[str], docstring
     return raw_op(op)
 
 
-RetrieveAllTPUEmbeddingParametersOutput: Any = collections.namedtuple(  # type: ignore[misc]
-    "RetrieveAllTPUEmbeddingParametersOutput", ["parameters", *(f"auxiliary{i}" for i in range(1, 8))]
-)
+_LISTS = ["parameters", *(f"auxiliary{i}" for i in range(1, 8))]
+RetrieveAllTPUEmbeddingParametersOutput: Any = collections.namedtuple("RetrieveAllTPUEmbeddingParametersOutput", _LISTS)  # type: ignore[misc]
 
 
 @raw_op
@@ -176,14 +175,14 @@ def LoadAllTPUEmbeddingParameters(
         ...     er.raw_ops.LoadAllTPUEmbeddingParameters([np.ones((2, 1), np.float32)], *[[[]]] * 7, "", 2, 0)
     """
     lists = parameters, auxiliary1, auxiliary2, auxiliary3, auxiliary4, auxiliary5, auxiliary6, auxiliary7
-    (state, shards), names = _all_shards(config, num_shards, shard_id), RetrieveAllTPUEmbeddingParametersOutput._fields
-    for name, arrays in zip(names, lists, strict=True):
+    state, shards = _all_shards(config, num_shards, shard_id)
+    for name, arrays in zip(_LISTS, lists, strict=True):
         if len(sequence(name, arrays)) != len(shards):
             raise InvalidArgumentError(f"{name} has {len(arrays)} entries, but there are {len(shards)} tables.")
     checked = []
     for (table, rows), arrays in zip(shards.items(), zip(*lists, strict=True), strict=True):
         own = list(state.tables[table].widths)
-        for name, array in list(zip(names, arrays, strict=True))[len(own) :]:
+        for name, array in list(zip(_LISTS, arrays, strict=True))[len(own) :]:
             if np.size(array):
                 raise InvalidArgumentError(f"Table {table!r} has only {own}, so its entry of {name} must be empty.")
         checked.append(state.checked(table, dict(zip(own, arrays, strict=False)), rows))
@@ -207,16 +206,13 @@ def RetrieveAllTPUEmbeddingParameters(NumTables: int, config: tpu_config.Source,
         ...     er.raw_ops.RetrieveAllTPUEmbeddingParameters(1, "", 2, 0).auxiliary1[0].shape
         (2, 1)
     """
-    (state, shards), count = (
-        _all_shards(config, num_shards, shard_id),
-        len(RetrieveAllTPUEmbeddingParametersOutput._fields),
-    )
+    state, shards = _all_shards(config, num_shards, shard_id)
     if arguments.integer("NumTables", NumTables) != len(shards):
         raise InvalidArgumentError(f"NumTables is {NumTables}, but there are {len(shards)} tables.")
     with state.lock:
         found = [list(state.retrieve(table, rows).values()) for table, rows in shards.items()]
     return RetrieveAllTPUEmbeddingParametersOutput._make(
-        [own[i] if i < len(own) else np.zeros((0, 0), np.float32) for own in found] for i in range(count)
+        [own[i] if i < len(own) else np.zeros((0, 0), np.float32) for own in found] for i in range(len(_LISTS))
     )
 
 
@@ -224,7 +220,7 @@ def _all_shards(config: tpu_config.Source, num_shards: int, shard_id: int) -> tu
     engine = engine_in_force(config)
     state, strategy = engine_of(engine).state, own.sharding_strategy if (own := config_of(engine)) else "div"
     for name, table in state.tables.items():
-        if table.keys is not None or len(table.widths) > len(RetrieveAllTPUEmbeddingParametersOutput._fields):
+        if table.keys is not None or len(table.widths) > len(_LISTS):
             raise InvalidArgumentError(
                 f"Table {name!r} has DynamicKeys or too many slots: use engine.load and retrieve."
             )

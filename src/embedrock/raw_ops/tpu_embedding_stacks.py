@@ -94,8 +94,16 @@ def EnqueueTPUEmbeddingSparseTensorBatch(
         ...     er.raw_ops.EnqueueTPUEmbeddingSparseTensorBatch([[], []], [[1], [2]], [[], []], "training", [0, 0])
     """
     arrays = sample_indices, embedding_indices, aggregation_weights
-    options = device_ordinal, combiners, max_sequence_lengths, num_features
-    _enqueue("sample_indices", *arrays, mode_override, table_ids, *options)
+    _enqueue(
+        "sample_indices",
+        *arrays,
+        mode_override,
+        table_ids,
+        device_ordinal,
+        combiners,
+        max_sequence_lengths,
+        num_features,
+    )
 
 
 @raw_op
@@ -122,8 +130,16 @@ def EnqueueTPUEmbeddingRaggedTensorBatch(
         ...     er.raw_ops.EnqueueTPUEmbeddingRaggedTensorBatch([[0, 2, 3]], [[1, 2, 0]], [[]], "training", [0])
     """
     arrays = sample_splits, embedding_indices, aggregation_weights
-    options = device_ordinal, combiners, max_sequence_lengths, num_features
-    _enqueue("sample_splits", *arrays, mode_override, table_ids, *options)
+    _enqueue(
+        "sample_splits",
+        *arrays,
+        mode_override,
+        table_ids,
+        device_ordinal,
+        combiners,
+        max_sequence_lengths,
+        num_features,
+    )
 
 
 @raw_op
@@ -149,8 +165,16 @@ def DynamicEnqueueTPUEmbeddingRaggedTensorBatch(
         ...     er.raw_ops.DynamicEnqueueTPUEmbeddingRaggedTensorBatch([[0, 2]], [[1, 2]], [[]], "training", 0, [0])
     """
     arrays = sample_splits, embedding_indices, aggregation_weights
-    options = device_ordinal, combiners, max_sequence_lengths, num_features
-    _enqueue("sample_splits", *arrays, mode_override, table_ids, *options)
+    _enqueue(
+        "sample_splits",
+        *arrays,
+        mode_override,
+        table_ids,
+        device_ordinal,
+        combiners,
+        max_sequence_lengths,
+        num_features,
+    )
 
 
 def _enqueue(
@@ -161,7 +185,7 @@ def _enqueue(
     mode_override: str | bytes,
     table_ids: Any,
     device_ordinal: Any,
-    combiners: Sequence[str] = (),
+    combiners: Any = (),
     lengths: Any = (),
     rows: Any = (),
 ) -> None:

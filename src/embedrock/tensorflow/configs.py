@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import tensorflow as tf
 
 from embedrock import optimizers
+from embedrock.backends.protocol import Combiner
 from embedrock.embedding.config import QuantizationConfig, TableConfig
 from embedrock.embedding.initializers import Constant
 from embedrock.errors import InvalidArgumentError
@@ -19,7 +20,7 @@ _OPTIMIZERS = {getattr(api, n): getattr(optimizers, n) for n in ("SGD", "Adagrad
 def table_config(table: Any, default_optimizer: Any, schedules: list[Callable[[], Any]]) -> TableConfig:
     """Describe a table, whose rows start as zeros. A learning rate that is a callable joins `schedules`."""
     try:
-        if not isinstance(table.combiner, str) or getattr(table, "dtype", tf.float32) != tf.float32:
+        if table.combiner not in get_args(Combiner) or getattr(table, "dtype", tf.float32) != tf.float32:
             raise InvalidArgumentError('it must be float32, with the combiner "sum", "mean" or "sqrtn".')
         given, levels = table.optimizer or default_optimizer, table.quantization_config
         optimizer = given and _optimizer(given, schedules)

@@ -1,11 +1,10 @@
 """`TPUEmbedding`, which takes the place of TensorFlow's own."""
 
-import contextlib
 import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
@@ -13,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from embedrock import arguments
-from embedrock.binding.pipeline import Feature, Pipeline
+from embedrock.binding.pipeline import Pipeline
 from embedrock.binding.tables import HostTables, pieces_of
 from embedrock.embedding import engine as engines
 from embedrock.embedding.config import FeatureConfig
@@ -81,6 +80,7 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         self._output_shapes = {name: _fixed(config.output_shape) for name, config in self._configs.items()}
         self._enqueued: tuple[Callable[[], Any], dict[str, Any]] = lambda: None, {}
         """The graph that `enqueue` was last called in, and what was known there of each feature's shape."""
+        self._has_tpu_shapes = False
         self._arrays: dict[str, TableArray] = {}
         self._restored: set[str] = set()
         self._copies: dict[str, Any] = {}
@@ -106,9 +106,7 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         Example:
             >>> tables.build(per_replica_batch_size=8)
         """
-        self._is_built = per_replica_input_shapes is not None or per_replica_batch_size is not None
-
-    _is_built = False
+        self._has_tpu_shapes = per_replica_input_shapes is not None or per_replica_batch_size is not None
 
     @property
     def embedding_tables(self) -> dict[Any, Any]:
@@ -144,21 +142,14 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         given_weights = dict.fromkeys(given) if weights is None else self._flatten("weights", weights)
         readers, tensors, shapes = {}, [tf.convert_to_tensor(training, tf.bool)], {}
         for path, ids in given.items():
-            with _naming(path):
-                readers[path], own, shapes[path] = Reader.of(
-                    self._configs[path],
-                    self._output_shapes[path],
-                    self._without_bag_axis(path, ids),
-                    given_weights[path],
-                )
+            described = self._configs[path], self._output_shapes[path], self._without_bag_axis(path, ids)
+            readers[path], own, shapes[path] = _naming(path, Reader.of, *described, given_weights[path])
             tensors += own
         pipeline, engine = self._pipeline, self._engine
 
         def run(arrays: list[np.ndarray], _: None) -> None:
-            rest, read = iter(arrays[1:]), dict[str, Feature]()
-            for path, reader in readers.items():
-                with _naming(path):
-                    read[path] = reader.read(rest)
+            rest = iter(arrays[1:])
+            read = {path: _naming(path, reader.read, rest) for path, reader in readers.items()}
             pipeline.enqueue(engine, read, "training" if arrays[0] else "inference")
 
         host.call(run, [], tensors)
@@ -262,13 +253,13 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         )
         if len(shape) < 2 or shape[-1] != 1 or self._output_shapes[path]:
             return ids
-        if not self._is_built:
+        if not self._has_tpu_shapes:
             warnings.warn(
                 f"Feature {path!r} keeps its last axis of 1, as in TPUEmbeddingForServing. A TPU drops it: for that, "
                 "call build(per_replica_batch_size=...) first, or give the feature an output_shape.",
                 stacklevel=1,
             )
-        return ids[..., 0] if self._is_built else ids
+        return ids[..., 0] if self._has_tpu_shapes else ids
 
     def _static_shape(self, path: str) -> tuple[int | None, ...] | None:
         (graph, shapes), config = self._enqueued, self._configs[path]
@@ -308,10 +299,9 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
             self._engine.state.restart(table)
 
 
-@contextlib.contextmanager
-def _naming(feature: str) -> Iterator[None]:
+def _naming(feature: str, function: Callable[..., T], *args: Any) -> T:
     try:
-        yield
+        return function(*args)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"Feature {feature!r}: {error}") from None
 

@@ -129,7 +129,5 @@ def features_as_text(features: Mapping[str, FeatureConfig]) -> str:
 def features_from_text(text: str, optimizers: Sequence[type[Optimizer]]) -> dict[str, FeatureConfig]:
     described, custom = json.loads(text), custom_classes(optimizers)
     tables = {fields["name"]: TableConfig(**decode_fields(fields, custom)) for fields in described["tables"]}
-    return {
-        name: FeatureConfig(**decode_fields(fields, custom) | {"table": tables[fields["table"]]})
-        for name, fields in described["features"].items()
-    }
+    features = {name: decode_fields(fields, custom) for name, fields in described["features"].items()}
+    return {name: FeatureConfig(tables[fields.pop("table")], **fields) for name, fields in features.items()}
