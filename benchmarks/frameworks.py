@@ -3,7 +3,9 @@
 `python benchmarks/frameworks.py [tensorflow | keras | jax ...]`. Keras runs on the back end that KERAS_BACKEND names.
 """
 
+import functools
 import sys
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -83,7 +85,7 @@ def tensorflow(workload: Workload) -> Sides:
 
 
 def keras(workload: Workload) -> Sides:
-    """A side is a `fit` over all the batches, of a model with one dense layer."""
+    """A side is a `fit` over all the batches, of a model with one dense layer. It returns the time of each step."""
     import keras
 
     from embedrock.keras import Embedding
@@ -96,11 +98,18 @@ def keras(workload: Workload) -> Sides:
     y, sides, before = np.ones(len(x["f0"]), np.float32), {}, layer.retrieve("f0")["parameters"]
     for key, each in own.items():
         each.set_weights([layer.retrieve(key)["parameters"]])
+
+    def fit(model: keras.Model, _: int) -> np.ndarray:
+        starts = []
+        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: starts.append(time.perf_counter()))
+        model.fit(x, y, workload.batch_size, shuffle=False, verbose=0, callbacks=[clock])
+        return np.diff(starts)
+
     for name, activations in {"ours": list(layer(inputs).values()), "peer": plain}.items():
         top = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(0.01))
         model = keras.Model(inputs, top(keras.ops.concatenate(activations, 1)))
         model.compile(keras.optimizers.Adagrad(RATE, START), "mse")
-        sides[name] = lambda _, model=model: model.fit(x, y, workload.batch_size, shuffle=False, verbose=0)
+        sides[name] = functools.partial(fit, model)
         sides[name](0)
     assert_alike(layer, before, own["f0"].get_weights()[0])
     return sides
@@ -156,9 +165,8 @@ def main(names: list[str]) -> None:
     for name in names:
         rows.append([name])
         for workload in (WORKLOADS["one-hot"], WORKLOADS["multi-hot"]):
-            if name == "keras":  # whose own layer takes a second a step
-                times = medians(keras(workload), calls=1, rounds=2)
-                times = {side: time / workload.batch_count for side, time in times.items()}
+            if name == "keras":
+                times = {side: np.median([fit(0), fit(0)]) for side, fit in keras(workload).items()}
             else:
                 times = medians({"tensorflow": tensorflow, "jax": jax}[name](workload), rounds=3)
             rows[-1].append(f"{times['peer'] / times['ours']:.1f} ({milliseconds(times['ours'])})")
