@@ -1,6 +1,9 @@
 """The tables inside and outside `jit` and `scan`, beside Optax."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -126,3 +129,18 @@ def test_a_copy_has_the_steps_that_are_still_under_way():
     twin = copy.deepcopy(tables)
     twin.apply_gradients({"x": [0]}, {"x": ones(1, 4)})
     assert (column(tables)[0], column(twin)[0]) == (0, -1)
+
+
+def test_ids_on_several_devices_make_one_update():
+    code = """
+import jax, embedrock as er, embedrock.jax
+sgd, ones = er.optimizers.SGD(learning_rate=0.5), er.initializers.Constant(1)
+table = er.TableConfig("t", vocabulary_size=2, dim=1, optimizer=sgd, initializer=ones)
+tables = embedrock.jax.Embedding({"a": er.FeatureConfig(table)})
+ids = jax.device_put(jax.numpy.arange(2), jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "d"), jax.P("d")))
+jax.jit(lambda ids: tables.apply_gradients({"a": ids}, {"a": jax.numpy.ones((2, 1))}))(ids)
+print(tables.retrieve("t")["parameters"].tolist())
+"""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=False)
+    assert result.stdout == "[[0.5], [0.5]]\n", result.stderr

@@ -248,3 +248,45 @@ def test_an_optimizer_that_is_not_keras_own_is_reported():
     torch.optim.SGD(model.parameters()).step()
     with pytest.raises(er.InvalidArgumentError, match="Only a Keras optimizer"):
         model(X)
+
+
+def test_weights_are_matched_to_tables_by_name(tmp_path):
+    def model_with(names, seed):
+        tables = [er.TableConfig(name, vocabulary_size=8, dim=4, optimizer=SGD) for name in names]
+        layer = Embedding({table.name: er.FeatureConfig(table) for table in tables}, seed=seed)
+        inputs = {name: keras.Input((), dtype="int32") for name in names}
+        return keras.Model(inputs, layer(inputs)), layer
+
+    (model, saved), (other, loaded), path = model_with("ab", 0), model_with("ba", 1), tmp_path / "m.weights.h5"
+    model.save_weights(path)
+    other.load_weights(path)
+    np.testing.assert_equal(*([layer.retrieve(name) for name in "ab"] for layer in (loaded, saved)))
+    with pytest.raises(ValueError, match="The file has the tables"):
+        model_with("ac", 0)[0].load_weights(path)
+
+
+def test_a_model_saved_while_accumulating_steps_on_the_mean_of_what_it_has(tmp_path):
+    model = fitted(model_of(layer_of()), OPTIMIZERS["accumulating"](), batch_size=16)
+    model.save(tmp_path / "model.keras")
+    with pytest.warns(UserWarning, match="no longer have"):
+        loaded = fitted(keras.models.load_model(tmp_path / "model.keras"), False, batch_size=16)
+    np.testing.assert_allclose(rows_of(loaded), rows_of(fitted(model, False, batch_size=16)), atol=1e-6)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="its loop is TensorFlow's")
+def test_a_gradient_that_was_more_than_scaled_is_reported():
+    import tensorflow as tf
+
+    layer, optimizer = layer_of(), keras.optimizers.SGD()
+
+    def step(change):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(layer({"a": tf.constant([1])})["a"])
+        optimizer.apply(list(map(change, tape.gradient(loss, layer.trainable_variables))), layer.trainable_variables)
+
+    for change in (tf.sign, tf.math.l2_normalize, lambda x: x + 1e-6):
+        with pytest.raises(er.InvalidArgumentError, match="cannot follow"):
+            step(change)
+    with pytest.warns(UserWarning, match="did not train"):
+        step(lambda x: tf.cast(tf.cast(x, tf.float16), tf.float32))
+    np.testing.assert_array_equal(layer.retrieve("t")["parameters"], ROWS)

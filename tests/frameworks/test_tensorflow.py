@@ -301,3 +301,36 @@ def test_a_saved_model_holds_the_rows_or_is_refused(tmp_path):
     traced = tf.function(lambda x: lookup(embedding, tf.RaggedTensor.from_tensor(x)))
     with pytest.raises(AssertionError, match="a_SavedModel_cannot_hold"):
         tf.saved_model.save(tf.Module(), str(tmp_path), traced.get_concrete_function(tf.TensorSpec([2, 2], tf.int64)))
+
+
+def test_tables_that_were_read_before_saving_are_refused(tmp_path):
+    module = tf.Module()
+    module.embedding = one_feature()
+    (held,) = module.embedding.embedding_tables.values()
+    module.serve = tf.function(lambda x: tf.gather(held, x), [tf.TensorSpec([2], tf.int64)])
+    with pytest.raises(AssertionError, match="a_SavedModel_cannot_hold"):
+        tf.saved_model.save(module, str(tmp_path))
+
+
+def test_a_dequeue_of_another_shape_leaves_the_batch_in_the_queue():
+    embedding = one_feature()
+    traced = tf.function(embedding.dequeue).get_concrete_function()
+    embedding.enqueue(tf.constant([[1, 2]]))
+    with pytest.raises(ERRORS, match="was traced with"):
+        traced()
+    assert embedding.dequeue().shape == (1, 2, 3)
+
+
+def test_build_takes_an_output_shape_from_the_input_shape():
+    embedding = one_feature()
+    embedding.build(per_replica_input_shapes=tf.TensorShape([2, 2, 4]))
+    np.testing.assert_array_equal(lookup(embedding, RAGGED), lookup(one_feature(output_shape=[2, 2]), RAGGED))
+
+
+def test_after_build_a_last_axis_is_never_guessed():
+    plain, sequence = one_feature(), one_feature(max_sequence_length=1)
+    for embedding in (plain, sequence):
+        embedding.build(per_replica_batch_size=2)
+    assert lookup(sequence, tf.constant([[1], [2]])).shape == (2, 1, 3)
+    with pytest.raises(er.InvalidArgumentError, match="unknown size"):
+        tf.function(lambda x: lookup(plain, x)).get_concrete_function(tf.TensorSpec([None, None], tf.int32))

@@ -1,7 +1,7 @@
 """A training step as a TPU takes it: enqueue ids, receive activations, send gradients."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,8 +53,8 @@ class Pipeline:
                 engine.check(group)
             self._queue.append(_Enqueued(engine, mode, prepared, shapes))
 
-    def receive(self) -> list[np.ndarray]:
-        """Look up the oldest batch, and return each feature's activations."""
+    def receive(self, check: Callable[[str, tuple[int, ...]], None] = lambda *_: None) -> list[np.ndarray]:
+        """Look up the oldest batch, and return each feature's activations. First `check` sees each one's shape."""
         with self._lock:
             if not self._queue:
                 raise InvalidArgumentError("No batch is waiting. Enqueue one first.")
@@ -62,6 +62,8 @@ class Pipeline:
                 raise InvalidArgumentError(
                     "The next batch is backward_pass_only, so it takes gradients and gives nothing."
                 )
+            for name, shape in batch.shapes.items():
+                check(name, shape)
             found: dict[str, np.ndarray] = {}
             for group in batch.groups:
                 found |= zip(group.arrangement.spans, batch.engine.lookup_each(group), strict=True)

@@ -31,8 +31,9 @@ def call(function: Function, shapes: Sequence[Any], arrays: Sequence[Any]) -> li
         jax.effects_barrier()
         return list(jax.device_put(function(list(map(np.asarray, arrays)), None) or []))
     results = [jax.ShapeDtypeStruct(shape, float32) for shape in shapes]
+    alone = jax.default_backend() == "cpu" and jax.device_count() == 1  # each device would run a buffer callback
     try:
-        return (_in_place if jax.default_backend() == "cpu" else _by_copies)(function, results, [*map(_as_jax, arrays)])
+        return (_in_place if alone else _by_copies)(function, results, [*map(_as_jax, arrays)])
     except (ValueError, NotImplementedError) as error:
         if "vmap" not in str(error):
             raise

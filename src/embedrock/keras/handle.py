@@ -20,14 +20,18 @@ from embedrock.errors import InvalidArgumentError
 
 PLACES = 512
 _UNIT = 2.0**-40  # too small to count in a norm of all gradients
+_LARGEST_FACTOR = 1024  # a ticket that is normalised, or has noise added, grows far more
 _HOW_TO_STEP = "Only a Keras optimizer can step them: use model.fit, or pass their layer's weights to optimizer.apply."
+_ONLY_SCALE = "It may be summed and scaled. Leave `handle` out of anything else, such as normalising, noise or a cast."
 
 
 class Tickets:
     """The backward passes that wait for a step. Its methods run on the host."""
 
     def __init__(self, recorder: CallbackRecorder) -> None:
-        self._recorder, self._records, self._next = recorder, dict[int, Record](), 0
+        self._recorder, self._records = recorder, dict[int, Record]()
+        self.next = 0
+        """The place of the next ticket. It is saved, since the optimizer saves the tickets that it has accumulated."""
 
     def check(self, handle: np.ndarray) -> None:
         if handle.any():
@@ -39,7 +43,7 @@ class Tickets:
         if len(self._records) == PLACES:
             self._records.clear()
             raise InvalidArgumentError(f"{PLACES} gradients have reached the tables without a step. {_HOW_TO_STEP}")
-        place, self._next = self._next, (self._next + 1) % PLACES
+        place, self.next = self.next, (self.next + 1) % PLACES
         self._records[place], ticket = record, np.zeros(PLACES + 1, float32)
         ticket[place] = _UNIT
         matrices = [x.reshape(1, -1) for x in record.gradients.values()]
@@ -48,14 +52,27 @@ class Tickets:
         return ticket
 
     def step(self, arrays: list[np.ndarray], _: Any) -> None:
-        tickets, divisor, *rate = arrays
+        tickets, divisor, accumulates, *rate = arrays
         if not len(places := np.flatnonzero(tickets[:PLACES]).tolist()):
-            return  # gradients are being accumulated
+            if self._records and not accumulates:
+                warnings.warn(
+                    f"The tables did not train: their weight's gradient was zeroed. {_ONLY_SCALE}", stacklevel=1
+                )
+            return
         records, self._records = self._records, {}
-        if not records.keys() >= set(places):
-            warnings.warn("The tables no longer have some of the gradients that this step was given.", stacklevel=1)
         factors = {place: float(tickets[place]) / _UNIT / float(divisor) for place in places}
-        given = [record._replace(factor=factors[place]) for place, record in records.items() if place in factors]
+        if any(abs(factor) > _LARGEST_FACTOR for factor in factors.values()):
+            raise InvalidArgumentError(
+                f"The tables cannot follow what was done to their weight's gradient. {_ONLY_SCALE}"
+            )
+        kept = [place for place in records if place in factors]
+        if len(kept) < len(places):
+            warnings.warn(
+                "The tables no longer have some of the gradients that this step was given, as after loading a model "
+                "that was accumulating. The others stand in for them.",
+                stacklevel=1,
+            )
+        given = [records[place]._replace(factor=factors[place] * len(places) / len(kept)) for place in kept]
         self._recorder.step(given, self._recorder.engine.state.rates.resolve(rate))
 
 
@@ -69,7 +86,8 @@ class Handle(keras.Variable):  # type: ignore[misc]
         if not (optimizers := _running_optimizers()):
             return super().assign(keras.ops.zeros_like(value))
         rate = [optimizers[0].learning_rate] * self._takes_rate
-        tensors = [keras.ops.convert_to_tensor(x, "float32") for x in (value, _divisor(optimizers), *rate)]
+        given = value, _divisor(optimizers), float(bool(optimizers[0].gradient_accumulation_steps)), *rate
+        tensors = [keras.ops.convert_to_tensor(x, "float32") for x in given]
         self._host.call(self._tickets.step, [], tensors)
         return value
 

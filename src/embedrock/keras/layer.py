@@ -1,5 +1,6 @@
 """`Embedding`, the Keras layer."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -122,17 +123,19 @@ class Embedding(keras.layers.Layer, HostTables):  # type: ignore[misc]
         state = engines.engine_of(self._settled()).state
         for (table, name), array in flat.write(state).items():
             store[f"{state.tables[table].number}.{name}"] = array  # a table's name may not suit the file
+        store["tables"] = np.frombuffer(json.dumps(list(state.tables)).encode(), np.uint8)
+        store["next_ticket"] = np.array(self._tickets.next)
 
     def load_own_variables(self, store: Any) -> None:
-        state = engines.engine_of(self._settled()).state
-        names = {str(table.number): name for name, table in state.tables.items()}
-        keys = {key: key.partition(".") for key in store.keys()}  # noqa: SIM118
-        entries = {f"{names.get(number)}.{name}": store[key] for key, (number, _, name) in keys.items()}
-        if (found := {number for number, _, _ in keys.values()}) != names.keys():
+        state, keys = engines.engine_of(self._settled()).state, list(store.keys())
+        names = json.loads(np.asarray(store["tables"]).tobytes()) if "tables" in keys else []
+        if set(names) != state.tables.keys():
             raise InvalidArgumentError(
-                f"The file has {len(found)} tables for the layer {self.name!r}, which has {len(names)}."
+                f"The file has the tables {names} for the layer {self.name!r}, which has {list(state.tables)}."
             )
-        flat.load(state, entries, "", np.asarray)
+        arrays = (key.split(".", 1) for key in keys if "." in key)
+        flat.load(state, {f"{names[int(n)]}.{name}": store[f"{n}.{name}"] for n, name in arrays}, "", np.asarray)
+        self._tickets.next = np.asarray(store["next_ticket"]).item()
 
     def get_config(self) -> dict[str, Any]:
         spec = self._recorder.engine.state.spec

@@ -97,15 +97,21 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
                 self._arrays[table.name].assign(table.initializer((table.vocabulary_size, table.dim), dtype=tf.float32))
 
     def build(self, per_replica_input_shapes: Any = None, per_replica_batch_size: int | None = None) -> None:
-        """Say which axes of the inputs make the batch, as on a TPU. The tables are built already, and sizes stay free.
+        """Say which axes of the inputs make the batch, as on a TPU. The tables are built already.
 
         After it, the last axis of a dense feature is a bag of one id, so `[batch, 1]` gives `[batch, dim]`.
 
         Args:
-            per_replica_input_shapes, per_replica_batch_size: Either one. Their values are not needed.
+            per_replica_input_shapes: A `tf.TensorShape` for each feature, nested as `feature_config` is. One of three
+                or more axes sets the feature's `output_shape`, if it has none, to all but the last.
+            per_replica_batch_size: May be given instead. Its value is not needed.
         Example:
             >>> tables.build(per_replica_batch_size=8)
         """
+        if per_replica_input_shapes is not None:
+            for path, shape in self._flatten("per_replica_input_shapes", per_replica_input_shapes).items():
+                if (shape.rank or 0) > 2:
+                    self._output_shapes[path] = self._output_shapes[path] or _fixed(shape[:-1])
         self._has_tpu_shapes = per_replica_input_shapes is not None or per_replica_batch_size is not None
 
     @property
@@ -172,17 +178,17 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         """
         pipeline, shapes = self._pipeline, {path: self._static_shape(path) for path in self._configs}
 
-        def run(*_: Any) -> list[np.ndarray]:
-            found = pipeline.receive()
-            for (path, shape), array in zip(shapes.items(), found, strict=True):
-                if shape is not None and not (len(shape) == array.ndim and all(map(_allows, shape, array.shape))):
-                    raise InvalidArgumentError(
-                        f"Feature {path!r} was traced with activations of shape {list(shape)}, but the oldest batch in "
-                        f"the queue gives {list(array.shape)}."
-                    )
-            return found
+        def check(path: str, found: tuple[int, ...]) -> None:
+            if (shape := shapes[path]) is not None and not (
+                len(shape) == len(found) and all(map(_allows, shape, found))
+            ):
+                raise InvalidArgumentError(
+                    f"Feature {path!r} was traced with activations of shape {list(shape)}, but the oldest batch in "
+                    f"the queue gives {list(found)}."
+                )
 
-        return tf.nest.pack_sequence_as(self._structure, host.call(run, list(shapes.values()), []))
+        activations = host.call(lambda *_: pipeline.receive(check), list(shapes.values()), [])
+        return tf.nest.pack_sequence_as(self._structure, activations)
 
     @_as_it_is
     def apply_gradients(self, gradients: Any, name: str | None = None) -> None:
@@ -251,7 +257,13 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         shape = (
             tuple(ids.shape) if isinstance(ids, tf.Tensor | np.ndarray) and ids.shape != tf.TensorShape(None) else ()
         )
-        if len(shape) < 2 or shape[-1] != 1 or self._output_shapes[path]:
+        if len(shape) < 2 or self._output_shapes[path] or self._configs[path].max_sequence_length:
+            return ids
+        if shape[-1] is None and self._has_tpu_shapes:
+            raise InvalidArgumentError(
+                f"Feature {path!r} has a last axis of unknown size, which is dropped only if it is 1. Give it a size."
+            )
+        if shape[-1] != 1:
             return ids
         if not self._has_tpu_shapes:
             warnings.warn(

@@ -17,14 +17,18 @@ def call(function: Callable[[list[np.ndarray], None], Any], shapes: Sequence[Any
     if tf.executing_eagerly():
         return [tf.convert_to_tensor(x) for x in function(list(map(np.asarray, tensors)), None) or ()]
 
-    def run(*arrays: Any) -> Any:
-        return function(list(map(np.asarray, arrays[1:])), None) or []
-
-    results = tf.numpy_function(run, [_unsaveable(), *tensors], [tf.float32] * len(shapes), stateful=True)
+    results = op(
+        lambda *arrays: function(list(map(np.asarray, arrays)), None) or [], tensors, [tf.float32] * len(shapes)
+    )
     results = tf.nest.flatten(results) if shapes else []
     for result, shape in zip(results, shapes, strict=True):
         result.set_shape(shape)
     return list(results)
+
+
+def op(function: Callable[..., Any], tensors: Sequence[Any], dtypes: Any) -> Any:
+    """Add a `tf.numpy_function` that no SavedModel will hold."""
+    return tf.numpy_function(lambda _, *arrays: function(*arrays), [_unsaveable(), *tensors], dtypes, stateful=True)
 
 
 def _check_context() -> None:

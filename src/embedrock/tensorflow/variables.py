@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from embedrock.binding.tables import Piece
+from embedrock.tensorflow import host
 
 _VALUE = "VARIABLE_VALUE"
 
@@ -22,10 +23,10 @@ class TableArray(tf.__internal__.tracking.Trackable):  # type: ignore[misc]
         return self._piece.read()
 
     def read_value(self) -> Any:
-        return tf.ensure_shape(tf.numpy_function(self._piece.read, [], self.dtype, stateful=True), self.shape)
+        return tf.ensure_shape(host.op(self._piece.read, [], self.dtype), self.shape)
 
     def assign(self, value: Any) -> Any:
-        return tf.numpy_function(self._write, [tf.cast(value, self.dtype)], [], stateful=True)
+        return host.op(self._write, [tf.cast(value, self.dtype)], [])
 
     def _write(self, value: np.ndarray) -> list[Any]:
         self._piece.write(value)

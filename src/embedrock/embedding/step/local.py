@@ -39,10 +39,11 @@ class LocalEngine(Engine):
         return array
 
     def lookup_each(self, prepared: Prepared, outs: Sequence[np.ndarray] | None = None) -> list[np.ndarray]:
-        """Look each feature up into a contiguous array of its own shape. Only for the host."""
+        """Look each feature up into a contiguous array of its own shape, on the host."""
         size, spans = prepared.inputs.size, prepared.arrangement.spans.values()
         if outs is None:
-            room = self._room(prepared).ravel()
+            room = self._room(prepared)
+            room = room.ravel() if self.state.backend.on_host else np.empty(room.size, float32)
             outs = [room[size * x.columns.start : size * x.columns.stop].reshape(size, *x.shape) for x in spans]
         assert all(len(out) == size for out in outs)
         matrices = [out if out.ndim == 2 else out.reshape(size, math.prod(out.shape[1:])) for out in outs]
