@@ -1,20 +1,16 @@
-"""On a real GPU: run the back end's tests, then time it beside torch, and FBGEMM if its CUDA build is installed."""
+"""On a real GPU: time lookups and steps beside torch, and FBGEMM if its CUDA build is installed."""
 
 import argparse
 import dataclasses
 import importlib.metadata
 import logging
-import subprocess
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 import torch
-from limits import bytes_moved
 from peers import ADAGRAD_START, EPSILON, LEARNING_RATE, PAIRINGS, Fbgemm
 from timing import medians, milliseconds, print_table
-from workloads import WORKLOADS, Workload
+from workloads import WORKLOADS, Workload, bytes_moved
 
 import embedrock as er
 
@@ -37,8 +33,10 @@ class Data:
 
 
 class Ours:
-    def __init__(self, data: Data, optimizer: str) -> None:
+    def __init__(self, data: Data, optimizer: str, wait: bool = True) -> None:
         self.engine = er.Embedding(data.workload.features(PAIRINGS[optimizer].optimizer), device="cuda")
+        if not wait:
+            self.engine.never_wait()
         self._batches = [er.Batch(data.workload.keys, ids, data.offsets) for ids in data.ids]
         self._gradient = data.gradient
 
@@ -105,7 +103,7 @@ def agreeing_sides(data: Data, optimizer: str, with_fbgemm: bool) -> dict[str, S
     """Ours and each peer that has this rule, from the same first values, checked over a lookup and two steps."""
     ours = Ours(data, optimizer)
     tables = [ours.engine.retrieve(key)["parameters"] for key in data.workload.keys]
-    sides: dict[str, Side] = {"ours": ours}
+    sides: dict[str, Side] = {"ours": ours, "never waiting": Ours(data, optimizer, wait=False)}
     if optimizer in TORCH_OPTIMIZERS:
         sides["torch"] = Torch(data, optimizer, tables)
     if with_fbgemm and PAIRINGS[optimizer].peer is Fbgemm:
@@ -142,14 +140,17 @@ def copy_bandwidth(data: Data, size: int = 2**30) -> float:
     return 2 * size / seconds({"copy": lambda _: target.copy_(source)}, data)["copy"]
 
 
-def measure(data: Data, optimizer: str, bandwidth: float, with_fbgemm: bool) -> list[list[str]]:
+def measure(
+    data: Data, optimizer: str, bandwidth: float, with_fbgemm: bool, with_lookup: bool = True
+) -> list[list[str]]:
     sides, rows = agreeing_sides(data, optimizer, with_fbgemm), []
-    for call in ("lookup", "step") if optimizer == "SGD" else ("step",):
+    for call in ("lookup", "step") if with_lookup else ("step",):
         times = seconds({name: getattr(side, call) for name, side in sides.items()}, data)
         ratios = [f"{times[peer] / times['ours']:.1f}" if peer in times else "-" for peer in ("torch", "FBGEMM")]
-        share = bytes_moved(data.workload, PAIRINGS[optimizer] if call == "step" else None) / times["ours"] / bandwidth
+        moved = bytes_moved(data.workload, PAIRINGS[optimizer].optimizer if call == "step" else None)
+        share = moved / times["ours"] / bandwidth
         label = f"step, {optimizer}" if call == "step" else call
-        rows.append([label, milliseconds(times["ours"]), *ratios, f"{share:.0%}"])
+        rows.append([label, milliseconds(times["ours"]), milliseconds(times["never waiting"]), *ratios, f"{share:.0%}"])
     return rows
 
 
@@ -161,7 +162,7 @@ def has_cuda_fbgemm() -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default, all")
-    parser.add_argument("--skip-tests", action="store_true")
+    parser.add_argument("--brief", action="store_true", help="only Adagrad, at the smallest and the largest batch size")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()!r}")
@@ -169,22 +170,21 @@ def main() -> None:
 
     if INTERPRETED or not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU and a CUDA build of torch, with TRITON_INTERPRET unset")
-    if not options.skip_tests:
-        tests = [sys.executable, "-m", "pytest", "-q", "-m", "slow or not slow", "tests/cuda"]
-        if subprocess.run(tests, cwd=Path(__file__).parents[1], check=False).returncode:
-            sys.exit("The tests failed, so nothing was timed.")
 
     with_fbgemm, triton = has_cuda_fbgemm(), importlib.metadata.version("triton")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton}")
     if not with_fbgemm:
         print("FBGEMM's CUDA build (fbgemm-gpu) is not installed, so it is left out.")
+    optimizers, larger = (["Adagrad"], LARGER_BATCHES[-1:]) if options.brief else (list(PAIRINGS), LARGER_BATCHES)
     for name in options.workloads or WORKLOADS:
-        for size in (WORKLOADS[name].batch_size, *LARGER_BATCHES * (name != "small-batch")):
-            data = Data(dataclasses.replace(WORKLOADS[name], batch_size=size), torch.device("cuda"))
+        own = WORKLOADS[name]
+        for size in (own.batch_size, *larger * (name != "small-batch")):
+            batches = max(own.batch_count * own.batch_size // size, 3)  # about as many ids in all
+            data = Data(dataclasses.replace(own, batch_size=size, batch_count=batches), torch.device("cuda"))
             bandwidth = copy_bandwidth(data)
-            rows = [row for optimizer in PAIRINGS for row in measure(data, optimizer, bandwidth, with_fbgemm)]
-            share = f"share of a copy's {bandwidth / 1e9:.0f} GB/s"
-            print_table([f"{name}, batch {size:,}", "our time", "times torch", "times FBGEMM", share], rows)
+            rows = [row for x in optimizers for row in measure(data, x, bandwidth, with_fbgemm, x == optimizers[0])]
+            columns = ["our time", "after never_wait()", "times torch", "times FBGEMM"]
+            print_table([f"{name}, batch {size:,}", *columns, f"share of a copy's {bandwidth / 1e9:.0f} GB/s"], rows)
 
 
 if __name__ == "__main__":

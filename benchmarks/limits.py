@@ -4,9 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from peers import Pairing
 from timing import medians
-from workloads import Workload
+from workloads import Workload, distinct_rows
 
 import embedrock as er
 from embedrock.backends.cpu import buffers
@@ -31,23 +30,6 @@ def bandwidth() -> str:
     return " and ".join(
         f"{(1 + i) * 2**29 / time / 1e9:.0f} GB/s {name}" for i, (name, time) in enumerate(times.items())
     )
-
-
-def distinct_rows(workload: Workload, batch: er.Batch) -> np.ndarray:
-    """In order, numbered as if the tables followed one another."""
-    firsts = np.cumsum([0, *workload.sizes[:-1]])
-    return np.unique(batch.values.reshape(len(firsts), -1) + firsts[:, None])
-
-
-def bytes_moved(workload: Workload, pairing: Pairing | None) -> int:
-    """The least that a lookup, or a step, must read and write: each distinct row once, and the batch's own arrays."""
-    batch, row = workload.batches[0], 4 * workload.dim
-    rows = len(distinct_rows(workload, batch))
-    lookup = rows * row + workload.gradient.nbytes + batch.values.nbytes + batch.offsets.nbytes
-    if pairing is None:
-        return lookup
-    slots = sum(4 * (slot.width or workload.dim) for slot in pairing.optimizer.slots().values())
-    return 2 * lookup + rows * (row + 2 * slots)
 
 
 def bare_step(workload: Workload) -> Callable[[int], None]:

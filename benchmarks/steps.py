@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import numpy as np
 import torch
-from limits import bandwidth, bare_step, bytes_moved
+from limits import bandwidth, bare_step
 from peers import PAIRINGS, Pairing
 from timing import medians, milliseconds, print_table
-from workloads import BATCHES, WORKLOADS, Workload
+from workloads import BATCHES, WORKLOADS, Workload, bytes_moved
 
 import embedrock as er
 
@@ -52,7 +52,7 @@ def main() -> None:
         for optimizer, pairing in PAIRINGS.items():
             for what, times in compare(workload, pairing, optimizer == "SGD", optimizer == FASTEST_PEER).items():
                 label = f"{what if what == 'lookup' else f'step, {optimizer}'} ({pairing.peer.name})"
-                moved = bytes_moved(workload, None if what == "lookup" else pairing)
+                moved = bytes_moved(workload, None if what == "lookup" else pairing.optimizer)
                 ratios[label].append(times["peer"] / times["ours"])
                 speeds[label].append(f"{milliseconds(times['ours'])}, {moved / times['ours'] / 1e9:.1f} GB/s")
                 if "bare" in times:

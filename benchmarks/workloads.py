@@ -64,6 +64,23 @@ class Workload:
         return rng.permutation(size)[ranks]  # hot rows are scattered
 
 
+def distinct_rows(workload: Workload, batch: er.Batch) -> np.ndarray:
+    """In order, numbered as if the tables followed one another."""
+    firsts = np.cumsum([0, *workload.sizes[:-1]])
+    return np.unique(batch.values.reshape(len(firsts), -1) + firsts[:, None])
+
+
+def bytes_moved(workload: Workload, optimizer: er.optimizers.Optimizer | None) -> int:
+    """The least that a lookup, or a step, must read and write: each distinct row once, and the batch's own arrays."""
+    batch, row = workload.batches[0], 4 * workload.dim
+    rows = len(distinct_rows(workload, batch))
+    lookup = rows * row + workload.gradient.nbytes + batch.values.nbytes + batch.offsets.nbytes
+    if optimizer is None:
+        return lookup
+    slots = sum(4 * (slot.width or workload.dim) for slot in optimizer.slots().values())
+    return 2 * lookup + rows * (row + 2 * slots)
+
+
 _CAPPED = tuple(min(size, 2_000_000) for size in CRITEO_SIZES)
 WORKLOADS = {
     "one-hot": Workload(_CAPPED, dim=16, batch_size=4096, bag_length=1),

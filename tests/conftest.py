@@ -19,6 +19,15 @@ if not shutil.which("nvidia-smi"):
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="Run the tests that take a device on this one.")
+    parser.addoption("--part", default="1/1", metavar="K/N", help="Run the K-th of N equal parts of the tests.")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    part, parts = map(int, config.getoption("part").split("/"))
+    if not 1 <= part <= parts:
+        raise pytest.UsageError(f"There is no part {part} of {parts}.")
+    items[:] = items[part - 1 :: parts]
 
 
 def pytest_generate_tests(metafunc):

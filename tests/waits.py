@@ -62,8 +62,8 @@ class Waits(TorchDispatchMode):
     def fetching(self, fetch):
         """A copy that was queued before one which has arrived has arrived too."""
 
-        def start(tensor):
-            number, finish = next(self._fetches), self.exempt(fetch)(tensor)
+        def start(*arguments):
+            number, finish = next(self._fetches), self.exempt(fetch)(*arguments)
 
             def wait():
                 if number > self._arrived:
@@ -83,7 +83,7 @@ def waiting(times):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("numpy", "tolist", "cpu"):  # which the dispatcher does not see
             patch.setattr(torch.Tensor, name, waits.noted(getattr(torch.Tensor, name)))
-        for name in ("launch", "send", "tensor"):  # the interpreter, and copies in from pinned memory
+        for name in ("launch", "staging", "tensor"):  # the interpreter, and copies in from pinned memory
             patch.setattr(gpu, name, waits.exempt(getattr(gpu, name)))
         patch.setattr(gpu, "fetch", waits.fetching(gpu.fetch))
         patch.setattr(lookups, "is_watched", lambda: False)  # or custom ops would hide what the module does

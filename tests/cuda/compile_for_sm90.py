@@ -1,12 +1,16 @@
 """Compiles for an H100 every kernel that some uses of the public interface launch. It needs no GPU, and runs none.
 
 Triton cannot both interpret and compile in one process, so `test_compilation.py` starts this as a program.
-Its arguments name the uses, and it prints a line of JSON for each launch.
+Its arguments name the uses, and it prints a line of JSON for each kernel.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
+import mock_h100
 import numpy as np
 import torch
 import triton
@@ -14,38 +18,40 @@ from device_tensors import move
 from engines import BUILT_IN, dim_for, ragged
 from row_functions import FUNCTIONS, Applying
 from torch_modules import ids, tables_of
-from triton.backends.compiler import GPUTarget
 
 import embedrock as er
 from embedrock.backends import get_backend
-from embedrock.backends.cuda import backend, gpu
 from embedrock.dtypes import FLOATS, INTEGERS
-from embedrock.locks import Lock
 from embedrock.optimizers.averaged import AveragedAdam
 
 
-class H100:
-    """All that Triton's compiler asks of a driver."""
-
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
+def loops_of(ptx):
+    """The text of each loop that has no other inside it, from its label to the last jump back there."""
+    labels = {found[1]: found.start() for found in re.finditer(r"^(\$L__BB\w+):", ptx, re.MULTILINE)}
+    ends = {found[1]: found.end() for found in re.finditer(r"bra(?:\.uni)?\s+(\$L__BB\w+)", ptx)}
+    headers = re.findall(r"^(\$L__BB\w+):[^\n]*(?:\n\s*//[^\n]*)*?This Inner Loop Header", ptx, re.MULTILINE)
+    return [ptx[labels[label] : ends[label]] for label in headers]
 
 
-class CompilingGpu(gpu.Gpu):
-    def __init__(self):
-        self.device, self._interpreter = torch.device("cpu"), Lock()
-
-    def launch(self, kernel, grid, *arguments, **constants):
-        compiled = kernel.warmup(*arguments, grid=grid, **constants, **gpu.OPTIONS)
-        ptx = compiled.asm["ptx"]
-        facts = {"cubin": len(compiled.asm["cubin"]), "sm_90": ".target sm_90" in ptx, "atomics": "atom." in ptx}
-        print(json.dumps({"kernel": compiled.name, "vectors": "ld.global.v4" in ptx, **facts}), flush=True)
+def describe(compiled):
+    ptx = compiled.asm["ptx"]
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return {
+        "kernel": compiled.name,
+        "sm_90": ".target sm_90" in ptx,
+        "atomics": "atom." in ptx,
+        "inexact": re.findall(r"arith\.remf", compiled.asm["ttir"]) + re.findall(r"\S+\.ftz\S*\.f32", ptx),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "loops": [
+            {"barriers": len(re.findall(r"\bbar(?:rier)?\.", loop)), "loads": len(re.findall(r"ld\.global", loop))}
+            | {"vectors": loop.count("ld.global.v4"), "adds floats": bool(re.search(r"add(\.rn)?\.f(32|64)", loop))}
+            for loop in loops_of(ptx)
+        ],
+    }
 
 
 def train(optimizer, dim=64, batch=None, feature=None, **table):
@@ -57,7 +63,12 @@ def train(optimizer, dim=64, batch=None, feature=None, **table):
 
 
 def plain():
-    train(er.optimizers.RowWiseAdagrad(), combiner="sum")
+    train(er.optimizers.RowWiseAdagrad(), combiner="mean")
+
+
+def widths():
+    for dim in (1, 4, 8, 16, 128, 300):
+        train(er.optimizers.SGD(), dim, combiner="sum")
 
 
 def optimizers():
@@ -104,7 +115,10 @@ def segments():
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(H100())
-    backend.Gpu, gpu.INTERPRETED = CompilingGpu, True  # memory is the host's, but tiles stay those of a GPU
+    mock_h100.install()
+    kernels, warmup = {}, triton.JITFunction.warmup
+    triton.JITFunction.warmup = lambda *a, **k: kernels.setdefault(id(found := warmup(*a, **k)), found)
     for use in sys.argv[1:]:
         globals()[use]()
+    for compiled in kernels.values():
+        print(json.dumps(describe(compiled)))

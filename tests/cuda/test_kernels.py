@@ -73,6 +73,17 @@ def test_a_long_bag_is_divided_by_all_of_its_weights():
     np.testing.assert_array_equal(engine.retrieve("t")["parameters"][:4, 0], [0, 1.5, 3, 3.5])
 
 
+@pytest.mark.usefixtures("any_tiles")
+@pytest.mark.parametrize("combiner", ["mean", "sqrtn"])
+def test_very_long_bags_among_short_ones_get_their_own_divisors(combiner):
+    offsets = np.cumsum([0, 4, 4096, 0, 1024, 16, 256])
+    batch = {"x": er.Ragged(np.repeat(np.arange(6), np.diff(offsets)), offsets, np.full(offsets[-1], 2, np.float32))}
+    engines = [engine_of(combiner=combiner, device=device) for device in ("cuda", "reference")]
+    for engine in engines:
+        engine.apply_gradients(batch, ones(6, 4))
+    np.testing.assert_equal(*(engine.retrieve("t") for engine in engines))
+
+
 def test_first_values_have_the_bits_that_they_have_on_the_cpu():
     features = {"x": er.FeatureConfig(er.TableConfig("t", vocabulary_size=300, dim=131))}
     np.testing.assert_equal(*(er.Embedding(features, seed=3, device=name).retrieve("t") for name in ("cuda", "cpu")))
@@ -80,6 +91,7 @@ def test_first_values_have_the_bits_that_they_have_on_the_cpu():
 
 def test_every_function_that_a_rule_may_use_agrees_with_numpy():
     values = np.float32([0, 1, -1, 2, -3, 0.5, -2.5, 1e-6, 7.25, 40, -100, np.inf, -np.inf, np.nan, 3])
+    values = np.append(values, np.float32([1e20, -1e20, 1e-40, -1e-40, -(2**31)]))
     x, y = (grid.reshape(-1, 5) for grid in np.meshgrid(values, values))
     states = []
     for device in ("cuda", "reference"):

@@ -50,14 +50,14 @@ def test_a_rule_that_fails_to_compile_leaves_the_other_tables_alone(monkeypatch)
     engine = er.Embedding({table.name: er.FeatureConfig(table) for table in tables}, device="cuda")
     before, gpu, rules = state_of(engine), get_backend("cuda").gpu, []
 
-    def launch(*arguments, real=gpu.launch, **constants):
+    def compile(function, real=gpu.compile, **constants):
         if constants.get("RULE") is not None:
             rules.append(constants["RULE"])
         if len(rules) == 2:
             raise RuntimeError("out of registers")
-        real(*arguments, **constants)
+        return real(function, **constants)
 
-    monkeypatch.setattr(gpu, "launch", launch)
+    monkeypatch.setattr(gpu, "compile", compile)
     with pytest.raises(RuntimeError, match="out of registers"):
         engine.apply_gradients({"a": [0], "b": [0]}, ones(1, 2))
     np.testing.assert_equal(state_of(engine), before)
@@ -246,3 +246,12 @@ def test_asking_for_what_is_not_there_says_so(code, message):
     last_line = run(code, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="").stderr.splitlines()[-1]
     assert "InvalidArgumentError" in last_line
     assert message in last_line
+
+
+@pytest.mark.parametrize(("compiler", "remedy"), [("no-such-compiler", "apt install gcc"), ("false", "python3-dev")])
+def test_a_machine_that_cannot_build_tritons_driver_is_refused(compiler, remedy):
+    errors = run(
+        "import torch; torch.cuda.is_available = lambda: True; BUILD", TRITON_INTERPRET="0", CC=compiler
+    ).stderr
+    assert "InvalidArgumentError" in errors
+    assert remedy in errors

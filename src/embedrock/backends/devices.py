@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from embedrock import dtypes
-from embedrock.backends.protocol import Backend, Bags, Buffer, Plan
+from embedrock.backends.protocol import Backend, Bags, Buffer, Plan, Route
 from embedrock.dtypes import DType
 
 
@@ -34,7 +34,7 @@ class DeviceArray:
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return tuple(stride * self.dtype.itemsize for stride in self.tensor.stride())
+        return tuple([stride * self.dtype.itemsize for stride in self.tensor.stride()])
 
     @property
     def is_writable(self) -> bool:
@@ -94,7 +94,9 @@ def _addresses(array: DeviceArray) -> np.ndarray:
 
 
 def contiguous(array: Buffer) -> Buffer:
-    return DeviceArray(array.tensor.contiguous()) if type(array) is DeviceArray else np.ascontiguousarray(array)
+    if type(array) is not DeviceArray:
+        return np.ascontiguousarray(array)
+    return array if array.tensor.is_contiguous() else DeviceArray(array.tensor.contiguous())
 
 
 def placed(array: np.ndarray, backend: Backend) -> Buffer:
@@ -115,11 +117,36 @@ class Doubt(NamedTuple):
     """Raises the error. Only a failing call pays for what this copies to the host."""
 
 
+class Ledger(Protocol):
+    """What a device keeps for an engine whose calls never wait for it, and may be replayed without the host."""
+
+    counts: Any
+    """A tensor with each table's step count."""
+
+    def is_capturing(self) -> bool:
+        """Return whether this thread's calls are being recorded, to be replayed."""
+
+    def news(self, *, wait: bool) -> np.ndarray | None:
+        """Return the faults that were not returned before, if any. Without `wait`, the latest may come next time.
+
+        There is a row for each feature: how many ids were out of range, and a number that is 0 if offsets were good.
+        """
+
+
 class Device(Backend, Protocol):
     """A back end that is not `on_host`. Wherever it takes a buffer it also takes a NumPy array, which it copies.
 
     Of these methods, only `settle` and the result of `fetch` wait for the device.
     """
+
+    def ledger(self, counts: np.ndarray, features: int) -> Ledger:
+        """Start a ledger from the tables' step counts so far."""
+
+    def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool, ledger: Ledger | None = None) -> Plan:
+        """Compile these routes. With a `ledger`, the plan never waits and reports its faults there.
+
+        Its lookup of a bad batch gives zeros. The `counts` of its update are what a good batch adds to the ledger's.
+        """
 
     def adopt(self, x: Any) -> Any:
         """Wrap a tensor of this device in a `DeviceArray`, without copying. Return anything else as it is."""

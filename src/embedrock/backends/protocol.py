@@ -98,6 +98,8 @@ class Route:
     matrix: int = 0
     """Which of a call's matrices has a row for each bag, and the first of the feature's columns there."""
     column: int = 0
+    feature: int = 0
+    """The number under which a device counts its invalid ids. Each of an engine's features has its own."""
 
     @property
     def columns(self) -> slice:

@@ -176,6 +176,32 @@ class Embedding:
             engine.abort(Call.UPDATE, error)
         return engine.update([(prepared, gradients, 1.0)], rates, skip_nonfinite=skip)
 
+    def never_wait(self) -> None:
+        """On a GPU, make `lookup` and `apply_gradients` return without waiting for their check of the batch.
+
+        The lookup of a bad batch then gives zeros, its update changes no table, and a later call raises the error. A
+        step of fixed shapes can be captured in a CUDA graph. This lasts as long as the engine, but is not saved or
+        copied with it. On other devices it changes nothing.
+
+        Example:
+            >>> engine.never_wait()
+            >>> engine.apply_gradients({"item": [2]}, {"item": np.float32([[1, -1]])})
+            True
+        """
+        self._engine.never_wait()
+
+    def synchronize(self) -> None:
+        """After `never_wait`, wait for all steps so far, replayed ones included, and raise if a batch was bad.
+
+        Raises:
+            InvalidArgumentError: A batch had a bad id or offset, and no call has said so yet.
+        Example:
+            >>> engine.never_wait()
+            >>> _ = engine.lookup({"item": [2]})
+            >>> engine.synchronize()
+        """
+        self._engine.raise_late_faults(wait=True)
+
     def retrieve(
         self, table: str, *, num_shards: int = 1, shard_id: int = 0, sharding_strategy: Strategy = "div"
     ) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ Each check takes constant time, and a usual array passes in one test, since a ba
 offsets themselves are checked by the kernels. A device's tensors are not read at all, since that would wait for it.
 """
 
-import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -57,6 +57,8 @@ class Inputs(NamedTuple):
 
     def placed(self) -> "Inputs":
         """Copy to the device whichever arrays are on the host."""
+        if np.ndarray not in map(type, itertools.chain(*self.parts)):
+            return self
         parts = [
             Bags(size, *(x if x is None else self.device.place(x) for x in arrays)) for size, *arrays in self.parts
         ]
@@ -64,18 +66,20 @@ class Inputs(NamedTuple):
 
 
 def _adopt(x: Any, device: Any) -> Any:
-    if isinstance(x, Mapping):
+    adopt = device.adopt
+    if isinstance(x, (Batch, Ragged)):
+        arrays = adopt(x.values), adopt(x.offsets), adopt(x.weights)
+        return Batch(x.keys, *arrays) if isinstance(x, Batch) else Ragged(*arrays)
+    if type(x := adopt(x)) is not DeviceArray and isinstance(x, Mapping):
         return {name: _adopt(value, device) for name, value in x.items()}
-    if isinstance(x, Batch | Ragged):
-        values, offsets, weights = map(device.adopt, (x.values, x.offsets, x.weights))
-        return dataclasses.replace(x, values=values, offsets=offsets, weights=weights)
-    return device.adopt(x)
+    return x
 
 
 def read_batch(batch: AnyBatch, backend: Backend | None = None) -> Inputs:
     """Check the form of a batch. Tensors on `backend`'s device stay there, and all else becomes NumPy arrays."""
     if backend is not None and not backend.on_host:
-        return read_batch(_adopt(batch, backend))._replace(device=backend)
+        read = read_batch(_adopt(batch, backend))
+        return Inputs(read.parts, read.signature, read.packed, backend)
     if isinstance(batch, Batch):
         if not isinstance(batch.keys, list | tuple) or not batch.keys:
             raise InvalidArgumentError(f"A Batch's keys must be a list of one or more names, but are {batch.keys!r}.")
@@ -147,6 +151,8 @@ def wrong_ends(offsets: np.ndarray, count: int) -> str:
 def _vector(what: str, x: Any, allowed: frozenset[DType]) -> Buffer:
     if type(x) is np.ndarray and x.dtype in allowed and x.strides == (x.itemsize,):
         return x
+    if type(x) is DeviceArray and x.dtype in allowed and len(x.shape) == 1:
+        return contiguous(x)
     array = as_array(what, x, allowed)
     if array.ndim != 1:
         advice = " Bags of several ids go in an er.Ragged." if what == "ids" and array.ndim > 1 else ""

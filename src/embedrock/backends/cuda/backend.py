@@ -9,10 +9,11 @@ import torch
 
 from embedrock import lazy
 from embedrock.backends.cuda.gpu import Gpu
+from embedrock.backends.cuda.ledger import CudaLedger
 from embedrock.backends.cuda.lookup import LookupPlan
 from embedrock.backends.cuda.plan import without_verdicts
 from embedrock.backends.cuda.update import UpdatePlan, rewrite
-from embedrock.backends.devices import Device, DeviceArray, Doubt
+from embedrock.backends.devices import Device, DeviceArray, Doubt, Ledger
 from embedrock.backends.protocol import Bags, Buffer, Dense, Plan, Route, TableBuffers
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
@@ -64,8 +65,11 @@ class CudaBackend:
     def rewrite(self, table: TableBuffers, rule: Rule, rows: range, learning_rate: float = 0.0, count: int = 0) -> None:
         rewrite(self.gpu, table, rule, rows, learning_rate, count)
 
-    def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
-        return (UpdatePlan if update else LookupPlan)(self.gpu, routes, dtype)
+    def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool, ledger: Ledger | None = None) -> Plan:
+        return (UpdatePlan if update else LookupPlan)(self.gpu, routes, dtype, cast(CudaLedger | None, ledger))
+
+    def ledger(self, counts: np.ndarray, features: int) -> Ledger:
+        return CudaLedger(self.gpu, counts, features)
 
     def adopt(self, x: Any) -> Any:
         return self.gpu.adopt(x)
@@ -74,12 +78,13 @@ class CudaBackend:
         return DeviceArray(self.gpu.tensor(array))
 
     def fetch(self, array: DeviceArray) -> Callable[[], np.ndarray]:
-        return self.gpu.fetch(array.tensor)
+        with self.gpu.current():
+            return self.gpu.fetch(array.tensor, self.gpu.staging(*array.shape, dtype=array.dtype))
 
     def settle(self, doubts: Sequence[Doubt], *numbers: DeviceArray) -> list[int]:
         if not (scalars := [x.tensor for x in (*(doubt.is_bad for doubt in doubts), *numbers)]):
             return []
-        answers: list[int] = self.gpu.fetch(torch.stack(scalars))().tolist()
+        answers: list[int] = self.fetch(DeviceArray(torch.stack(scalars)))().tolist()
         for doubt, is_bad in zip(doubts, answers, strict=False):
             if is_bad:
                 doubt.explain()

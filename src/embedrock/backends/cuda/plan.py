@@ -1,25 +1,31 @@
-"""What lookups and updates share: telling the device about a batch, checking it, and combining its bags."""
+"""What lookups and updates share: telling the device about a batch, and learning whether it was good."""
+
+from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from embedrock import dtypes
-from embedrock.backends.cuda import tiling
-from embedrock.backends.cuda.gpu import Gpu, torch_type, triton_type
+from embedrock.backends.cuda.gpu import Gpu, Kernel, Staging, torch_type, triton_type
 from embedrock.backends.cuda.kernels import records as field
 from embedrock.backends.cuda.kernels.bags import check_bags
 from embedrock.backends.cuda.kernels.chunks import CHUNK
-from embedrock.backends.cuda.kernels.finite import check_finite
-from embedrock.backends.cuda.kernels.lookup import combine
+from embedrock.backends.cuda.ledger import CudaLedger
 from embedrock.backends.cuda.tiling import Tiling
 from embedrock.backends.devices import DeviceArray
 from embedrock.backends.protocol import Bags, Buffer, NotFinite, RejectedBags, Route
 from embedrock.dtypes import DType, int32, int64
+from embedrock.errors import InvalidArgumentError
+
+WORD = 8  # bytes
+_PART, _MATRIX = slice(field.IDS.value, field.MATRIX.value), slice(field.MATRIX.value, None)
 
 _verdicts_wanted = contextvars.ContextVar("verdicts_wanted", default=True)
 
@@ -33,121 +39,175 @@ def without_verdicts() -> Iterator[None]:
         _verdicts_wanted.reset(token)
 
 
-class Routes:
-    """Routes, with the fields of their records that are the same in every call."""
+class Kernels(dict[tuple[Tiling, int], Kernel]):
+    """The compiled forms of a kernel, by tiling and vector width. Each is compiled when it is first asked for."""
 
-    def __init__(self, routes: Sequence[Route], dtype: DType, first_keys: Sequence[int]) -> None:
-        self.dtype = dtype
-        self.total = int64 if dtype in dtypes.INTEGERS else dtypes.computed_in(dtype)
-        """The dtype of sums."""
-        self.id = int32 if all(route.format.ids == int32 for route in routes) else int64
-        self.offset = int32 if {route.format.offsets for route in routes} <= {int32, None} else int64
-        self.types = {"ID": triton_type(self.id), "OFFSET": triton_type(self.offset)}
-        self.ragged = any(route.format.offsets is not None for route in routes)
-        self.parts, self.positions, self.matrices, self.columns = (
-            np.array([getattr(route, name) for route in routes]) for name in ("part", "position", "matrix", "column")
-        )
-        self.records = np.zeros((len(routes), field.ROUTE_WORDS.value), np.int64)
-        for record, route, first_key in zip(self.records, routes, first_keys, strict=True):
-            parameters = route.table.arrays[0].tensor
-            record[: field.IDS.value] = (
-                *(route.table.rows, route.table.dim, first_key, parameters.data_ptr(), parameters.stride(0)),
-                field.COMBINERS.index("sum" if route.sequence_length else route.combiner),
-                *(route.sequence_length, field.TREATMENTS.index(route.invalid_ids), route.padding),
-            )
-        self.longest_sequence = max(1, *(route.sequence_length for route in routes))
-        self._tables = [route.table for route in routes]  # the records hold only their addresses
+    def __init__(self, gpu: Gpu, function: Any, **constants: Any) -> None:
+        self._gpu, self._function, self._constants = gpu, function, constants
+
+    def __missing__(self, key: tuple[Tiling, int]) -> Kernel:
+        cut, vector = key
+        known = cut.constants | {"VECTOR": vector} | self._constants
+        taken = {name: known[name] for name in (*filter(str.isupper, self._function.arg_names), "num_warps")}
+        return self.setdefault(key, self._gpu.compile(self._function, **taken))
+
+
+class Letter:
+    """All that a plan tells the device in a call, and all that comes back: named arrays that travel as one.
+
+    A plan reuses its letters, so a call writes only what has changed.
+    """
+
+    def __init__(self, gpu: Gpu, sections: Mapping[str, np.ndarray]) -> None:
+        *starts, size = itertools.accumulate((x.nbytes + -x.nbytes % WORD for x in sections.values()), initial=0)
+        self.staging: Staging = gpu.staging(size, dtype=dtypes.uint8)
+        self.starts = dict(zip(sections, starts, strict=True))
+        self.arrays: dict[str, np.ndarray] = {}
+        for name, x in sections.items():
+            self.arrays[name] = np.ndarray(x.shape, x.dtype, self.staging.array, self.starts[name])
+            self.arrays[name][...] = x
 
 
 class Call:
-    """One batch on the device. Making it starts the check, and `finish` is the only wait for the device."""
+    """One batch on its way through a plan. `finish` is its only wait for the device."""
+
+    def __init__(self, plan: CudaPlan, parts: Sequence[Bags], matrices: Sequence[Buffer], **values: np.ndarray) -> None:
+        """Send the batch's records to the device, with new `values` for some other sections of the plan's letter."""
+        self._plan, gpu = plan, plan.gpu
+        self._captured = gpu.is_capturing()
+        self._letter = letter = plan.letter(self._captured)
+        self._verdict: Callable[[], np.ndarray] | None = None
+        self._held: list[torch.Tensor] = []  # until the kernels that have their addresses are in the stream
+        self.size = self.largest_part = self.id_count = 0
+        """The most bags and the most ids of a part, and all ids, with each part padded to a whole number of chunks."""
+        self.parts = [self._describe(bags) for bags in parts]
+        self.matrices = [x if type(x) is DeviceArray else DeviceArray(gpu.tensor(x)) for x in matrices]
+        self.places = [(x.tensor.data_ptr(), x.tensor.stride(0)) for x in self.matrices]
+
+        arrays = letter.arrays
+        arrays["routes"][:, _PART] = self.parts[0] if len(parts) == 1 else np.array(self.parts)[plan.parts]
+        if matrices:
+            places = self.places
+            arrays["routes"][:, _MATRIX] = places[0] if len(places) == 1 else np.array(places)[plan.matrices]
+        for name, array in values.items():
+            arrays[name][:] = array[: len(arrays[name])]
+        self._words = gpu.send(letter.staging)
+        self._address = self._words.data_ptr()
+        tallies = self.address("tallies") if plan.ledger is None else plan.ledger.tallies.data_ptr()
+        self.routes, self.status, self.tallies = self.address("routes"), self.address("status"), tallies
+
+    def _describe(self, bags: Bags) -> tuple[int, ...]:
+        plan, addresses = self._plan, [0, 0, 0]
+        for number, array in enumerate(bags[1:]):
+            if array is not None:
+                tensor, dtype = plan.gpu.tensor(array), plan.formats[number]
+                self._held.append(tensor if tensor.dtype is dtype else tensor.to(dtype))
+                addresses[number] = self._held[-1].data_ptr()
+        count, first = len(bags.ids), self.id_count
+        self.size, self.largest_part = max(self.size, bags.size), max(self.largest_part, count)
+        self.id_count += count + -count % CHUNK.value
+        return *addresses, count, count if bags.offsets is None else len(bags.offsets) - 1, bags.size, first
+
+    def address(self, section: str) -> int:
+        """Return where a section of the letter is on the device."""
+        return self._address + self._letter.starts[section]
+
+    def scratch(self, *sizes: int) -> list[int]:
+        """Take memory for arrays of these numbers of bytes, in one piece, and return their addresses."""
+        starts = [0, *itertools.accumulate([n + -n % 256 for n in sizes])]
+        self._held.append(memory := self._plan.gpu.empty(starts.pop(), dtype=dtypes.uint8))
+        return list(map(memory.data_ptr().__add__, starts))
+
+    def checked(self) -> None:
+        """Say that every kernel which checks is in the stream, so that the verdict can start on its way."""
+        if self._plan.ledger is None and _verdicts_wanted.get():
+            self._verdict = self._plan.gpu.fetch(self._words, self._letter.staging)
+        elif not self._captured:
+            self._letter.staging.copied.record()
+
+    def finish(self) -> np.ndarray | None:
+        """Wait for the check, and return how many ids each route drops, if any does. Other kernels may still run."""
+        arrays, status, dropped = self._letter.arrays, 0, None
+        if self._verdict is not None:
+            self._verdict()
+            status = arrays["status"].item()
+            if np.count_nonzero(arrays["tallies"]):
+                dropped = arrays["tallies"][self._plan.features, field.INVALID.value]
+                arrays["tallies"].fill(0)
+        if not (self._captured or status):
+            self._plan.letters.append(self._letter)
+        if status:
+            raise RejectedBags if status == field.BAD_BAGS.value else NotFinite
+        return dropped
+
+
+class CudaPlan:
+    """The base of the plans for lookups and for updates. Each has only its own method.
+
+    The device has the routes in the `order` given, and `first_keys` says where their tables' keys start.
+    """
 
     def __init__(
         self,
         gpu: Gpu,
-        routes: Routes,
-        parts: Sequence[Bags],
-        matrices: Sequence[Buffer],
-        *others: np.ndarray,
-        finite_only: bool = False,
+        routes: Sequence[Route],
+        dtype: DType,
+        ledger: CudaLedger | None,
+        order: Sequence[int],
+        first_keys: Sequence[int],
     ) -> None:
-        """Send the batch's records to the device, with the `others` in the same transfer, and start the check."""
-        self._gpu, self._routes = gpu, routes
-        self._held: list[torch.Tensor] = []  # until the kernels that have their addresses are in the stream
-        self.matrices = [DeviceArray(gpu.tensor(matrix)) for matrix in matrices]
-        self.size, self.largest_part = max(bags.size for bags in parts), max(len(bags.ids) for bags in parts)
-        self.id_count = 0
-        """The number of ids in all parts, where each part is padded to a multiple of the chunk size."""
-        records = routes.records.copy()
-        described = list(map(self._describe, parts))
-        records[:, field.IDS.value : field.FIRST_BAG.value] = np.array(described)[routes.parts]
-        records[:, field.FIRST_BAG.value] = routes.positions * records[:, field.SIZE.value]
-        records[:, field.FIRST_DIVISOR.value] = np.arange(len(records)) * self.size
-        if matrices:
-            places = np.array([(x.tensor.data_ptr(), x.tensor.stride(0)) for x in self.matrices])[routes.matrices]
-            records[:, field.MATRIX.value] = places[:, 0] + routes.columns * routes.dtype.itemsize
-            records[:, field.MATRIX_STRIDE.value] = places[:, 1]
-        scanned = []
-        if finite_only:
-            scanned += [(*x.shape, x.tensor.data_ptr(), x.tensor.stride(0)) for x in self.matrices]
-            scanned += [(1, count, weights, count) for _, _, weights, count, *_ in described if weights]
-        self.status, self.records, to_scan, *self.others = gpu.send(
-            np.zeros(1 + len(records), np.int64), records, np.array(scanned, np.int64), *others
-        )
-
-        cut = Tiling.of(work := max(self.size, self.largest_part))
-        grid = cut.looping_grid(work, len(records))
-        gpu.launch(check_bags, grid, self.records, self.status, **routes.types, LANES=cut.lanes)
-        if scanned:
-            cut = Tiling.of(work := max(rows * dim for rows, dim, _, _ in scanned))
-            gpu.launch(check_finite, cut.looping_grid(work, len(scanned)), to_scan, self.status, LANES=cut.lanes)
-        self._verdict = gpu.fetch(self.status) if _verdicts_wanted.get() else None
-
-    def _describe(self, bags: Bags) -> tuple[int, ...]:
-        addresses = []
-        for array, dtype in zip(bags[1:], (self._routes.id, self._routes.offset, dtypes.float32), strict=True):
-            if array is not None:
-                self._held.append(self._gpu.tensor(array).to(torch_type(dtype)))
-            addresses.append(0 if array is None else self._held[-1].data_ptr())
-        count, first = len(bags.ids), self.id_count
-        self.id_count += count + -count % CHUNK.value
-        return *addresses, count, count if bags.offsets is None else len(bags.offsets) - 1, bags.size, first
-
-    def combine(self, members: range, dim: int, divisors: torch.Tensor | None = None, **constants: Any) -> None:
-        """Launch the kernel that sums bags, for the routes numbered `members`."""
-        gpu, routes = self._gpu, self._routes
-        passes = {False: self.size * routes.longest_sequence}
-        if routes.ragged and self.largest_part >= CHUNK.value:
-            passes = {True: self.largest_part // CHUNK.value} | passes
-        chunks = self.id_count // CHUNK.value if True in passes else 0
-        subtotals = gpu.empty(chunks + 1, Tiling.of(1, dim).width, dtype=routes.total)
-        subdivisors = gpu.empty(chunks + 1, dtype=routes.total)
-        records = self.records[members.start * field.ROUTE_WORDS.value :]
-        constants |= routes.types | {"OUT": triton_type(routes.dtype), "UNROLL": tiling.UNROLL if routes.ragged else 1}
-        for of_chunks, count in passes.items():
-            cut = Tiling.of(count, dim)
-            arguments = records, self.status, subtotals, subdivisors, divisors
-            gpu.launch(
-                combine, cut.grid(count, len(members)), *arguments, CHUNKS=of_chunks, **constants, **cut.constants
+        self.gpu, self.dtype, self.ledger, self.count = gpu, dtype, ledger, len(routes)
+        self.total = int64 if dtype in dtypes.INTEGERS else dtypes.computed_in(dtype)
+        """The dtype of sums."""
+        id = int32 if all(route.format.ids == int32 for route in routes) else int64
+        offset = int32 if {route.format.offsets for route in routes} <= {int32, None} else int64
+        self.formats = torch_type(id), torch_type(offset), torch.float32
+        self.types = {"ID": triton_type(id), "OFFSET": triton_type(offset), "TOTAL": triton_type(self.total)}
+        self.features = np.array([route.feature for route in routes])
+        self.parts, self.matrices = np.array([(routes[number].part, routes[number].matrix) for number in order]).T
+        records = np.zeros((len(routes), field.ROUTE_WORDS.value), np.int64)
+        for place, number in enumerate(order):
+            route = routes[number]
+            parameters = route.table.arrays[0].tensor
+            records[place, : field.IDS.value] = (
+                *(route.table.rows, route.table.dim, first_keys[number], parameters.data_ptr(), parameters.stride(0)),
+                field.COMBINERS.index("sum" if route.sequence_length else route.combiner),
+                *(route.sequence_length, field.TREATMENTS.index(route.invalid_ids), route.padding),
+                *(route.feature, route.position, place, route.column * dtype.itemsize),
             )
+        tallies = np.zeros((self.features.max() + 1, field.TALLY_WORDS.value), np.int64)
+        self.sections = {"status": np.zeros(1, np.int64), "tallies": tallies, "routes": records}
+        self.letters: deque[Letter] = deque()
+        self._checks = Kernels(gpu, check_bags, **self.types, COUNTS_DROPS=True)
+        self._tables = [route.table for route in routes]  # the records hold only their addresses
 
-    def finish(self) -> np.ndarray:
-        """Wait for the check, and return how many ids each route drops. The other kernels may still be running."""
-        status = self._verdict() if self._verdict else np.zeros(len(self.status), np.int64)
-        if status[0]:
-            raise RejectedBags if status[0] == field.BAD_BAGS.value else NotFinite
-        return status[1 : 1 + len(self._routes.records)]
-
-
-class CudaPlan:
-    """The base of the plans for lookups and for updates. Each has only its own method."""
-
-    def __init__(self, gpu: Gpu, routes: Routes) -> None:
-        self._gpu, self._routes = gpu, routes
+    def letter(self, captured: bool) -> Letter:
+        """Return a letter that no copy is using."""
+        if captured:
+            if self.ledger is None:
+                raise InvalidArgumentError(
+                    "Only the steps of an er.Embedding can be captured in a CUDA graph, after its never_wait()."
+                )
+            self.ledger.keep([self, letter := Letter(self.gpu, self.sections)])
+            return letter
+        try:
+            if (letter := self.letters.popleft()).staging.copied.query():
+                return letter
+            self.letters.appendleft(letter)
+        except IndexError:
+            pass
+        return Letter(self.gpu, self.sections)
 
     def check(self, parts: Sequence[Bags]) -> None:
-        with self._gpu.current():
-            Call(self._gpu, self._routes, parts, []).finish()
+        with self.gpu.current():
+            self._launch_check(call := Call(self, parts, []))
+            call.checked()
+            call.finish()
+
+    def _launch_check(self, call: Call) -> None:
+        cut = Tiling.of(work := max(call.size, call.largest_part))
+        grid = cut.looping_grid(work, self.count)
+        self.gpu.launch(self._checks[cut, 1], grid, call.routes, call.status, call.tallies)
 
     def lookup(self, parts: Sequence[Bags], outs: Sequence[Buffer]) -> np.ndarray | None:
         raise TypeError("This plan is for updates.")

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from embedrock.backends.cuda.kernels import numbers
-from embedrock.backends.cuda.kernels.records import CONSTANTS, RANDOM_KEY, RATE, STEP_COUNT
+from embedrock.backends.cuda.kernels.records import CONSTANTS, RANDOM_KEY
 from embedrock.backends.cuda.kernels.update import elements
 
 
@@ -57,7 +57,7 @@ IN_FLOAT64 = {
     **{name: f"numbers.{name}({{}})" for name in ("expm1", "log1p", "tanh", "softplus")},
     "sigmoid": "1 / (1 + tl.exp(-{}))",
     "power": "numbers.power({}, {})",
-    "fmod": "{} % {}",
+    "fmod": "numbers.fmod({}, {})",
     "floor_divide": "numbers.floor_divmod({}, {})[0]",
     "remainder": "numbers.floor_divmod({}, {})[1]",
 }
@@ -80,24 +80,25 @@ class Printed(NamedTuple):
 def print_rule(rule: Rule, stored: tuple[DType, ...]) -> Printed:
     """Generate a function that reads some rows of arrays with the `stored` dtypes, and writes their new values."""
     inputs, printer = rule.inputs, _Printer()
-    word = "tl.load(table + {} + tl.zeros((1, 1), tl.int32))".format  # the interpreter mistypes comparisons of scalars
-    printer.define(inputs.learning_rate, f"{word('RATE')}.to(tl.int32).to(tl.float32, bitcast=True)")
-    printer.define(inputs.count, f"{word('STEP_COUNT')}.to(tl.float32)")
-    printer.define(inputs.key, word("RANDOM_KEY"))
+    word = "tl.load({} + tl.zeros((1, 1), tl.int32))".format  # the interpreter mistypes comparisons of scalars
+    printer.define(inputs.learning_rate, word("rate"))
+    printer.define(inputs.count, f"{word('count')}.to(tl.float32)")
+    printer.define(inputs.key, word("table + RANDOM_KEY"))
     printer.define(inputs.column, "columns.to(tl.int64)")
     printer.names |= {inputs.row: "rows", inputs.gradient: "gradient"}
     stores = []
     for number, (old, new, dtype) in enumerate(zip(inputs.arrays, rule.graph.outputs, stored, strict=True)):
         columns, vector, mask = ("columns", "VECTOR", "live & inside") if old.size > 1 else (0, 1, "live")
         printer.lines.append(f"array{number} = elements(table, {number}, rows, {columns}, {_type(dtype)}, {vector})")
-        printer.define(old, f"tl.load(array{number}, mask={mask}, other=0).to({_held(old.dtype)})")
+        printer.define(old, f"numbers.widen(tl.load(array{number}, mask={mask}, other=0), {_held(old.dtype)})")
         if new is not old:
             stores.append((f"tl.store(array{number}, numbers.narrow({{}}, {_type(dtype)}), mask={mask})", new))
     printer.define_all(rule)
     printer.lines.append("tl.debug_barrier()")  # several warps may read a value that one of them is about to write
     printer.lines += [store.format(printer.names[new]) for store, new in stores]
 
-    function = _load("rule(table, rows, columns, live, inside, gradient, VECTOR: tl.constexpr)", printer.lines)
+    signature = "rule(table, rate, count, rows, columns, live, inside, gradient, VECTOR: tl.constexpr)"
+    function = _load(signature, printer.lines)
     reduces = any(isinstance(op, Reduce) for _, op in rule.graph.nodes)
     whole_rows = reduces or any(array.size < rule.dim for array in inputs.arrays)
     return Printed(function, np.frombuffer(bytes(printer.constants), np.int64), whole_rows)
@@ -140,7 +141,7 @@ class _Printer:
             else:
                 result = _expression(value, op, operands)
                 if value.dtype in dtypes.HALVES:
-                    result = f"numbers.narrow({result}, {_type(value.dtype)}).to(tl.float32)"
+                    result = f"numbers.widen(numbers.narrow({result}, {_type(value.dtype)}), tl.float32)"
                 self.define(value, result)
 
     def _constant(self, array: np.ndarray) -> str:

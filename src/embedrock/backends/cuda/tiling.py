@@ -1,14 +1,17 @@
 """Splits work among Triton programs. No size here has been tuned on a GPU, and none changes the order of a sum."""
 
-import itertools
+import functools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from embedrock.backends.cuda.gpu import INTERPRETED
+from embedrock.backends.cuda.kernels.chunks import CHUNK
 from embedrock.backends.devices import DeviceArray
 
 TILE = 1024  # elements: eight for each thread of four warps
 MAX_COLUMNS = 128
+MAX_LANES = 64  # of rows. With a lane for each of the 128 threads, Triton would move ids between them at every step.
 MAX_PROGRAMS = 16_384  # for a kernel whose programs loop; enough to fill any GPU several times
 UNROLL = 4
 FIT_TO_WORK = INTERPRETED
@@ -22,11 +25,14 @@ class Tiling(NamedTuple):
     """How many programs a row is spread over."""
 
     @staticmethod
-    def of(count: int, dim: int = 1, *, whole_rows: bool = False) -> "Tiling":
-        """Choose a tiling for up to `count` lanes of `dim` columns."""
-        columns = _power_of_two(dim if whole_rows else min(dim, MAX_COLUMNS))
-        lanes = min(_power_of_two(count), 2**19 // columns) if FIT_TO_WORK else min(TILE // columns, TILE // 4)
-        return Tiling(max(lanes, 1), columns, -(-dim // columns))
+    def of(count: int, dim: int = 0, *, whole_rows: bool = False) -> "Tiling":
+        """Choose a tiling for up to `count` lanes of `dim` columns, or of single numbers."""
+        return _tiling(_power_of_two(count) if FIT_TO_WORK else None, dim, whole_rows)
+
+    @staticmethod
+    def of_chunks(count: int, width: int) -> "Tiling":
+        """Choose a tiling in which a lane holds a chunk's terms, and later some of `width` columns."""
+        return Tiling(Tiling.of(count, CHUNK.value).lanes, *Tiling.of(1, width)[1:])
 
     @property
     def width(self) -> int:
@@ -45,10 +51,19 @@ class Tiling(NamedTuple):
         return self.grid(min(max(count, 1), max(MAX_PROGRAMS // min(records, 128), 1) * self.lanes), records)
 
 
+@functools.lru_cache(1024)
+def _tiling(fitted: int | None, dim: int, whole_rows: bool) -> Tiling:
+    columns = _power_of_two(dim if whole_rows else min(dim, MAX_COLUMNS))
+    lanes = min(fitted, 2**19 // columns) if fitted else min(TILE // columns, MAX_LANES if dim else TILE // 4)
+    return Tiling(max(lanes, 1), columns, max(-(-dim // columns), 1))
+
+
 def vector_of(matrices: Iterable[DeviceArray], columns: Iterable[int] = ()) -> int:
     """Return 4 if all rows of the matrices, cut at any of `columns`, can move four elements at a time, or else 1."""
-    places = ((x.tensor.data_ptr() // x.dtype.itemsize, x.tensor.stride(0), x.shape[1]) for x in matrices)
-    return 1 if any(count % 4 for count in itertools.chain(columns, *places)) else 4
+    divisor = math.gcd(*columns)
+    for x in matrices:
+        divisor = math.gcd(divisor, x.tensor.data_ptr() // x.dtype.itemsize, x.tensor.stride(0), x.shape[1])
+    return 1 if divisor % 4 else 4
 
 
 def _power_of_two(n: int) -> int:

@@ -3,19 +3,20 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from embedrock import dtypes
 from embedrock.backends.cuda import tiling
-from embedrock.backends.cuda.gpu import Gpu, triton_type
-from embedrock.backends.cuda.kernels import records as field
+from embedrock.backends.cuda.gpu import Gpu, Grid, Kernel, torch_type, triton_type
 from embedrock.backends.cuda.kernels.chunks import CHUNK
-from embedrock.backends.cuda.kernels.update import list_terms, rewrite_rows, step_rows
-from embedrock.backends.cuda.plan import Call, CudaPlan, Routes, without_verdicts
+from embedrock.backends.cuda.kernels.finite import check_finite
+from embedrock.backends.cuda.kernels.terms import arrange_terms, list_terms
+from embedrock.backends.cuda.kernels.update import rewrite_rows, step_rows
+from embedrock.backends.cuda.ledger import CudaLedger
+from embedrock.backends.cuda.plan import WORD, Call, CudaPlan, Kernels, Letter, without_verdicts
 from embedrock.backends.cuda.printing import print_rule
 from embedrock.backends.cuda.tiling import Tiling, vector_of
 from embedrock.backends.protocol import Bags, Buffer, Route, TableBuffers
@@ -24,19 +25,6 @@ from embedrock.dtypes import DType, float64, int32, int64
 from embedrock.errors import InvalidArgumentError
 
 MAX_WHOLE_ROW = 16_384  # columns that one program can hold
-
-
-class Terms(NamedTuple):
-    """The arguments of `step_rows` that describe the sorted terms. All memory is taken before any row changes."""
-
-    keys: torch.Tensor
-    order: torch.Tensor
-    sources: torch.Tensor
-    scales: torch.Tensor
-    bounds: torch.Tensor
-    run_of: torch.Tensor
-    run_starts: torch.Tensor
-    subtotals: torch.Tensor
 
 
 class Group:
@@ -51,22 +39,16 @@ class Group:
             )
         self._constants = gpu.tensor(self.printed.constants) if self.printed.constants.size else None
         constants = 0 if self._constants is None else self._constants.data_ptr()
-        self._numbers, self.rows = [table.number for table in tables], max(table.rows for table in tables)
+        self.rows = max(table.rows for table in tables)
         self.records = np.array(
             [
-                [table.rows, table.dim, first_key, 0, 0, table.key, constants]
+                [table.rows, table.dim, first_key, table.number, table.key, constants]
                 + [word for array in table.arrays for word in (array.tensor.data_ptr(), array.tensor.stride(0))]
                 for table, first_key in zip(tables, first_keys, strict=True)
             ],
             np.int64,
         )
         self.vector = vector_of(array for table in tables for array in table.arrays if array.shape[1] == rule.dim)
-
-    def records_at(self, rates: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        records = self.records.copy()
-        records[:, field.RATE.value] = rates[self._numbers].view(np.int32)
-        records[:, field.STEP_COUNT.value] = counts[self._numbers]
-        return records
 
     def tiling(self, count: int) -> Tiling:
         return Tiling.of(count, self.rule.dim, whole_rows=self.printed.whole_rows)
@@ -77,44 +59,51 @@ def _stored(table: TableBuffers) -> tuple[DType, ...]:
 
 
 def rewrite(gpu: Gpu, table: TableBuffers, rule: Rule, rows: range, learning_rate: float, count: int) -> None:
-    group, numbers = Group(gpu, rule, [table], [0]), table.number + 1
-    record = group.records_at(np.full(numbers, learning_rate, np.float32), np.full(numbers, count))
-    cut, total = group.tiling(len(rows)), triton_type(dtypes.computed_in(rule.inputs.gradient.dtype))
-    constants = {"RULE": group.printed.function, "TOTAL": total, "VECTOR": group.vector, **cut.constants}
+    group, total = Group(gpu, rule, [table], [0]), triton_type(dtypes.computed_in(rule.inputs.gradient.dtype))
+    cut, kernels = group.tiling(len(rows)), Kernels(gpu, rewrite_rows, RULE=group.printed.function, TOTAL=total)
+    sections: dict[str, np.ndarray] = {
+        "table": group.records,
+        "rate": np.array([learning_rate], np.float32),
+        "count": np.full(1, count),
+    }
     with gpu.current():
-        arguments = gpu.send(record, np.array([rows.start, rows.step, len(rows)]))
-        gpu.launch(rewrite_rows, cut.grid(len(rows), 1), *arguments, **constants)
-
-
-class _Work(NamedTuple):
-    """A group's share of one call."""
-
-    group: Group
-    tables: torch.Tensor
-    terms: Terms
-    vector: int
+        words = gpu.send((letter := Letter(gpu, sections)).staging)
+        addresses = (words.data_ptr() + start for start in letter.starts.values())
+        gpu.launch(kernels[cut, group.vector], cut.grid(len(rows), 1), *addresses, rows.start, rows.step, len(rows))
 
 
 class UpdatePlan(CudaPlan):
-    def __init__(self, gpu: Gpu, routes: Sequence[Route], dtype: DType) -> None:
+    def __init__(self, gpu: Gpu, routes: Sequence[Route], dtype: DType, ledger: CudaLedger | None) -> None:
         alike: dict[tuple[Rule, tuple[DType, ...]], list[TableBuffers]] = defaultdict(list)
         for table in dict.fromkeys(route.table for route in routes):
             if table.rule is not None:
                 alike[table.rule, _stored(table)].append(table)
         tables = [table for members in alike.values() for table in members]
-        self._edges = np.cumsum([0, *(table.rows for table in tables)])
-        first_keys = dict(zip(tables, self._edges.tolist(), strict=False))
+        edges = np.cumsum([0, *(table.rows for table in tables)])
+        first_keys = dict(zip(tables, edges.tolist(), strict=False))
+        super().__init__(gpu, routes, dtype, ledger, range(len(routes)), [first_keys.get(r.table, -1) for r in routes])
         self._groups = [Group(gpu, rule, own, [first_keys[t] for t in own]) for (rule, _), own in alike.items()]
+        self._table_count, self._unused_key = len(tables), int(edges[-1])
         self._width = max((group.tiling(1).width for group in self._groups), default=1)
-        self._key = int32 if self._edges[-1] < 2**31 else int64  # a radix sort takes time by the bit
-        self._vector = vector_of((), (route.column for route in routes))
+        key = int32 if self._unused_key < 2**31 else int64  # a radix sort takes time by the bit
+        self._key = torch_type(key)
+        self._vector = min(vector_of((), (route.column for route in routes)), *(g.vector for g in self._groups), 4)
         self._divides = any(
             route.combiner != "sum" and (route.format.offsets is not None or route.format.weighted) for route in routes
         )
-        self._compiled: set[tuple[int, ...]] = set()
-        """The vector widths for which every group's kernels have run."""
         self._finite_only = False
-        super().__init__(gpu, Routes(routes, dtype, [first_keys.get(route.table, -1) for route in routes]))
+
+        numbers = 1 + max((table.number for table in tables), default=-1) if ledger is None else len(ledger.counts)
+        self.sections |= {"rates": np.zeros(numbers, np.float32), "counts": np.zeros(numbers, np.int64)}
+        self.sections |= {"edges": edges, "dims": np.array([table.dim for table in tables], np.int64)}
+        self.sections |= {f"group {number}": group.records for number, group in enumerate(self._groups)}
+
+        self._constants = self.types | {"KEY": triton_type(key), "GRADIENT": triton_type(dtype)}
+        self._constants |= {"DIVIDES": self._divides, "UNROLL": tiling.UNROLL, "WIDTH": self._width}
+        self._list, self._arrange = (Kernels(gpu, each, **self._constants) for each in (list_terms, arrange_terms))
+        self._scan = Kernels(gpu, check_finite)
+        self._sums: dict[float | None, list[Kernels]] = {}
+        """For the order of a norm, or None for the update, each group's kernels."""
 
     def finite_only(self) -> "UpdatePlan":
         plan = copy.copy(self)
@@ -122,78 +111,84 @@ class UpdatePlan(CudaPlan):
         return plan
 
     def update(self, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray) -> None:
-        gpu, records = self._gpu, [group.records_at(rates, counts) for group in self._groups]
-        with gpu.current():
-            call = Call(gpu, self._routes, parts, gradients, self._edges, *records, finite_only=self._finite_only)
-            works = list(self._share_out(call))
-            vectors = tuple(work.vector for work in works)
-            if len(works) > 1 and vectors not in self._compiled:
-                # A first launch compiles, for seconds. An error or a Ctrl-C then must not find some tables updated.
-                for work in works:
-                    self._sum_rows(call, work, torch.ones_like(call.status))
-                self._compiled.add(vectors)
-            for work in works:
-                self._sum_rows(call, work, call.status)
+        with self.gpu.current():
+            call = Call(self, parts, gradients, rates=rates, counts=counts)
+            self._sum_rows(call, None)
             call.finish()
 
     def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float) -> torch.Tensor:
-        gpu, shares = self._gpu, []
-        with gpu.current(), without_verdicts():
-            call = Call(gpu, self._routes, parts, gradients, self._edges, *(group.records for group in self._groups))
-            for work in self._share_out(call):
-                shares.append(gpu.empty(len(work.terms.run_starts), work.group.tiling(1).tiles, dtype=float64).zero_())
-                self._sum_rows(call, work, call.status, shares[-1], order)
+        with self.gpu.current(), without_verdicts():
+            call = Call(self, parts, gradients)
+            shares = self._sum_rows(call, order)
+            call.finish()
             if order == math.inf:
                 return torch.stack([own.max() for own in shares]).max()
             return torch.stack([own.sum() for own in shares]).sum().pow(1 / order)
 
-    def _share_out(self, call: Call) -> Iterator[_Work]:
-        edges, *sent = call.others
-        terms, vector = self._sorted_terms(call, edges[: len(self._edges)]), vector_of(call.matrices)
-        for group, tables in zip(self._groups, sent, strict=True):
-            yield _Work(group, tables, terms, min(self._vector, vector, group.vector))
-            terms = terms._replace(bounds=terms.bounds[len(group.records) :])
+    def _sum_rows(self, call: Call, order: float | None) -> list[torch.Tensor]:
+        """Sum each row's gradient. Then apply the rules, or return the rows' shares of the norm of this `order`."""
+        gpu, size, total = self.gpu, max(call.id_count, CHUNK.value), self.total.itemsize
+        vector = min(self._vector, vector_of(call.matrices))
+        listed_sources, owners, sources, begins, ends, weights, scales, divisors, subtotals, bounds = call.scratch(
+            *[size * WORD] * 5,
+            *(size * 4, size * total, self._divides * self.count * call.size * total),
+            *(size // CHUNK.value * self._width * total, (self._table_count + 1) * WORD),
+        )
+        listed = listed_sources, weights, owners, divisors
+        keys, sorting = torch.sort(self._list_terms(call, size, listed), stable=True)
 
-    def _sorted_terms(self, call: Call, edges: torch.Tensor) -> Terms:
-        gpu, routes, count = self._gpu, self._routes, len(self._routes.records)
-        gradient, divisors = triton_type(routes.dtype), None
-        if self._divides:
-            divisors = gpu.empty(count * call.size + 1, dtype=routes.total)
-            call.combine(range(count), 1, divisors, ROW=gradient, TRANSFORM=None, VECTOR=1)
+        # With a ledger, the letter's counts are what this step adds to those on the device.
+        steps = counts = call.address("counts")
+        counted = 0
+        if self.ledger is not None and order is None:
+            counts, counted = self.ledger.counts.data_ptr(), len(self.sections["counts"])
+        terms, cut = (sources, scales, begins, ends, subtotals), Tiling.of_chunks(size // CHUNK.value, self._width)
+        tables = self._table_count, call.address("edges"), call.address("dims"), bounds, counts, steps, counted
+        arguments = call.status, size, keys.data_ptr(), sorting.data_ptr(), *listed, *terms, *tables
 
-        # An id that does not count keeps a key past all rows. So does one extra term, which ends the last run.
-        size = call.id_count + 1
-        keys = gpu.empty(size, dtype=self._key).fill_(int(self._edges[-1]))
-        sources, scales = gpu.empty(size, dtype=int64), gpu.empty(size, dtype=routes.total)
-        cut = Tiling.of(call.largest_part)
-        arguments = call.records, call.status, divisors, keys, sources, scales
-        grid = cut.looping_grid(call.largest_part, count)
-        gpu.launch(list_terms, grid, *arguments, **routes.types, GRADIENT=gradient, LANES=cut.lanes)
+        # A first use compiles, for seconds. An error or a Ctrl-C then must not find some tables updated.
+        launches: list[tuple[Kernel, Grid, tuple[int, ...]]] = [
+            (self._arrange[cut, vector], (math.ceil(size / CHUNK.value / cut.lanes), 1), arguments)
+        ]
+        common, shares = (call.status, call.address("rates"), counts, keys.data_ptr(), *terms), []
+        for number, (group, kernels) in enumerate(zip(self._groups, self._kernels(order), strict=True)):
+            lanes = group.rows if order is None and group.rule.every_row else call.id_count
+            cut, members = group.tiling(lanes), len(group.records)
+            if order is not None:
+                shares.append(gpu.empty(size, cut.tiles, dtype=float64).zero_())
+            own = call.address(f"group {number}"), bounds, shares[-1].data_ptr() if shares else 0
+            launches.append((kernels[cut, vector], cut.looping_grid(lanes, members), own + common))
+            bounds += members * WORD
+        for kernel, grid, given in launches:
+            gpu.launch(kernel, grid, *given)
+        return shares
 
-        keys, order = torch.sort(keys, stable=True)
-        run_of = torch.cumsum(keys != keys.roll(1), 0)
-        run_starts = torch.searchsorted(run_of, torch.arange(size + 1, device=gpu.device))
-        bounds = torch.searchsorted(keys, edges.to(keys.dtype))
-        subtotals = gpu.empty(size // CHUNK.value + 1, self._width, dtype=routes.total)
-        return Terms(keys, order, sources, scales, bounds, run_of, run_starts, subtotals)
+    def _list_terms(self, call: Call, size: int, listed: Sequence[int]) -> torch.Tensor:
+        """Check the batch, and return the key of each id. One that gets no gradient has a key past all rows."""
+        gpu, cut = self.gpu, Tiling.of(work := max(call.size, call.largest_part))
+        keys = torch.full((size,), self._unused_key, dtype=self._key, device=gpu.device)
+        arguments = call.routes, call.status, call.tallies, keys.data_ptr(), *listed
+        gpu.launch(self._list[cut, 1], cut.looping_grid(work, self.count), *arguments)
+        if self._finite_only:
+            scanned = [(*x.shape, *place) for x, place in zip(call.matrices, call.places, strict=True)]
+            scanned += [(1, count, weights, count) for _, _, weights, count, *_ in call.parts if weights]
+            records, cut = gpu.tensor(np.array(scanned, np.int64)), Tiling.of(work := max(x[0] * x[1] for x in scanned))
+            gpu.launch(self._scan[cut, 1], cut.looping_grid(work, len(scanned)), records.data_ptr(), call.status)
+        call.checked()
+        return keys
 
-    def _sum_rows(
-        self, call: Call, work: _Work, status: torch.Tensor, shares: torch.Tensor | None = None, order: float = 0
-    ) -> None:
-        """Sum each row's gradient. Then apply the rule, or write the row's `shares` of the norm of this `order`."""
-        group, (tables, words) = work.group, work.group.records.shape
-        fixed = {"TABLE_WORDS": words, "GRADIENT": triton_type(self._routes.dtype), "VECTOR": work.vector}
-        fixed |= {"UNROLL": tiling.UNROLL, "CHUNKS": False, "RULE": None, "EVERY_ROW": False, "ORDER": None}
-
-        def launch(count: int, shares: torch.Tensor | None = None, **constants: Any) -> None:
-            cut, arguments = group.tiling(count), (work.tables, status, *work.terms, shares)
-            self._gpu.launch(
-                step_rows, cut.looping_grid(count, tables), *arguments, **fixed | constants | cut.constants
-            )
-
-        launch(call.id_count // CHUNK.value, CHUNKS=True)
-        touched, every_row = min(group.rows, call.id_count), group.rule.every_row
-        if shares is None:
-            launch(group.rows if every_row else touched, RULE=group.printed.function, EVERY_ROW=every_row)
-        else:
-            launch(touched, shares, ORDER=order)
+    def _kernels(self, order: float | None) -> list[Kernels]:
+        if order not in self._sums:
+            self._sums[order] = [
+                Kernels(
+                    self.gpu,
+                    step_rows,
+                    **self._constants,
+                    ORDER=order,
+                    RULE=group.printed.function if order is None else None,
+                    EVERY_ROW=order is None and group.rule.every_row,
+                    TABLE_WORDS=group.records.shape[1],
+                )
+                for group in self._groups
+            ]
+        return self._sums[order]

@@ -8,6 +8,7 @@ import numpy as np
 
 from embedrock import arguments
 from embedrock.backends import get_backend
+from embedrock.backends.devices import Device, Ledger
 from embedrock.backends.keys import COUNTERS, KeyedBackend, KeyedPlan
 from embedrock.backends.protocol import Backend, Bags, Buffer, Plan, Route
 from embedrock.dtypes import as_dtype, float32
@@ -59,6 +60,10 @@ class EngineState:
         self._keyed = {view: keyed for table in self.tables.values() for view, keyed in table.keyed.items()}
         self._counts, self._latest_rates = np.zeros(len(configs), np.int64), self.rates.constants
         self._dropped = {name: 0 for name, feature in spec.features.items() if feature.invalid_ids != "raise"}
+        self.ledger: Ledger | None = None
+        """If calls never wait for the device, it counts the steps and faults here."""
+        self.faults: list[tuple[str, bool]] = []
+        """What the ledger has told and no call has raised: a feature, and whether its offsets or its ids were bad."""
 
     def initialize(self) -> None:
         """Give every row its first values."""
@@ -72,6 +77,7 @@ class EngineState:
     @property
     def dropped_ids(self) -> dict[str, int]:
         with self.lock:
+            self.read_ledger(wait=True)
             return dict(self._dropped)
 
     @property
@@ -79,6 +85,23 @@ class EngineState:
         with self.lock:
             counters = {name: t.keys.counters.tolist() for name, t in self.tables.items() if t.keys is not None}
         return {name: dict(zip(COUNTERS[1:], counts[1:], strict=True)) for name, counts in counters.items()}
+
+    def open_ledger(self) -> None:
+        """Have the device count the steps and faults of all plans that are made from now on."""
+        with self.lock:
+            self.ledger = cast(Device, self.backend).ledger(self._counts, len(self.spec.features))
+            self._counts = self.ledger.counts
+
+    def read_ledger(self, *, wait: bool) -> None:
+        """Take the ledger's news, if there is one, into the counts of dropped ids and the `faults`."""
+        with self.lock:
+            if self.ledger is None or (news := self.ledger.news(wait=wait)) is None:
+                return
+            for name, (invalid, bad_offsets) in zip(self.spec.features, news.tolist(), strict=True):
+                if name in self._dropped:
+                    self._dropped[name] += invalid
+                if bad_offsets or (invalid and name not in self._dropped):
+                    self.faults.append((name, bool(bad_offsets)))
 
     def step_count(self, table: str) -> int:
         return int(self._counts[self.tables[table].number])
@@ -92,6 +115,8 @@ class EngineState:
         """Compile routes to these tables, with a stage that translates keys if any table has them."""
         if any(route.table in self._keyed for route in routes):
             return KeyedPlan(cast(KeyedBackend, self.backend), routes, self._keyed, update=update)
+        if self.ledger is not None:
+            return cast(Device, self.backend).plan(routes, float32, update=update, ledger=self.ledger)
         return self.backend.plan(routes, float32, update=update)
 
     def steps(self, trained: Collection[str], paused: Collection[str]) -> np.ndarray:
@@ -104,13 +129,16 @@ class EngineState:
     ) -> None:
         """Run an update and count it. A rank that holds none of its tables has no plan, but counts it too."""
         with self.lock:
-            self._counts += steps  # beforehand, because a Ctrl-C during the update is raised as soon as it returns
-            try:
-                if plan is not None:
-                    plan.update(parts, gradients, rates, self._counts)
-            except Exception:
-                self._counts -= steps
-                raise
+            if self.ledger is not None:
+                cast(Plan, plan).update(parts, gradients, rates, steps)
+            else:
+                self._counts += steps  # beforehand, because a Ctrl-C during the update is raised as soon as it returns
+                try:
+                    if plan is not None:
+                        plan.update(parts, gradients, rates, self._counts)
+                except Exception:
+                    self._counts -= steps
+                    raise
             self._latest_rates = rates
 
     def change(self, method: str, learning_rate: float) -> None:

@@ -1,5 +1,6 @@
 """Finds out why a back end rejected a batch. Only a failing call pays for this search."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -31,6 +32,20 @@ def explain(batches: Iterable[Inputs], features: Mapping[str, FeatureConfig], ba
                 if error := _explain_ids(name, features[name], ids[begin:end], begin if inputs.packed else 0):
                     return error
     return InvalidArgumentError("The batch's ids or offsets were changed by another thread during the call.")
+
+
+def explain_late(faults: Iterable[tuple[str, bool]], features: Mapping[str, FeatureConfig]) -> InvalidArgumentError:
+    """Build the error for faults that a ledger counted. The batches may be gone, so it cannot name a position."""
+    causes = dict.fromkeys(
+        f"feature {name!r} had offsets that decrease, or do not run from 0 to the number of ids"
+        if bad_offsets
+        else f"feature {name!r} had ids outside 0 to {features[name].table.vocabulary_size - 1}"
+        for name, bad_offsets in faults
+    )
+    return InvalidArgumentError(
+        f"An earlier call had a bad batch: {', and '.join(itertools.islice(causes, 3))}. Its lookup gave zeros and its "
+        "update changed no table. This call has done nothing. Without never_wait(), the error names the position."
+    )
 
 
 def _explain_ids(name: str, feature: FeatureConfig, ids: np.ndarray, begin: int) -> InvalidArgumentError | None:

@@ -12,6 +12,7 @@ from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.inputs import Inputs, read_batch, simplified
 from embedrock.embedding.keys import with_integer_keys
 from embedrock.embedding.state.engine_state import EngineState
+from embedrock.embedding.step.diagnosis import explain_late
 from embedrock.embedding.step.exchange import Call, Exchange, deliver
 from embedrock.embedding.step.routing import Arrangement, Router
 
@@ -57,6 +58,8 @@ class Engine(abc.ABC):
         inputs = read_batch(batch, backend)
         if not backend.on_host:
             inputs = inputs.placed()
+            if self.state.ledger is not None:
+                self.raise_late_faults(wait=False)
         elif self._simplifies:
             inputs = simplified(inputs, cast(Host, backend))
         return Prepared(inputs, self._router.arrange(inputs.signature))
@@ -64,6 +67,23 @@ class Engine(abc.ABC):
     def select(self, prepared: Prepared, features: Collection[str]) -> Prepared:
         """Narrow a prepared batch to some of its features."""
         return Prepared(prepared.inputs, self._router.arrange(prepared.inputs.signature, frozenset(features)))
+
+    def never_wait(self) -> None:
+        """Stop waiting for a device to check each batch. On the host there is no wait to save."""
+        with self.state.lock:
+            if not self.state.backend.on_host and self.state.ledger is None:
+                self.state.open_ledger()
+                self._router = Router(self.features, self.state)  # whose plans will report to the ledger
+
+    def raise_late_faults(self, *, wait: bool) -> None:
+        """Raise for any bad batch that the ledger has told of since the last time."""
+        state = self.state
+        with state.lock:
+            state.read_ledger(wait=wait)
+            if state.faults:
+                state.read_ledger(wait=True)  # or a bad batch would raise for its lookup, and again for its update
+                faults, state.faults = state.faults, []
+                raise explain_late(faults, self.features)
 
     def abort(self, call: Call, error: Exception) -> NoReturn:
         """Raise an error that keeps this rank from a collective `call`, and make that call raise on the other ranks."""

@@ -17,6 +17,7 @@ from embedrock.embedding.step.diagnosis import explain
 from embedrock.embedding.step.exchange import ALONE
 from embedrock.embedding.step.interface import NO_TABLES, Engine, Prepared, Term
 from embedrock.embedding.step.routing import Update, read_gradients
+from embedrock.errors import InvalidArgumentError
 
 
 class LocalEngine(Engine):
@@ -74,6 +75,14 @@ class LocalEngine(Engine):
             return False
         state = self.state
         state.storage.check_writable()
+        if state.ledger is not None:
+            if skip_nonfinite:
+                raise InvalidArgumentError("skip_nonfinite waits for its verdict, so it cannot follow never_wait().")
+            if state.rates.tag_count and state.ledger.is_capturing():
+                raise InvalidArgumentError(
+                    "A CUDA graph would replay this step at the same learning_rates for ever. Give the optimizers "
+                    "constant rates, or do not capture the update."
+                )
         update, parts, matrices = self._read(terms, paused)
         plan = self._router.update_plan(update)
         state.rates.check(rates, update.steps)

@@ -87,13 +87,13 @@ def _arrange(
                 raise InvalidArgumentError(f"Feature {name!r} is a sequence, so it needs offsets and takes no weights.")
             found[name] = part, position
 
-    routes, spans, width = [], {}, 0
+    routes, spans, width, numbers = [], {}, 0, {name: number for number, name in enumerate(features)}
     for name in filter((found if only is None else only).__contains__, features):
         feature, (part, position) = features[name], found[name]
         table, shape = state.tables[feature.table.name].for_lookup, activation_shape(feature)
         padding = NO_PADDING if feature.padding_id is None else feature.padding_id
         how = feature.table.combiner, feature.max_sequence_length, feature.invalid_ids, padding
-        routes.append(Route(table, signature[part][1], *how, part=part, position=position, column=width))
+        routes.append(Route(table, signature[part][1], *how, part, position, column=width, feature=numbers[name]))
         spans[name] = Span(routes[-1].columns, shape)
         width += math.prod(shape)
     return Arrangement(routes, spans, width, len(signature))

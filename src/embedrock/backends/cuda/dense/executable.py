@@ -32,7 +32,7 @@ class Executable:
     def __call__(self, arguments: Sequence[Buffer]) -> list[Any]:
         """Run the graph. The results are tensors if any argument is on the device, and otherwise arrays."""
         doubts: list[Doubt] = []
-        with self._gpu.current(), torch.autocast(self._gpu.device.type, enabled=False):
+        with self._gpu.current(), torch.no_grad(), torch.autocast(self._gpu.device.type, enabled=False):
             inputs = [self._gpu.tensor(x).detach().view(held_as(x.dtype)) for x in arguments]
             outputs = _unshared(self._steps(doubts, *inputs), [*inputs, *self._steps.all_constants])
             self._device.settle(doubts)

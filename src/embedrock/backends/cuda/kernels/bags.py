@@ -5,17 +5,24 @@ import triton.language as tl
 
 from embedrock.backends.cuda.kernels.records import (
     BAD_BAGS,
+    BAD_OFFSETS,
     BAG_COUNT,
     DROP,
-    FIRST_BAG,
+    FEATURE,
     ID_COUNT,
     IDS,
+    INVALID,
     INVALID_IDS,
     OFFSETS,
+    PADDING,
+    POSITION,
     RAISE,
-    ROUTE_WORDS,
     ROWS,
     SIZE,
+    TALLY_WORDS,
+    WEIGHTS,
+    pointer,
+    route_of,
 )
 
 
@@ -31,26 +38,51 @@ def search(values, count, targets):
 
 
 @triton.jit
-def start_of(route, bags, OFFSET: tl.constexpr):
-    """Return the position in their part where the ids of these bags start. Bags past the route's last are empty."""
-    address = tl.load(route + OFFSETS)
-    bags = tl.load(route + FIRST_BAG) + tl.minimum(bags, tl.load(route + SIZE))
-    stored = tl.load(address.to(tl.pointer_type(OFFSET)) + bags, mask=address != 0, other=0)
+def offset_of(route, bags, OFFSET: tl.constexpr):
+    address, size = tl.load(route + OFFSETS), tl.load(route + SIZE)
+    bags = tl.load(route + POSITION) * size + tl.minimum(bags, size)
+    stored = tl.load(pointer(address, OFFSET) + bags, mask=address != 0, other=0)
     return tl.where(address != 0, stored.to(tl.int64), bags)
 
 
 @triton.jit
+def start_of(route, bags, OFFSET: tl.constexpr):
+    """Return the position in their part where the ids of these bags start. Bags past the route's last are empty.
+
+    It stays within the ids whatever the offsets are, so a kernel may read ids while they are being checked.
+    """
+    return tl.minimum(tl.maximum(offset_of(route, bags, OFFSET), 0), tl.load(route + ID_COUNT))
+
+
+@triton.jit
 def bag_of(route, positions, OFFSET: tl.constexpr):
-    address, first = tl.load(route + OFFSETS), tl.load(route + FIRST_BAG)
-    ends = address.to(tl.pointer_type(OFFSET)) + first + 1
-    found = search(ends, tl.where(address != 0, tl.load(route + SIZE), 0), positions + 1)
+    address, size = tl.load(route + OFFSETS), tl.load(route + SIZE)
+    first = tl.load(route + POSITION) * size
+    found = search(pointer(address, OFFSET) + first + 1, tl.where(address != 0, size, 0), positions + 1)
     return tl.where(address != 0, found, positions - first)
+
+
+@triton.jit
+def source_of(route, ID: tl.constexpr):
+    """Return what `read_ids` needs to know of a route, so that a loop does not load it again."""
+    ids, weights = pointer(tl.load(route + IDS), ID), tl.load(route + WEIGHTS)
+    return ids, weights, tl.load(route + ROWS), tl.load(route + PADDING)
+
+
+@triton.jit
+def read_ids(source, positions, live):
+    """Return the ids at some positions, whether each names a row to use, and their weights, which are 0 if not."""
+    ids, weights, rows, padding = source
+    id = tl.load(ids + positions, mask=live, other=-1).to(tl.int64)
+    weight = tl.load(pointer(weights, tl.float32) + positions, mask=live & (weights != 0), other=1)
+    valid = (id >= 0) & (id < rows) & (id != padding)
+    return id, valid, tl.where(valid, weight, 0)
 
 
 @triton.jit
 def pass_valid(route, begin, end, limit, ID: tl.constexpr):
     """Advance from `begin` toward `end`, past at most `limit` ids that take a place. Return their count and the end."""
-    ids, rows = tl.load(route + IDS).to(tl.pointer_type(ID)), tl.load(route + ROWS)
+    ids, rows = pointer(tl.load(route + IDS), ID), tl.load(route + ROWS)
     passed = tl.where(tl.load(route + INVALID_IDS) == DROP, 0, tl.minimum(end - begin, limit))
     position = begin + passed
     going = (passed < limit) & (position < end)
@@ -63,36 +95,42 @@ def pass_valid(route, begin, end, limit, ID: tl.constexpr):
 
 
 @triton.jit
-def check_bags(routes, status, ID: tl.constexpr, OFFSET: tl.constexpr, LANES: tl.constexpr):
-    """Set `status[0]` if an offset or id is invalid, and count in `status[1 + r]` the ids that route `r` drops.
+def check_bags(
+    routes, status, tallies, ID: tl.constexpr, OFFSET: tl.constexpr, COUNTS_DROPS: tl.constexpr, LANES: tl.constexpr
+):
+    """Set `status` if an offset or id is invalid, and add what was wrong to the feature's tally.
 
-    Every later kernel returns at once if `status[0]` is set. So they can trust the offsets, and a bad batch changes
-    nothing.
+    It is launched alone, or starts a kernel that writes only to scratch memory. Such a kernel must not read `status`:
+    the warps of one program could then disagree about it. Later kernels do, and so a bad batch changes nothing.
     """
-    route = routes + tl.program_id(1) * ROUTE_WORDS
-    first, stride = tl.program_id(0).to(tl.int64) * LANES, tl.num_programs(0) * LANES
-    lanes, size, count = tl.arange(0, LANES), tl.load(route + SIZE), tl.load(route + ID_COUNT)
+    route, lanes = route_of(routes), tl.arange(0, LANES)
+    first, stride = tl.program_id(0).to(tl.int64) * LANES, tl.num_programs(0).to(tl.int64) * LANES
+    size, count = tl.load(route + SIZE), tl.load(route + ID_COUNT)
     faults, invalid = tl.full((LANES,), 0, tl.int64), tl.full((LANES,), 0, tl.int64)
 
     if tl.load(route + OFFSETS) != 0:
-        offsets = tl.load(route + OFFSETS).to(tl.pointer_type(OFFSET))
+        offsets = pointer(tl.load(route + OFFSETS), OFFSET)
         faults += ((tl.load(offsets) != 0) | (tl.load(offsets + tl.load(route + BAG_COUNT)) != count)).to(tl.int64)
         bag = first
         while bag < size:
-            faults += (start_of(route, bag + lanes + 1, OFFSET) < start_of(route, bag + lanes, OFFSET)).to(tl.int64)
+            begin, end = offset_of(route, bag + lanes, OFFSET), offset_of(route, bag + lanes + 1, OFFSET)
+            faults += ((begin < 0) | (end < begin) | (end > count)).to(tl.int64)
             bag += stride
 
-    ids, rows = tl.load(route + IDS).to(tl.pointer_type(ID)), tl.load(route + ROWS)
-    position = tl.minimum(tl.maximum(start_of(route, 0, OFFSET), 0), count) + first
-    end = tl.minimum(start_of(route, size, OFFSET), count)
-    while position < end:
-        live = position + lanes < end
+    ids, rows = pointer(tl.load(route + IDS), ID), tl.load(route + ROWS)
+    position, last = start_of(route, 0, OFFSET) + first, start_of(route, size, OFFSET)
+    while position < last:
+        live = position + lanes < last
         id = tl.load(ids + position + lanes, mask=live, other=0)
         invalid += (live & ((id < 0) | (id >= rows))).to(tl.int64)
         position += stride
 
-    dropped = tl.sum(invalid)
-    if (tl.sum(faults) != 0) | ((dropped != 0) & (tl.load(route + INVALID_IDS) == RAISE)):
-        tl.store(status, BAD_BAGS)
-    if dropped != 0:
-        tl.atomic_add(status + 1 + tl.program_id(1), dropped)
+    tally, outside = pointer(tallies) + tl.load(route + FEATURE) * TALLY_WORDS, tl.sum(invalid)
+    raises = tl.load(route + INVALID_IDS) == RAISE
+    if tl.sum(faults) != 0:
+        tl.store(pointer(status), BAD_BAGS)
+        tl.atomic_add(tally + BAD_OFFSETS, 1)
+    if (outside != 0) & raises:
+        tl.store(pointer(status), BAD_BAGS)
+    if (outside != 0) & (raises | COUNTS_DROPS):
+        tl.atomic_add(tally + INVALID, outside)

@@ -21,11 +21,14 @@ def whole_chunks(begin, end):
 
 @triton.jit
 def add_subtotals(total, subtotals, first, count, columns, WIDTH: tl.constexpr):
-    """Add `count` subtotals, from chunk `first` on, to each lane's total. `subtotals` has `WIDTH` columns a chunk."""
+    """Add `count` subtotals, from chunk `first` on, to each lane's total: `WIDTH` `columns`, or else one number."""
     longest, step = tl.max(count), tl.full((), 0, tl.int64)
     while step < longest:
         for i in tl.static_range(8):  # so that several loads are in flight
-            rows = subtotals + (first + step + i) * WIDTH
-            total += tl.load(rows[:, None] + columns, mask=(step + i < count)[:, None], other=0)
+            places, live = subtotals + (first + step + i) * WIDTH, step + i < count
+            if columns is None:
+                total += tl.load(places, mask=live, other=0)
+            else:
+                total += tl.load(places[:, None] + columns, mask=live[:, None], other=0)
         step += 8
     return total

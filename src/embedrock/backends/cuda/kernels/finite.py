@@ -11,14 +11,15 @@ from embedrock.backends.cuda.kernels.records import (
     ROWS,
     VALUES,
     VALUES_STRIDE,
+    pointer,
 )
 
 
 @triton.jit
 def check_finite(matrices, status, LANES: tl.constexpr):
-    """Set `status[0]` if an element is not finite, unless `check_bags` has already set it."""
-    matrix = matrices + tl.program_id(1) * MATRIX_WORDS
-    values, dim = tl.load(matrix + VALUES).to(tl.pointer_type(tl.float32)), tl.load(matrix + DIM)
+    """Set `status` if an element is not finite, unless `check_bags` has already set it."""
+    matrix, status = pointer(matrices) + tl.program_id(1) * MATRIX_WORDS, pointer(status)
+    values, dim = pointer(tl.load(matrix + VALUES), tl.float32), tl.load(matrix + DIM)
     count, gap = tl.load(matrix + ROWS) * dim, tl.load(matrix + VALUES_STRIDE) - dim
     first, faults = tl.program_id(0).to(tl.int64) * LANES, tl.full((LANES,), 0, tl.int32)
     while first < count:

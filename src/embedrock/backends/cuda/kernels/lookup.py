@@ -3,27 +3,25 @@
 import triton
 import triton.language as tl
 
-from embedrock.backends.cuda.kernels.bags import bag_of, pass_valid, start_of
+from embedrock.backends.cuda.kernels.bags import bag_of, check_bags, pass_valid, read_ids, source_of, start_of
 from embedrock.backends.cuda.kernels.chunks import CHUNK, add_subtotals, whole_chunks
-from embedrock.backends.cuda.kernels.numbers import divide, narrow, sqrt
+from embedrock.backends.cuda.kernels.numbers import divide, narrow, sqrt, widen
 from embedrock.backends.cuda.kernels.records import (
+    COLUMN,
     COMBINER,
     DIM,
-    FIRST_DIVISOR,
     FIRST_ID,
-    IDS,
     LENGTH,
     MATRIX,
     MATRIX_STRIDE,
-    PADDING,
     PARAMETERS,
-    ROUTE_WORDS,
-    ROWS,
     SIZE,
     SQRTN,
     STRIDE,
     SUM,
-    WEIGHTS,
+    aligned,
+    pointer,
+    route_of,
 )
 
 
@@ -46,16 +44,28 @@ def ranges_of(route, bags, places, ID: tl.constexpr, OFFSET: tl.constexpr):
 
 
 @triton.jit
+def beside_rows(rows, never):
+    """Return a 0 for each lane, held by the threads that would load that lane's row from the pointers `rows`.
+
+    Whatever is computed from it stays in those threads. Without it, Triton leaves the result of a search where it
+    is, and passes each id that follows from it through shared memory, between barriers.
+    """
+    return tl.max(tl.load(rows, mask=never, other=0).to(tl.int32), 1)
+
+
+@triton.jit
 def combine(
     routes,
     status,
+    tallies,
     subtotals,
     subdivisors,
-    divisors,
     CHUNKS: tl.constexpr,
+    CLEARS: tl.constexpr,
     ID: tl.constexpr,
     OFFSET: tl.constexpr,
     ROW: tl.constexpr,
+    TOTAL: tl.constexpr,
     OUT: tl.constexpr,
     TRANSFORM: tl.constexpr,
     LANES: tl.constexpr,
@@ -64,67 +74,64 @@ def combine(
     VECTOR: tl.constexpr,
     UNROLL: tl.constexpr,
 ):
-    """Write each bag's activation, or with `CHUNKS` each chunk's subtotal.
+    """Write each bag's activation. A bad batch writes nothing, or zeros with `CLEARS`.
 
-    Given `divisors`, it reads no rows and writes only each bag's divisor, which is what an update needs.
+    With `CHUNKS`, it checks the batch and writes each chunk's subtotal instead.
     """
-    TOTAL: tl.constexpr = subtotals.dtype.element_ty
-    route = routes + tl.program_id(1) * ROUTE_WORDS
+    route, subtotals, subdivisors = route_of(routes), aligned(subtotals, TOTAL), aligned(subdivisors, TOTAL)
     size, combiner, dim = tl.load(route + SIZE), tl.load(route + COMBINER), tl.load(route + DIM) // VECTOR * VECTOR
     first_lane, first_column = (tl.program_id(0) // TILES).to(tl.int64) * LANES, tl.program_id(0) % TILES * COLUMNS
     lanes, columns = first_lane + tl.arange(0, LANES), first_column + tl.arange(0, COLUMNS)[None, :]
-    length = tl.maximum(tl.load(route + LENGTH), 1)
-    lane_count = (start_of(route, size, OFFSET) - start_of(route, 0, OFFSET)) // CHUNK if CHUNKS else size * length
-    if (tl.load(status) != 0) | (first_lane >= lane_count) | (first_column >= dim):
+    if CHUNKS:
+        check_bags(routes, status, tallies, ID, OFFSET, True, 4 * CHUNK)
+        lane_count = (start_of(route, size, OFFSET) - start_of(route, 0, OFFSET)) // CHUNK
+    else:
+        length, good = tl.maximum(tl.load(route + LENGTH), 1), tl.load(pointer(status)) == 0
+        lane_count = tl.where(good | CLEARS, size * length, 0)
+    if (first_lane >= lane_count) | (first_column >= dim):
         return
 
+    source, inside = source_of(route, ID), columns < dim
+    table = aligned(tl.load(route + PARAMETERS), ROW, VECTOR)
+    stride = tl.load(route + STRIDE) // VECTOR * VECTOR
+    zeros = beside_rows(table + lanes[:, None] * stride + columns, inside & (size < 0))
     if CHUNKS:
         begin, end = chunks_within_bags(route, lanes, OFFSET)
-        first_chunk, chunks = begin // CHUNK, tl.full((LANES,), 0, tl.int64)
+        begin, end = zeros + begin, zeros + end
+        first_chunk, chunks = begin // CHUNK, zeros.to(tl.int64)
     else:
         bags, places = lanes // length, lanes % length
-        begin, end = ranges_of(route, bags, places, ID, OFFSET)
+        begin, end = ranges_of(route, tl.where(good, bags, size), places, ID, OFFSET)
+        begin, end = zeros + begin, zeros + end
         first_chunk, chunks = whole_chunks(begin, end)
 
-    ids, rows, padding = tl.load(route + IDS).to(tl.pointer_type(ID)), tl.load(route + ROWS), tl.load(route + PADDING)
-    weights, weighted = tl.load(route + WEIGHTS).to(tl.pointer_type(tl.float32)), tl.load(route + WEIGHTS) != 0
-    table = tl.multiple_of(tl.load(route + PARAMETERS).to(tl.pointer_type(ROW)), VECTOR * ROW.primitive_bitwidth // 8)
-    stride, inside = tl.load(route + STRIDE) // VECTOR * VECTOR, columns < dim
-    total, divisor = tl.full((LANES, COLUMNS), 0, TOTAL), tl.full((LANES, 1), 0, TOTAL)
+    total, divisor = tl.full((LANES, COLUMNS), 0, TOTAL), zeros.to(TOTAL)
     longest, step = tl.max(end - begin - chunks * CHUNK), tl.full((), 0, tl.int64)
     while step < longest:
         for i in tl.static_range(UNROLL):
             position = begin + step + i
             position += tl.where(position >= first_chunk * CHUNK, chunks * CHUNK, 0)
-            id = tl.load(ids + position, mask=position < end, other=-1).to(tl.int64)
-            valid = (id >= 0) & (id < rows) & (id != padding)
-            weight = tl.where(valid, tl.load(weights + position, mask=valid & weighted, other=1), 0).to(TOTAL)[:, None]
+            id, valid, weight = read_ids(source, position, position < end)
+            weight = weight.to(TOTAL)
             divisor += tl.where(combiner == SQRTN, weight * weight, weight)
-            if divisors is None:
-                row = tl.load(table + id[:, None] * stride + columns, mask=valid[:, None] & inside, other=0).to(TOTAL)
-                if TRANSFORM is not None:
-                    row = TRANSFORM(row)
-                total += row * weight
+            row = widen(tl.load(table + id[:, None] * stride + columns, mask=valid[:, None] & inside, other=0), TOTAL)
+            if TRANSFORM is not None:
+                row = TRANSFORM(row)
+            total += row * weight[:, None]
         step += UNROLL
 
     first_chunk += tl.load(route + FIRST_ID) // CHUNK
     if CHUNKS:
-        whole = (end > begin)[:, None]
-        tl.store(subtotals + first_chunk[:, None] * (TILES * COLUMNS) + columns, total, mask=whole)
-        tl.store(subdivisors + first_chunk[:, None], divisor, mask=whole & (first_column == 0))
+        whole = end > begin
+        tl.store(subtotals + first_chunk[:, None] * (TILES * COLUMNS) + columns, total, mask=whole[:, None])
+        tl.store(subdivisors + first_chunk, divisor, mask=whole & (first_column == 0))
     else:
-        if tl.max(chunks) != 0:
-            total = add_subtotals(total, subtotals, first_chunk, chunks, columns, TILES * COLUMNS)
-            divisor = add_subtotals(divisor, subdivisors, first_chunk, chunks, 0, 1)
-        if TOTAL.is_floating():
-            divisor = tl.where(combiner == SUM, 1, tl.where(combiner == SQRTN, sqrt(divisor), divisor))
+        total = add_subtotals(total, subtotals, first_chunk, chunks, columns, TILES * COLUMNS)
+        if TOTAL.is_floating():  # noqa: SIM102 (only this test is made while compiling)
             if combiner != SUM:
-                total = tl.where(divisor == 0, 0, divide(total, divisor))
-        live = (bags < size)[:, None]
-        if divisors is None:
-            out = tl.multiple_of(tl.load(route + MATRIX).to(tl.pointer_type(OUT)), VECTOR * OUT.primitive_bitwidth // 8)
-            out += bags * (tl.load(route + MATRIX_STRIDE) // VECTOR * VECTOR) + places * dim
-            tl.store(out[:, None] + columns, narrow(total, OUT), mask=live & inside)
-        else:
-            divisors += tl.load(route + FIRST_DIVISOR) + bags[:, None]
-            tl.store(divisors, divisor, mask=live & (places == 0)[:, None])
+                divisor = add_subtotals(divisor, subdivisors, first_chunk, chunks, None, 1)
+                divisor = tl.where(combiner == SQRTN, sqrt(divisor), divisor)
+                total = tl.where(divisor[:, None] == 0, 0, divide(total, divisor[:, None]))
+        out = aligned(tl.load(route + MATRIX) + tl.load(route + COLUMN), OUT, VECTOR)
+        out += bags * (tl.load(route + MATRIX_STRIDE) // VECTOR * VECTOR) + places * dim
+        tl.store(out[:, None] + columns, narrow(total, OUT), mask=(bags < size)[:, None] & inside)

@@ -5,6 +5,10 @@ Transcendental functions go through float64. Those of libdevice would be faster,
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
+
+# Triton chose its mode when it was imported, so ask one of its functions and not the environment.
+INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
 
 
 @triton.jit
@@ -17,6 +21,13 @@ def narrow(x, TYPE: tl.constexpr):
     else:
         result = x.to(TYPE)
     return result
+
+
+@triton.jit
+def widen(x, TYPE: tl.constexpr):
+    if x.dtype == tl.bfloat16:  # by hand, because the interpreter's conversion loses denormal numbers
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(TYPE)
 
 
 @triton.jit
@@ -77,14 +88,22 @@ def power(x, y):
 
 
 @triton.jit
+def fmod(x, y):
+    """Compute C's `fmod`, exactly. The interpreter's `%` is that, but a GPU's is `x - trunc(x / y) * y`."""
+    x, y = tl.broadcast(x, y)
+    return x % y if INTERPRETED else libdevice.fmod(x, y)
+
+
+@triton.jit
 def floor_divmod(x, y):
     """Compute Python's `divmod`. As in NumPy, dividing integers by zero gives zeros."""
     if x.dtype.is_floating():
-        rest = x % y
+        rest = fmod(x, y)
         quotient = tl.where(y == 0, x / y, (x - rest) / y)
     else:
-        divisor = tl.where(y == 0, 1, y)
-        quotient, rest = tl.where(y == 0, 0, x // divisor), x % divisor
+        trivial = (y == 0) | ((y < 0) & (y + 1 == 0))  # the least integer over -1 is undefined on a GPU too
+        divisor = tl.where(trivial, 1, y)
+        quotient, rest = tl.where(trivial, x * y, x // divisor), x % divisor
     too_high = (rest != 0) & ((rest < 0) != (y < 0))
     quotient = tl.where(too_high, quotient - 1, quotient)
     if x.dtype.is_floating():  # round to nearest; adding 0.5 first would round a large odd number up
