@@ -60,8 +60,10 @@ def test_the_same_keywords_give_the_same_optimizer_through_tensorflows_message(m
         assert optimizer == getattr(er.optimizers, name)(**keywords)
 
 
-@pytest.mark.parametrize("name", [name for name in er.raw_ops.__all__ if "TPUEmbedding" in name])
+@pytest.mark.parametrize("name", [name for name in er.raw_ops.__all__ if "TPUEmbedding" in name and "All" not in name])
 def test_ops_take_tensorflows_arguments_in_its_order(name):
+    """TensorFlow has no Python function for the two ops that load and retrieve all tables."""
+
     def arguments(op):
         parameters = inspect.signature(op).parameters.values()
         return [(each.name, [] if each.default == () else each.default) for each in parameters if each.name != "name"]
