@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from embedrock.errors import InvalidArgumentError
 from embedrock.locks import Lock
 
 T = TypeVar("T")
@@ -18,6 +19,16 @@ def module(name: str) -> Any:
     """Import a module. `fork` waits for that, since a child would hang on an import that it finds half done."""
     with Lock():
         return importlib.import_module(name)
+
+
+def extra(name: str, needs_it: str) -> Any:
+    """Import a module that needs the optional packages of an extra, or say how to install them."""
+    try:
+        return module(needs_it)
+    except ModuleNotFoundError as error:
+        raise InvalidArgumentError(
+            f"This needs the package {error.name}. In Embedrock's folder, run: pip install '.[{name}]'"
+        ) from None
 
 
 def exports(package: str, *modules: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:

@@ -54,6 +54,8 @@ def as_keywords(message: str) -> str:
             value = "{" + value.replace("=", "': '") + "}"
         elif name in ("decimal", "date_order", "positive", "model", "optimizer") and value[:1] not in "'\"V":
             value = repr(value)
+        elif name == "keep_values":
+            value = "True"
         return f"{name}={value}"
 
     return _FLAG.sub(keyword, message)

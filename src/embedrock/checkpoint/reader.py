@@ -1,7 +1,7 @@
 """Reads checkpoints. Opening one checks its manifest and file sizes, and each read verifies the bytes it returns."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,13 @@ class Reader:
                 out = bytes_of(rows)[(first - start) * array.row_bytes : (last - start) * array.row_bytes]
                 self._use(file).read_into(out, offset)
         return rows
+
+    def read_later(self, prefix: str) -> Callable[[], dict[str, np.ndarray]]:
+        """Return a function that reads the arrays under `prefix`, even once this is closed or the save is replaced."""
+        arrays = {name: array for name, array in self.arrays.items() if name.startswith(prefix)}
+        names = {piece.file for array in arrays.values() for piece in array.pieces}
+        later = Reader(self.path, Manifest(arrays=arrays), {name: self._files[name].duplicate() for name in names})
+        return lambda: {name.removeprefix(prefix): later.read(name) for name in arrays}
 
     def mapped(self, name: str) -> np.ndarray:
         """Memory-map an array from its file. An array stored in several pieces is read into memory instead."""

@@ -5,10 +5,12 @@ length, a JSON header, the data) is spelled out here. The tests open these files
 """
 
 import contextlib
+import copy
 import json
 import mmap
 import os
 import stat
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -135,6 +137,13 @@ class TensorFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def duplicate(self) -> "TensorFile":
+        """Return a copy that stays open for as long as it lives."""
+        twin = copy.copy(self)
+        vars(twin)["_file"] = file = open(os.dup(self._file.fileno()), "rb", buffering=0)  # noqa: SIM115
+        weakref.finalize(twin, file.close)
+        return twin
 
     def locate(self, name: str, array: StoredArray, num_rows: int) -> int:
         """Return the file offset of the tensor `name`, after checking that it holds `num_rows` rows of `array`."""

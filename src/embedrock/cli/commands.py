@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from embedrock import lazy
 from embedrock.cli.flags import check_one_word_a_flag, names, read_options, with_flags
 from embedrock.cli.terminal import Terminal, print_json, print_results, say
 from embedrock.data.columns.choices import ColumnChoices
@@ -134,15 +135,38 @@ def predict(
 @app.command()
 def export(
     folder: Folder,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="A new or empty folder, or an earlier export.")],
-    dtype: Annotated[str, typer.Option(help="Of the tables: int8, int4, bfloat16, float16 or float32.")] = "int8",
+    out: Annotated[
+        str, typer.Argument(metavar="OUT", help="A new or empty folder, an earlier export, or an ONNX file.")
+    ],
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="Of the tables: int8, int4, bfloat16, float16 or float32.", show_default="int8; ONNX: float32"
+        ),
+    ] = None,
+    format: Annotated[str, typer.Option(help="embedrock or onnx.")] = "embedrock",
 ) -> None:
-    """Write a small copy of a model, for predict and evaluate."""
-    from embedrock.models.model import load_model
+    """Write a small copy of a model, for predict, evaluate and serve. Or write it as ONNX."""
+    from embedrock.models.model import export, load_model
 
+    dtype = ("float32" if format == "onnx" else "int8") if dtype is None else dtype
     with Terminal() as terminal:
-        load_model(folder, "cpu", terminal).export(out, dtype=dtype)
+        export(load_model(folder, "cpu", terminal), out, dtype, format)
+        if format != "onnx" and out.endswith(".onnx"):
+            terminal.warn(f"{out} is a folder in Embedrock's own format. For an ONNX file, pass --format onnx.")
     say(f"Exported the model to {out}, with {dtype} tables.")
+
+
+@app.command()
+def serve(
+    folder: Folder,
+    host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8501,
+    name: Annotated[str, typer.Option(help="The model's name in URLs.")] = "model",
+    workers: Annotated[int, typer.Option(min=1, max=256, help="Processes, which share one copy of the tables.")] = 1,
+) -> None:
+    """Answer requests over HTTP, as TensorFlow Serving does, with the newest model in DIR."""
+    lazy.extra("serve", "embedrock.serving.server").serve(folder, host, port, name, workers)
 
 
 @app.command()

@@ -24,7 +24,12 @@ _TASK_WORDS = 8  # a kernel's address, and up to seven arguments
 
 def map_ahead(function: Callable[[T], R], items: Iterable[T], most_threads: int = _MOST_THREADS) -> Iterator[R]:
     """Map on threads, with results and errors in order. Unlike `Executor.map`, read only a few items ahead."""
-    threads = min(get_num_threads(), most_threads)
+    threads, items = min(get_num_threads(), most_threads), iter(items)
+    if len(first := [*itertools.islice(items, 2)]) < 2:  # starting a thread would cost more than a small item does
+        yield from map(function, first)
+        return
+    items = itertools.chain(iter(first), items)  # unlike the list, its iterator lets go of them
+    del first
     with ThreadPoolExecutor(threads) as pool:
         pending: collections.deque[Future[R]] = collections.deque()
         for item in items:

@@ -1,12 +1,17 @@
 """Defines `LabelCounts`: how many training rows have some columns' values, and what their labels were."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from embedrock.data.columns.hashing import hash_rows
+from embedrock import lazy
+from embedrock.backends.cpu.buffers import address_of
+from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
+from embedrock.data.columns.hashing import rehash
 from embedrock.data.columns.vocabulary import KeyMap
-from embedrock.data.parallel import Tasks
+from embedrock.dtypes import int32, uint64
 
 NUMBERS = 2
 """The network gets this many from each `LabelCounts`: the smoothed mean label, and the logarithm of the count."""
@@ -32,22 +37,38 @@ class LabelCounts:
 
     def numbers(self, ids: np.ndarray) -> np.ndarray:
         """Return the network's inputs for examples that were not counted."""
-        return self.standardised(self.totals.take(self.rows(ids), axis=0))
+        return self.table.take(self.rows(ids), axis=0)
+
+    @lazy.attribute
+    def table(self) -> np.ndarray:
+        return self.standardised(self.totals)
 
     def standardised(self, totals: np.ndarray) -> np.ndarray:
         return np.asarray((_numbers(totals) - self._mean) * self._scale, np.float32)
 
 
+def key_of(ids: Sequence[Any]) -> Any:
+    """Hash one id from each column. They are unsigned words, as `rehash` takes them."""
+    return functools.reduce(lambda key, more: rehash(key + more), ids[1:], rehash(ids[0]))
+
+
 def keys_of(ids: np.ndarray, features: Sequence[int]) -> np.ndarray:
-    keys = np.zeros(len(ids), np.uint64)
-    for feature in features:
-        keys = hash_rows(keys + ids[:, feature].astype(np.uint64), seed=0)
+    ids = ids.astype(int32, copy=False)
+    keys, columns = np.empty(len(ids), np.uint64), np.array(features) * ids.strides[1] + address_of(ids)
+    _hash_ids(width=len(features)).call(address_of(columns), ids.strides[0], len(ids), address_of(keys))
     return keys
 
 
+@kernel
+def _hash_ids(k: Kernel, columns: Expr, stride: Expr, count: Expr, keys: Expr, *, width: int) -> None:
+    with k.loop(0, count) as row:
+        ids = [Array(k, Array(k, columns)[i] + row * stride, int32)[0].astype(uint64) for i in range(width)]
+        Array(k, keys, uint64)[row] = key_of(ids)
+
+
 def find(known: KeyMap, keys: np.ndarray) -> np.ndarray:
-    with Tasks() as tasks:
-        known.find(keys, rows := np.empty(len(keys), np.int32), tasks)
+    (function, table), rows = known.finder, np.empty(len(keys), np.int32)
+    function.call(address_of(table), address_of(keys), address_of(rows), len(keys))
     return rows
 
 

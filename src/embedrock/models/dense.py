@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedrock import risc, runtime
+from embedrock import lazy, risc, runtime
 from embedrock.backends import get_backend
 from embedrock.backends.devices import DeviceArray, placed
-from embedrock.backends.protocol import Buffer
+from embedrock.backends.protocol import Buffer, Executable
+from embedrock.dtypes import float32
 from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.counts import NUMBERS
 from embedrock.models.layers import ModelInputs, Network, Tensor
@@ -17,6 +18,8 @@ from embedrock.models.settings import AVERAGED, Settings
 from embedrock.models.tasks import Task
 from embedrock.optimizers import Adam, Row, Step
 from embedrock.risc.autodiff import value_and_grad
+from embedrock.risc.graph import Graph, TensorType
+from embedrock.risc.tracing import trace
 from embedrock.risc.trees import flatten
 
 Variables = dict[str, dict[str, Tensor]]
@@ -24,6 +27,8 @@ Variables = dict[str, dict[str, Tensor]]
 
 _OPTIMIZER = Adam(bias_correction=True)
 _LAGS = "lags"  # the slot of the averaged recipe: the moving average, less the parameters
+_BLOCKS = (2048, 192, 48, 12, 6)  # rows. Six cost no more than one, since reading the weights takes the time
+_ROWS = np.arange(_BLOCKS[0])
 
 
 class Pace(NamedTuple):
@@ -44,7 +49,7 @@ class DenseVariables:
         self, settings: Settings, task: Task, features: int, device: str, counts: int = 0, bias: float = 0
     ) -> None:
         self.functions = DenseFunctions(settings, task, features)
-        self._device, self.backend = device, get_backend(device)
+        self._device, self.backend, self._counts = device, get_backend(device), counts
         arrays, tree = flatten(self.functions.initial_variables(counts, bias))
         self._buffers = [placed(array, self.backend) for array in arrays]
         self.groups: Variables = tree.fill(self._buffers)
@@ -56,9 +61,36 @@ class DenseVariables:
         return {f"{group}/{name}": buffer for group in groups for name, buffer in self.groups[group].items()}
 
     def outputs(self, activations: Tensor, counts: Sequence[np.ndarray]) -> np.ndarray:
-        arguments = self.groups["parameters"], self.groups["statistics"], activations, counts
-        outputs = self.compiled(self.functions.predict, *arguments)(*arguments)
-        return np.asarray(outputs if self.backend.on_host else DeviceArray(outputs))
+        """Run the network. The CPU runs blocks of a few fixed sizes, so a new number of rows compiles nothing."""
+        if self._device != "cpu":
+            arguments = self.groups["parameters"], self.groups["statistics"], activations, counts
+            outputs = self.compiled(self.functions.predict, *arguments)(*arguments)
+            return np.asarray(outputs if self.backend.on_host else DeviceArray(outputs))
+        (variables, blocks), rows, start, parts = self._blocks, len(activations), 0, []
+        while start < rows:
+            size = next(size for size in _BLOCKS if size < rows - start + _BLOCKS[-1])
+            inputs = [x[start : start + size] for x in (activations, *counts)]
+            if (start := start + size) > rows:
+                inputs = [x.take(_ROWS[:size], axis=0, mode="clip") for x in inputs]
+            parts += blocks[size](variables + inputs)
+        return (parts[0] if len(parts) == 1 else np.concatenate(parts))[:rows]
+
+    def trace(self, rows: int) -> tuple[list[Buffer], Graph]:
+        """Return the variables that predict, and the graph that takes those, the activations and the counts."""
+        variables, tree = flatten((self.groups["parameters"], self.groups["statistics"]))
+
+        def predict(*values: Tensor) -> list[Tensor]:
+            activations, *counts = values[len(variables) :]
+            parameters, statistics = tree.fill(values[: len(variables)])
+            return [self.functions.predict(parameters, statistics, activations, counts)]
+
+        shapes = [*(x.shape for x in variables), (rows, self.functions.width), *[(rows, NUMBERS)] * self._counts]
+        return variables, trace(predict, *(TensorType(float32, shape) for shape in shapes))
+
+    @lazy.attribute
+    def _blocks(self) -> tuple[list[Buffer], dict[int, Executable]]:
+        traced = {size: self.trace(size) for size in _BLOCKS}
+        return traced[_BLOCKS[0]][0], {size: self.backend.dense.compile(x, {}) for size, (_, x) in traced.items()}
 
     def step(
         self, activations: Tensor, counts: Sequence[np.ndarray], targets: np.ndarray, pace: Pace
@@ -96,10 +128,11 @@ class DenseFunctions:
         self._settings, self._task, self._features = settings, task, features
         self._architecture = ARCHITECTURES[settings.model]
         self._dims = self._architecture.lookups(settings.dim)
+        self.width = features * sum(self._dims.values())  # of the activations
 
     def initial_variables(self, counts: int, bias: float) -> Variables:
         network = Network(self._settings, {}, {}, counts=[np.zeros((1, NUMBERS), np.float32)] * counts)
-        self._logits(network, np.zeros((1, self._features * sum(self._dims.values())), np.float32))
+        self._logits(network, np.zeros((1, self.width), np.float32))
         network.parameters["bias"][:] = bias
         slots = {
             slot: {name: np.zeros_like(array) for name, array in network.parameters.items()}

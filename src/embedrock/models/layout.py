@@ -46,7 +46,7 @@ class TableLayout:
     def batch(self, examples: Examples) -> Batch:
         copies = len(self.dims)
         if examples.lengths.shape[1] == 0:
-            return Batch(self._keys, np.tile(examples.ids.T.ravel(), copies), None)
+            return Batch(self._keys, np.concatenate([examples.ids.T.ravel()] * copies), None)
         values, lengths = examples.bags()
         offsets = np.zeros(copies * len(lengths) + 1, np.int64)
         np.cumsum(np.tile(lengths, copies), out=offsets[1:])

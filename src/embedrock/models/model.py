@@ -1,15 +1,19 @@
 """Defines `er.Model`, a trained model as Python callers and the command line use it."""
 
 import functools
+import itertools
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from embedrock import arguments, lazy
 from embedrock.data.dataset.encoding import read_examples
 from embedrock.data.dataset.findings import Findings
+from embedrock.data.sources.memory import InMemory
 from embedrock.data.sources.options import FILE_OPTIONS, Data, FileOptions
 from embedrock.data.sources.source import Source, open_source
 from embedrock.embedding.site import Site
@@ -18,6 +22,15 @@ from embedrock.models.listener import Listener
 from embedrock.models.parts import ModelParts
 from embedrock.models.scorer import Scorer
 from embedrock.options import check_known, naming_keywords
+
+_COUNTED_REQUESTS = 10  # later ones get one fixed warning, since Python prints and remembers each new text
+
+
+class _Default(str):
+    """Can be told from the same text, passed by a caller."""
+
+
+_NOT_GIVEN = _Default("int8")
 
 
 class Model:
@@ -38,7 +51,8 @@ class Model:
 
     def __init__(self, learner: ModelParts, results: dict[str, Any], listener: Listener) -> None:
         self._parts, self._listener = learner, listener
-        self.results = results
+        self.results, self._scorer, self._requests_with_unseen = results, Scorer(learner), itertools.count()
+        learner.engine.stop_training()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "cpu") -> "Model":
@@ -55,10 +69,12 @@ class Model:
             >>> er.Model.load("run").results["model"]
             'lr'
         """
-        return load_model(path, device, Listener())
+        return load_model(path, device, Listener(), mapped=False)  # it may outlive its folder's files
 
     def predict(self, files: Data, *, decimal: str | None = None, **reading: Any) -> np.ndarray:
         """Predict the label of every row. Values that training did not see are counted in a warning.
+
+        Several threads may call this at once. A row's prediction does not depend on the other rows.
 
         Args:
             files: Data in any form that `train` takes, with the columns that the model uses. It needs no label.
@@ -75,8 +91,22 @@ class Model:
             [True]
         """
         with naming_keywords():
+            if decimal is None and not reading:
+                findings = Findings()
+                if (predictions := self._scorer.predict_request(files, findings)) is not None:
+                    self._warn_of_request(files, findings)
+                    return predictions
             parts = stream_predictions(self, files, reading | {"decimal": decimal})
             return np.concatenate([np.empty(0), *(predictions for _, predictions in parts)])
+
+    def _warn_of_request(self, data: Data, findings: Findings) -> None:
+        encoder, warn = self._parts.encoder, self._listener.warn
+        findings.warn_of_changes(InMemory.name_of(data), encoder, warn)
+        if np.count_nonzero(findings.tally[:, 1]):
+            if next(self._requests_with_unseen) < _COUNTED_REQUESTS:
+                findings.warn_of_unseen(encoder, warn)
+            else:
+                warnings.warn("More requests have values that were unseen or rare in training.", stacklevel=3)
 
     def evaluate(self, files: Data, *, decimal: str | None = None, **reading: Any) -> dict[str, Any]:
         """Measure the model on labelled rows.
@@ -95,37 +125,47 @@ class Model:
         with naming_keywords():
             return measure(self, files, reading | {"decimal": decimal})
 
-    def export(self, path: str | os.PathLike[str], *, dtype: str = "int8") -> None:
-        """Write a small copy of the model, which `load` opens but training cannot resume.
+    def export(self, path: str | os.PathLike[str], *, dtype: str = _NOT_GIVEN, format: str = "embedrock") -> None:
+        """Write a small copy of the model, which `load` opens but training cannot resume. Or write it as ONNX.
 
         Args:
-            path: A new or empty folder, or an earlier export, which is replaced.
-            dtype: How the tables are stored, as for `Embedding.export`.
+            path: A new or empty folder, or an earlier export, which is replaced. For ONNX, a file.
+            dtype: How the tables are stored, as for `Embedding.export`. For ONNX, the default is "float32".
+            format: "embedrock" or "onnx". ONNX needs the extra `onnx`, and a model trained with `keep_values=True`.
         Raises:
-            InvalidArgumentError: The folder holds something else, or `dtype` is unknown.
+            InvalidArgumentError: `path` holds something else, `dtype` or `format` is unknown, or the model has no ONNX
+                form.
             OSError: The files cannot be written.
         Example:
             >>> model.export("small", dtype="float16")
             >>> er.Model.load("small").evaluate("clicks.csv")["auc"]
             1.0
         """
-        folder.check_takes_export(path)
-        stored.save(path, self._parts, {stored.EXPORTED: dtype})
+        with naming_keywords():
+            export(self, path, "float32" if dtype is _NOT_GIVEN and format == "onnx" else dtype, format)
 
     def __getstate__(self) -> dict[str, Any]:
         return pickles.write(self._parts) | {"results": self.results}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        self._parts, self.results, self._listener = pickles.read(values), values["results"], Listener()
+        Model.__init__(self, pickles.read(values), values["results"], Listener())
 
 
-def load_model(path: str | os.PathLike[str], device: str, listener: Listener) -> Model:
-    parts, run = stored.load(folder.find_checkpoint(path, listener.warn), Site(device))
+def load_model(path: str | os.PathLike[str], device: str, listener: Listener, *, mapped: bool = True) -> Model:
+    parts, run = stored.load(folder.find_checkpoint(path, listener.warn), Site(device), mapped=mapped)
     return Model(parts, run.get("results", {}), listener)
 
 
 def parts_of(model: Model) -> ModelParts:
     return model._parts  # noqa: SLF001
+
+
+def export(model: Model, path: str | os.PathLike[str], dtype: str, format: str) -> None:
+    if arguments.choice("--format", format, ("embedrock", "onnx")) == "onnx":
+        lazy.extra("onnx", "embedrock.models.onnx.file").write(path, parts_of(model), dtype)
+    else:
+        folder.check_takes_export(path)
+        stored.save(path, parts_of(model), {stored.EXPORTED: dtype})
 
 
 def stream_predictions(
@@ -135,14 +175,14 @@ def stream_predictions(
     findings, parts, source = Findings(), parts_of(model), _open(model, data, reading)
     for chunk, examples in read_examples(source, parts.encoder, findings, labelled=False, copied=kept):
         yield chunk.copied, Scorer(parts).predict(examples)
-    findings.warn_of_unseen(source.warn)
+    findings.warn_of_unseen(parts.encoder, source.warn)
 
 
 def measure(model: Model, data: Data, reading: dict[str, Any]) -> dict[str, Any]:
     findings, parts = Findings(), parts_of(model)
     read = read_examples(_open(model, data, reading), parts.encoder, findings, labelled=True)
     scored = Scorer(parts).score(examples for _, examples in read)
-    return {**parts.task.measure(scored), "rows": len(scored.labels), "unseen": dict(findings.unseen)}
+    return {**parts.task.measure(scored), "rows": len(scored.labels), "unseen": findings.unseen(parts.encoder)}
 
 
 def _open(model: Model, data: Data, reading: dict[str, Any]) -> Source:

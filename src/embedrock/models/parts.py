@@ -1,11 +1,12 @@
 """Defines `ModelParts`, which is all that a model consists of."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from embedrock.data.columns import kept_values
 from embedrock.data.columns.encoder import Encoder
 from embedrock.data.dataset.examples import Examples
 from embedrock.embedding.batch import Batch
@@ -36,6 +37,7 @@ class ModelParts:
     counts: Sequence[LabelCounts]
     dense: DenseVariables
     engine: Engine
+    values: Callable[[], kept_values.Arrays] | None = None  # reads the text of the values, if it was kept
 
     def __post_init__(self) -> None:
         self.layout = TableLayout(self.encoder, self.settings)
@@ -45,10 +47,14 @@ class ModelParts:
     def counted_columns(self) -> list[list[str]]:
         return [[self.encoder.features[feature].column.name for feature in each.features] for each in self.counts]
 
-    def inputs(self, examples: Examples, counts: Sequence[np.ndarray]) -> Inputs:
-        """Take this rank's part of a batch that all ranks have, and of its label counts."""
+    def share(self, examples: Examples) -> tuple[Examples, slice]:
+        """Take this rank's part of a batch that all ranks have. Return it, and its rows."""
         rank, size = self.engine.exchange.rank, self.engine.exchange.size
         start, stop = (len(examples) * r // size for r in (rank, rank + 1))
-        own = examples if size == 1 else next(examples.cut([start, stop]))
+        return examples if size == 1 else next(examples.cut([start, stop])), slice(start, stop)
+
+    def inputs(self, examples: Examples, counts: Sequence[np.ndarray]) -> Inputs:
+        """Make this rank's inputs from a whole batch and its label counts."""
+        own, rows = self.share(examples)
         targets = self.task.targets(own.labels[:, 0])
-        return Inputs(self.layout.batch(own), [numbers[start:stop] for numbers in counts], targets, len(examples))
+        return Inputs(self.layout.batch(own), [numbers[rows] for numbers in counts], targets, len(examples))

@@ -15,13 +15,19 @@ retired.register("models.dense.Functions", "data.encoder.Encoder", "data.labels.
 
 def write(parts: ModelParts) -> dict[str, Any]:
     section, arrays = stored.describe(parts, slots=False)
-    return {"section": section, "arrays": arrays, "tables": embedding_of(parts.engine)}
+    return {
+        "section": section,
+        "arrays": arrays,
+        "tables": embedding_of(parts.engine),
+        "values": parts.values and parts.values(),
+    }
 
 
 def read(values: dict[str, Any]) -> ModelParts:
     values = _from_learner(values["_learner"]) if "_learner" in values else values
     rebuilt = stored.rebuild(values["section"], values["arrays"].__getitem__, values["tables"].device, slots=False)
-    return ModelParts(*rebuilt, engine_of(values["tables"]))
+    texts = values["values"].copy if values.get("values") else None
+    return ModelParts(*rebuilt, engine_of(values["tables"]), texts)
 
 
 def _from_learner(learner: Any) -> dict[str, Any]:

@@ -4,12 +4,18 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from embedrock import lazy
+from embedrock.backends.threads import NO_TEAM, lent_team
+from embedrock.data.dataset.direct import DirectEncoder
 from embedrock.data.dataset.examples import Examples, in_batches
+from embedrock.data.dataset.findings import Findings
+from embedrock.data.sources.options import Data
 from embedrock.embedding.step.exchange import Call, deliver
 from embedrock.models.metrics import Scored
 from embedrock.models.parts import ModelParts
 
 _BATCH = 2048  # for each rank
+_FEW = 512  # rows, which are scored on the calling thread. The other cores are left to other requests
 
 
 class Scorer:
@@ -20,7 +26,25 @@ class Scorer:
 
     def predict(self, examples: Examples) -> np.ndarray:
         """Return a float64 for each example."""
-        return self._parts.task.predict(np.concatenate([outputs for _, outputs in self._batches([examples])]))
+        if len(examples) <= _BATCH and self._parts.engine.exchange.size == 1:
+            outputs = self._outputs(examples)
+        else:
+            outputs = np.concatenate([outputs for _, outputs in self._batches([examples])])
+        return np.asarray(self._parts.task.predict(outputs))
+
+    def predict_request(self, data: Data, findings: Findings) -> np.ndarray | None:
+        """Predict for a few rows in memory, from their raw values. Return None if they need the general reader."""
+        if (examples := self._direct.encode(data, findings)) is None:
+            return None
+        token = lent_team.set(NO_TEAM if len(examples) <= _FEW else lent_team.get())
+        try:
+            return self.predict(examples)
+        finally:
+            lent_team.reset(token)
+
+    @lazy.attribute
+    def _direct(self) -> DirectEncoder:
+        return DirectEncoder(self._parts.encoder)
 
     def score(self, examples: Iterable[Examples]) -> Scored:
         labels, outputs = self.outputs(examples)
@@ -33,8 +57,13 @@ class Scorer:
     def _batches(self, examples: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         parts, exchange = self._parts, self._parts.engine.exchange
         for batch in in_batches(examples, _BATCH * exchange.size):
-            inputs = parts.inputs(batch, [counts.numbers(batch.ids) for counts in parts.counts])
-            activations = parts.engine.lookup(parts.engine.prepare(inputs.batch))
-            own = parts.dense.outputs(activations, inputs.counts) if activations.shape[0] else np.empty(0, np.float32)
+            own = self._outputs(parts.share(batch)[0])
             outputs = np.concatenate(deliver(exchange, Call.AGREEMENT, [own] * exchange.size))
             yield batch.labels[:, 0].copy(), outputs  # a view of the labels would keep their whole chunk alive
+
+    def _outputs(self, examples: Examples) -> np.ndarray:
+        parts = self._parts
+        activations = parts.engine.lookup(parts.engine.prepare(parts.layout.batch(examples)))
+        if not len(examples):  # a rank with no rows must still answer the others' lookups
+            return np.empty(0, np.float32)
+        return parts.dense.outputs(activations, [counts.numbers(examples.ids) for counts in parts.counts])

@@ -22,6 +22,7 @@ from embedrock.models.tasks import TASKS, Task
 SECTION, RUN_SECTION = "model", "training"
 EXPORTED = "exported_as"  # the dtype, which is all that an export has in `RUN_SECTION`
 _VERSION = 2  # which adds the rules of reading. 0.1.0 must refuse such a model, since it would misread its data
+_VALUES = "values/"
 _AllButTables = tuple[Encoder, Settings, Task, list[LabelCounts], DenseVariables]
 
 
@@ -31,21 +32,35 @@ def save(path: AnyPath, parts: ModelParts, run: Mapping[str, Any]) -> None:
         if writer:
             section, arrays = describe(parts, slots=EXPORTED not in run)
             writer.add_arrays(arrays)
+            if parts.values:  # in a file of their own
+                writer.add_arrays({_VALUES + name: array for name, array in parts.values().items()})
             writer.add_section(SECTION, section)
             writer.add_section(RUN_SECTION, run)
 
 
-def load(path: AnyPath, site: Site) -> tuple[ModelParts, dict[str, Any]]:
-    """Invert `save`. On the host, an export's tables stay in its files. All ranks call this."""
+def load(path: AnyPath, site: Site, *, mapped: bool = False) -> tuple[ModelParts, dict[str, Any]]:
+    """Invert `save`. All ranks call this.
+
+    An export, or a model that is `mapped`, cannot be trained, and on the host its tables stay in its files.
+    """
     with checkpoints.reading(path, site.exchange) as reader:
-        rest, run = read(reader, site.device), reader.sections.get(RUN_SECTION, {})
-        state = checkpoints.read(reader, site, read_only=EXPORTED in run and get_backend(site.device).on_host)
-    return ModelParts(*rest, site.engine(state)), run
+        run = reader.sections.get(RUN_SECTION, {})
+        rest, mapped = read(reader, site.device, slots=not mapped), mapped or EXPORTED in run
+        state = checkpoints.read(reader, site, read_only=mapped and get_backend(site.device).on_host)
+        values = reader.read_later(_VALUES) if any(name.startswith(_VALUES) for name in reader.arrays) else None
+    return ModelParts(*rest, site.engine(state), values), run
 
 
-def read(reader: checkpoint.Reader, device: str) -> _AllButTables:
+def predicts(array: str) -> bool:
+    """Tell whether a `mapped` load needs the array of this name, which it does unless that is a slot or text."""
+    group, *path = array.split("/")
+    needed = {"tables": path[-1:] == ["parameters"], "dense": path[:1] in (["parameters"], ["statistics"])}
+    return needed.get(group, not array.startswith(_VALUES))
+
+
+def read(reader: checkpoint.Reader, device: str, *, slots: bool = True) -> _AllButTables:
     """Read all of a model but its tables."""
-    section, slots = read_section(reader), EXPORTED not in reader.sections.get(RUN_SECTION, {})
+    section, slots = read_section(reader), slots and EXPORTED not in reader.sections.get(RUN_SECTION, {})
     try:
         return rebuild(section, reader.read, device, slots=slots)
     except (KeyError, TypeError) as error:

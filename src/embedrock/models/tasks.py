@@ -11,7 +11,7 @@ from embedrock import risc
 from embedrock.models.layers import Tensor
 from embedrock.models.metrics import AUC, LOGLOSS, RMSE, Metric, Metrics, Scored
 
-_LARGEST_LOGIT = 30  # not far beyond it, a float64 probability rounds to 1
+_LARGEST_LOGIT = 30.0  # not far beyond it, a float64 probability rounds to 1
 _PRIOR_PRECISION = 2.0  # keeps the calibration near the identity when there are few validation rows
 _SMALLEST_SCALE = 0.05  # a positive scale keeps the order of predictions, and so the AUC
 _NEWTON_STEPS = 50
@@ -51,7 +51,8 @@ class Task(abc.ABC):
         """Convert labels to what the network is trained towards."""
         return labels
 
-    def predict(self, x: np.ndarray) -> np.ndarray:
+    def predict(self, x: Tensor, xp: Any = np) -> Tensor:
+        """Compute with NumPy or, to trace it, with `xp=risc`."""
         return self.offset + self.scale * x.astype(np.float64)
 
     def calibrated(self, labels: np.ndarray, x: np.ndarray) -> "Task":
@@ -105,8 +106,8 @@ class Binary(Task):
     def unexplained(self, metrics: Any, mean: float) -> float:
         return -float(metrics[LOGLOSS.name]) / (mean * math.log(mean) + (1 - mean) * math.log1p(-mean))
 
-    def predict(self, x: np.ndarray) -> np.ndarray:
-        return _sigmoid(super().predict(x))
+    def predict(self, x: Tensor, xp: Any = np) -> Tensor:
+        return _sigmoid(super().predict(x), xp)
 
     def calibrated(self, labels: np.ndarray, x: np.ndarray) -> Task:
         """Apply Platt scaling, since the epoch with the best AUC is often overconfident or underconfident."""
@@ -129,5 +130,5 @@ class Binary(Task):
 TASKS: dict[str, type[Task]] = {task.name: task for task in (Binary, Regression)}
 
 
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return np.asarray(1 / (1 + np.exp(-np.clip(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT))))
+def _sigmoid(logits: Tensor, xp: Any = np) -> Tensor:
+    return 1 / (1 + xp.exp(-xp.minimum(xp.maximum(logits, -_LARGEST_LOGIT), _LARGEST_LOGIT)))

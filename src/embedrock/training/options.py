@@ -17,7 +17,7 @@ from embedrock.options import check_known, flag, show_option
 CHECKPOINT_EVERY = 300  # seconds
 _COLUMN_OPTIONS = {field.name for field in dataclasses.fields(ColumnChoices)}
 _SETTINGS = {field.name for field in dataclasses.fields(Settings)}
-_MAY_CHANGE_ON_RESUME = ("epochs", "patience")
+_MAY_CHANGE_ON_RESUME = ("epochs", "patience", "keep_values")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -119,6 +119,7 @@ class _Run:
         self._warn_of_leaks(train, [source for source in (valid, test) if source])
 
         self._dataset = prepare(train, valid, self._choices, seed=settings.seed, advance=encoding, earlier=earlier)
+        self._values = None if self._dataset.values is None else self._dataset.values.copy
         self._test = None if test is None else spool_labelled(test, self._dataset.encoder)
         self._rows = {
             "train": len(self._dataset.train),
@@ -191,6 +192,7 @@ class _Run:
 
     def _start(self) -> tuple[Learner, Progress]:
         learner = Learner.new(self._dataset, self._recipe, self._site)
+        learner.parts.values = self._values
         for names in learner.parts.counted_columns:
             self._listener.tell(f"The network also gets label counts for {' with '.join(map(quote, names))}.")
         if self._exchange.rank == 0 and self._folder.newest() not in (None, self._folder.path):
@@ -255,7 +257,7 @@ class _Run:
 
     def _load(self, path: Path) -> Learner:
         parts, _ = stored.load(path, self._site)
-        parts.settings = self._settings  # which may have more epochs or patience
+        parts.settings, parts.values = self._settings, self._values  # which --resume may have changed
         return Learner(parts, self._recipe)
 
     def _warn(self, message: str) -> None:

@@ -45,3 +45,4 @@ class ColumnChoices(Options):
     ignore: Sequence[str] = option((), "Columns to leave out.", _names)
     multi: Mapping[str, str] = option({}, "A list column and its separator.", _separators)
     min_count: int = option(2, "Values seen fewer times share one row.", arguments.integer, at_least=1)
+    keep_values: bool = option(False, "Store the values' text, which ONNX needs.", arguments.flag)

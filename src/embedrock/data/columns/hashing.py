@@ -18,6 +18,8 @@ from embedrock.dtypes import bool_, uint8, uint64
 NO_VALUE = 0
 """The key of a missing value."""
 
+Spell = Callable[[pa.StringArray], pa.StringArray]
+
 _GOLDEN = 0x9E3779B97F4A7C15
 _WORDS = [*MISSING_WORDS, *BOOLEANS]
 _PACKED_WORDS = np.array(_WORDS, "S8").view(np.uint64)
@@ -32,7 +34,12 @@ def _mix(x: Any) -> Any:
 
 def hash_rows(rows: np.ndarray, seed: int) -> np.ndarray:
     """Hash each row number to a uint64, for random choices that do not depend on how a file was cut into chunks."""
-    return np.asarray(_mix(rows.astype(np.uint64) * _GOLDEN + _mix(np.array([seed % 2**64], np.uint64) + _GOLDEN)))
+    return np.asarray(rehash(rows.astype(np.uint64), seed))
+
+
+def rehash(words: Any, seed: int = 0) -> Any:
+    """Hash unsigned 64-bit words: an array's, a kernel's, or any others that have the operators."""
+    return _mix(words * _GOLDEN + int(_mix(np.array([(seed + _GOLDEN) % 2**64], np.uint64))[0]))
 
 
 def hash_text(texts: pa.StringArray) -> np.ndarray:
@@ -43,16 +50,11 @@ def hash_text(texts: pa.StringArray) -> np.ndarray:
     return keys
 
 
-def read_keys(array: pa.Array, spell: Callable[[pa.StringArray], pa.StringArray], tasks: Tasks) -> np.ndarray:
+def read_keys(array: pa.Array, spell: Spell, tasks: Tasks) -> np.ndarray:
     """Return the key of each value, once `tasks` have run: the hash of its text, normalised and then `spell`ed.
 
     Most cells are spelled that way already, and a kernel hashes them. It marks the others, which are left to Arrow.
     """
-
-    def respell(values: pa.Array) -> np.ndarray:
-        text = TextColumn.of(values)
-        return hash_text(spell(text.values)).take(text.codes)
-
     keys = np.empty(len(array), np.uint64)
     if pa.types.is_dictionary(array.type) and len(array.dictionary) < len(array):
         values, codes = array.dictionary, array.indices
@@ -64,10 +66,23 @@ def read_keys(array: pa.Array, spell: Callable[[pa.StringArray], pa.StringArray]
         distinct = read_keys(values, spell, tasks)
         tasks.afterwards(lambda: distinct.take(codes.to_numpy(), out=keys, mode="clip"))
     elif pa.types.is_integer(array.type) or pa.types.is_string(array.type):
-        scan(_hash_cells(), to_text(array), keys, tasks, lambda texts, _: respell(texts))
+        scan(_hash_cells(), to_text(array), keys, tasks, lambda texts, _: respell(texts, spell))
     else:
-        return respell(array)
+        return respell(array, spell)
     return keys
+
+
+def respell(values: pa.Array, spell: Spell) -> np.ndarray:
+    """Return the key of each value, whatever its type and spelling."""
+    text = TextColumn.of(values)
+    return hash_text(spell(text.values)).take(text.codes)
+
+
+def hash_plain(offsets: np.ndarray, text: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the keys of strings in Arrow's layout, and the places of those that need `respell`, if any do."""
+    keys, marks = np.empty(len(offsets) - 1, np.uint64), np.empty(len(offsets) - 1, bool)
+    _hash_cells().call(address_of(offsets), address_of(text), len(keys), address_of(keys), address_of(marks))
+    return keys, np.flatnonzero(marks) if 1 in marks.tobytes() else None
 
 
 def hash_columns(columns: Sequence[np.ndarray], rows: int) -> np.ndarray:

@@ -6,13 +6,16 @@ from contextlib import contextmanager
 import numpy as np
 
 from embedrock.backends.cpu import buffers
-from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm import Array, Columns, Expr, Function, Kernel, kernel
 from embedrock.data.columns.hashing import NO_VALUE
 from embedrock.data.parallel import Tasks
 from embedrock.dtypes import int32, int64, uint8, uint16, uint32, uint64
 
 MISSING, RARE, FIRST_VALUE = 0, 1, 2
 """Every table starts with a row for missing values, and one that rare and unseen values share."""
+
+Finder = tuple[Function, np.ndarray]
+"""A kernel and its first argument. The others are the tokens, where to write their rows, and how many there are."""
 
 _NUMBER_BITS = 31  # rows are int32
 _NUMBER_MASK = 2**_NUMBER_BITS - 1
@@ -55,9 +58,10 @@ class KeyMap:
         """Return the numbers of the keys of the latest `add`, in as few bytes as all numbers so far fit in."""
         return added.view(np.min_scalar_type(len(self)))[: len(added)]
 
-    def find(self, keys: np.ndarray, rows: np.ndarray, tasks: Tasks) -> None:
-        """Write each key's row in a table whose values have rows in the order of their numbers."""
-        tasks.add(_find(), self._words, keys, rows, len(keys))
+    @property
+    def finder(self) -> Finder:
+        """Finds each key's row in a table whose values have rows in the order of their numbers."""
+        return _find(), self._words
 
     def items(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the keys and their counts, by number."""

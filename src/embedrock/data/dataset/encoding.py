@@ -7,7 +7,7 @@ import numpy as np
 from embedrock.data.columns.encoder import Encoder, Rows
 from embedrock.data.columns.kinds.base import Encode, Tokens
 from embedrock.data.dataset.examples import Examples
-from embedrock.data.dataset.findings import Findings
+from embedrock.data.dataset.findings import Findings, tally
 from embedrock.data.dataset.storage import Spool
 from embedrock.data.parallel import Tasks, map_ahead
 from embedrock.data.sources.chunks import Chunk
@@ -36,8 +36,7 @@ def read_examples(
 
     for chunk, rows, ids, examples in map_ahead(read, source.chunks(encoder.selection(*copied, labelled=labelled))):
         findings.add_rows(rows)
-        for name, column in zip(rows.columns, ids, strict=True):
-            findings.add_ids(name, column.values, column.lengths)
+        findings.tally = findings.tally + tally(ids)
         yield chunk, examples
     if labelled and not findings.rows:
         raise InvalidArgumentError(f"{source} has no rows of data.")

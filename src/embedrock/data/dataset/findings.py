@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from embedrock.data.columns.encoder import Encoder, Rows
+from embedrock.data.columns.kinds.base import Tokens
 from embedrock.data.columns.labels import Label
 from embedrock.data.columns.vocabulary import MISSING, RARE
 from embedrock.data.messages import Warn, plural, quote, quote_all
@@ -14,14 +15,27 @@ from embedrock.data.messages import Warn, plural, quote, quote_all
 MOST_NEGATIVES = 50  # among more values than this, a label's new one is no surprise
 _MOST_NAMED = 5  # columns in one warning
 _SURPRISE = 7.0  # in nats: a chance of one in a thousand
+_FEWEST_UNSEEN, _MISSING_MARGIN = 10, 0.25
+_NO_TALLY = np.zeros((1, 3), np.int64)
+
+
+def tally(columns: Sequence[Tokens]) -> np.ndarray:
+    """Count, for each column of ids: the rows without a value, the values that have no row, and all the values."""
+
+    def count(ids: np.ndarray, lengths: np.ndarray | None) -> tuple[int, int, int]:
+        values = int(np.count_nonzero(ids != MISSING))
+        missing = len(ids) - values if lengths is None else int(np.count_nonzero(lengths == 0))
+        return missing, int(np.count_nonzero(ids == RARE)), values
+
+    return np.array([count(column.values, column.lengths) for column in columns])
 
 
 class Findings:
-    """Counts, by column, the values that are missing, that have no row (`unseen`), and the words among numbers."""
+    """Counts, by column, the values that are missing, that have no row, and the words among numbers."""
 
     def __init__(self) -> None:
-        self.rows = 0
-        self.unseen, self._missing, self._values, self._strays = (Counter[str]() for _ in range(4))
+        self.rows, self.tally = 0, _NO_TALLY
+        self._strays: dict[str, int] = {}
         self._first_stray: dict[str, str | None] = {}
         self._warnings: dict[str, None] = {}
         self.negatives: dict[str, str] = {}
@@ -31,19 +45,19 @@ class Findings:
         self.rows += len(rows)
         for name, tokens in rows.columns.items():
             if tokens.strays:
-                self._strays[name] += tokens.strays
+                self._strays[name] = self._strays.get(name, 0) + tokens.strays
                 self._first_stray.setdefault(name, tokens.first_stray)
             if tokens.warning:
-                self._warnings[tokens.warning] = None
+                self.note(tokens.warning)
         if len(self.negatives) <= MOST_NEGATIVES:
             self.negatives |= dict.fromkeys(sorted(rows.negatives - self.negatives.keys()), rows.path)
 
-    def add_ids(self, name: str, ids: np.ndarray, lengths: np.ndarray | None) -> None:
-        values = len(ids) - int(np.count_nonzero(ids == MISSING))
-        self._values[name] += values
-        self._missing[name] += len(ids) - values if lengths is None else len(lengths) - int(np.count_nonzero(lengths))
-        if unseen := int(np.count_nonzero(ids == RARE)):
-            self.unseen[name] += unseen
+    def note(self, warning: str) -> None:
+        self._warnings[warning] = None
+
+    def unseen(self, encoder: Encoder) -> dict[str, int]:
+        counts = self.tally[:, 1].tolist()
+        return {codec.column.name: count for codec, count in zip(encoder.features, counts, strict=False) if count}
 
     def warn_of_values(self, warn: Warn) -> None:
         for name, count in self._strays.items():
@@ -68,18 +82,23 @@ class Findings:
     def warn_of_changes(self, where: object, encoder: Encoder, warn: Warn) -> None:
         """Warn of the columns that are empty or unseen far more often than they were in training."""
         self.warn_of_values(warn)
-        self.warn_of_negatives(encoder.labels[0], encoder.negatives, warn)
-        for name, usual in encoder.usual.items():
-            missing, unseen, values = self._missing[name], self.unseen[name], self._values[name]
+        if self.negatives:
+            self.warn_of_negatives(encoder.labels[0], encoder.negatives, warn)
+        some = _MISSING_MARGIN * self.rows
+        for codec, (missing, unseen, values) in zip(encoder.features, self.tally.tolist(), strict=False):
+            if (missing <= some and unseen < _FEWEST_UNSEEN) or not (
+                usual := encoder.usual.get(name := codec.column.name)
+            ):
+                continue
             is_empty = missing == self.rows and usual.missing < 1
-            if (is_empty or missing > (usual.missing + 0.25) * self.rows) and _is_no_chance(
+            if (is_empty or missing > (usual.missing + _MISSING_MARGIN) * self.rows) and _is_no_chance(
                 missing, self.rows, usual.missing
             ):
                 share = "every row" if is_empty else f"{missing / self.rows:.0%} of the rows"
                 warn(f"{where}: column {quote(name)} is empty in {share}, but was in {usual.missing:.0%} in training.")
             margin = max(0.05, min(usual.unseen, 1 - usual.unseen) / 2)
             if (
-                unseen >= 10
+                unseen >= _FEWEST_UNSEEN
                 and unseen > (usual.unseen + margin) * values
                 and _is_no_chance(unseen, values, usual.unseen)
             ):
@@ -88,11 +107,11 @@ class Findings:
                     f"training, where {usual.unseen:.0%} would be usual. They are new, or are written another way."
                 )
 
-    def warn_of_unseen(self, warn: Warn) -> None:
-        if self.unseen:
-            columns = ", ".join(f"{count:,} in {quote(name)}" for name, count in self.unseen.most_common(_MOST_NAMED))
-            end = ", ..." if len(self.unseen) > _MOST_NAMED else "."
-            warn(f"{plural(self.unseen.total(), 'value')} unseen or rare in training: {columns}{end}")
+    def warn_of_unseen(self, encoder: Encoder, warn: Warn) -> None:
+        if unseen := Counter(self.unseen(encoder)):
+            columns = ", ".join(f"{count:,} in {quote(name)}" for name, count in unseen.most_common(_MOST_NAMED))
+            end = ", ..." if len(unseen) > _MOST_NAMED else "."
+            warn(f"{plural(unseen.total(), 'value')} unseen or rare in training: {columns}{end}")
 
 
 def _is_no_chance(count: int, trials: int, usual: float) -> bool:

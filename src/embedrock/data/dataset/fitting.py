@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from embedrock.data.columns import kept_values
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.columns.encoder import Encoder, Schema, Usual
 from embedrock.data.columns.inference import ONE_PER_ROW
@@ -53,8 +54,8 @@ class _Passes:
 
 def fit_encoder(
     source: Source, choices: ColumnChoices, earlier: Schema | None, *, holds_out: bool, seed: int
-) -> tuple[Encoder, list[dict[str, Any]], Survey]:
-    """Return the encoder, a summary of each column for the results, and the survey that holds the rows.
+) -> tuple[Encoder, list[dict[str, Any]], Survey, kept_values.Arrays | None]:
+    """Return the encoder, a summary of each column for the results, the survey with the rows, and any kept values.
 
     `earlier` is the schema of a run that is resumed, which is kept if the data has its columns.
     """
@@ -83,7 +84,7 @@ def fit_encoder(
     leaks.warn_of_label_leaks(schema.labels[0], used, *survey.sample(), warn)
     sizes = {codec.column.name: codec.table_size for codec in encoder.features}
     summaries = [_summarize(c, fitted.get(c.name), finder.commonest[c.name], sizes.get(c.name, 0)) for c in columns]
-    return encoder, summaries, survey
+    return encoder, summaries, survey, kept_values.collect(passes, encoder) if choices.keep_values else None
 
 
 def _survey(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from embedrock.data.columns import kept_values
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.columns.encoder import Encoder, Schema
 from embedrock.data.columns.labels import Label
@@ -56,6 +57,7 @@ class Dataset:
     valid: Spool[Examples]
     moments: list[Moments]  # of each label, over the training rows
     fingerprint: str  # the checksum that `--resume` compares: of the training rows, and those of validation files
+    values: kept_values.Arrays | None
 
 
 def prepare(
@@ -68,7 +70,7 @@ def prepare(
     earlier: Schema | None = None,
 ) -> Dataset:
     """Fit an encoder to `train`, and encode both sources. `advance` follows the work that comes after parsing."""
-    encoder, summaries, survey = fit_encoder(train, choices, earlier, holds_out=valid is None, seed=seed)
+    encoder, summaries, survey, values = fit_encoder(train, choices, earlier, holds_out=valid is None, seed=seed)
 
     def narrowed(examples: Examples) -> Examples:
         return (
@@ -104,7 +106,7 @@ def prepare(
         held_out = spool_labelled(valid, encoder)
         for examples in held_out:
             checksums = _extend_checksums(checksums, narrowed(examples))
-    return Dataset(encoder, summaries, store, held_out, moments, "".join(f"{crc:08x}" for crc in checksums))
+    return Dataset(encoder, summaries, store, held_out, moments, "".join(f"{crc:08x}" for crc in checksums), values)
 
 
 def _constant(label: Label, value: float) -> str:

@@ -2,9 +2,10 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from embedrock.data.messages import quote
@@ -19,9 +20,11 @@ _FORMS = "a path, a list of paths, a data frame, an Arrow table or stream, a dic
 class InMemory:
     """Implements `Part`."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, path: str = "", *, omits_missing: bool = True) -> None:
+        """With `omits_missing`, a column that none of a list's rows has is empty, and otherwise it is an error."""
         self._data, self._is_rows = data, isinstance(data, list | tuple)
-        self.path = "the list of rows" if self._is_rows else f"the {type(data).__name__}"
+        self.path = path or self.name_of(data)
+        self._omits_missing = omits_missing and self._is_rows
         self.identity: Hashable = id(data)
         self.is_repeatable = isinstance(data, Sized)
         if self._is_rows:
@@ -30,6 +33,10 @@ class InMemory:
                     raise InvalidArgumentError(f"Data is {_FORMS}, but item {number} is a {type(row).__name__}.")
         elif not (_has_columns(data) or hasattr(data, "__arrow_c_stream__")):
             raise InvalidArgumentError(f"Data is {_FORMS}, but this is a {type(data).__name__}.")
+
+    @staticmethod
+    def name_of(data: Any) -> str:
+        return "the list of rows" if isinstance(data, list | tuple) else f"the {type(data).__name__}"
 
     @contextlib.contextmanager
     def open(self, request: Request) -> Iterator[tuple[Reader, Callable[[Chunk], float]]]:
@@ -43,7 +50,7 @@ class InMemory:
             data = pa.table([array for _, array in arrays], [name for name, _ in arrays])
         stream = data.to_reader() if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data)
         reader = TableReader(
-            stream.schema, lambda names: (x.select(names) for x in stream), request, omits_missing=self._is_rows
+            stream.schema, lambda names: (x.select(names) for x in stream), request, omits_missing=self._omits_missing
         )
         yield reader, lambda chunk: chunk.places[-1] / len(data) if self.is_repeatable else 0
 
@@ -65,6 +72,28 @@ class InMemory:
             if _is(values, "pandas", "Series") and not values.index.equals(indexes[0]):
                 raise InvalidArgumentError(f"{where} has another index than the first series. Join them in a frame.")
         return [(str(name), values) for name, values in columns]
+
+
+def as_lists(data: Any, names: Sequence[str], most_rows: int, *, converts: bool) -> tuple[list[Any], ...] | None:
+    """Return columns of a small dict or frame as lists of Python's values, or None if that takes more than a call."""
+    if converts and _is(data, "pandas", "DataFrame") and data.size <= most_rows * len(names):
+        if data.columns.is_unique:
+            data = dict(zip(data.columns.tolist(), data.to_numpy(object).T.tolist(), strict=True))
+    elif converts and _is(data, "polars", "DataFrame") and len(data) <= most_rows and {*names} <= {*data.columns}:
+        data = {name: data.get_column(name).to_list() for name in names}
+    if type(data) is not dict or not all(map(data.__contains__, names)):
+        return None
+    if set(map(type, columns := data.values())) != {list}:
+        if not (converts and all(type(x) is list or _is_short_vector(x, most_rows) for x in columns)):
+            return None
+        data = {name: x if type(x) is list else x.tolist() for name, x in data.items()}
+    rows, *others = set(map(len, data.values()))
+    return tuple(map(data.__getitem__, names)) if 0 < rows <= most_rows and not others else None
+
+
+def _is_short_vector(values: Any, most: int) -> bool:
+    """Times are left out, since `tolist` makes integers of some."""
+    return type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "biufUO" and len(values) <= most
 
 
 def _has_columns(data: Any) -> bool:

@@ -48,7 +48,7 @@ class Source:
     parts: list[Part]
     options: FileOptions
     warn: Warn
-    advance: Advance
+    advance: Advance = lambda share: None
 
     def __str__(self) -> str:
         return self.parts[0].path + (f" and {len(self.parts) - 1} more" if len(self.parts) > 1 else "")

@@ -86,7 +86,10 @@ def restore(path: AnyPath, site: Site, optimizers: Sequence[type[Optimizer]] = (
         raise InvalidArgumentError("With read_only=True the rows stay in the checkpoint's files, so give no directory.")
     with reading(path, site.exchange) as reader:
         state = read(reader, site, optimizers, read_only)
-    return site.engine(state)
+    engine = site.engine(state)
+    if read_only:
+        engine.stop_training()
+    return engine
 
 
 def read(

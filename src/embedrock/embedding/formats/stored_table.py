@@ -54,7 +54,7 @@ class StoredTable:
     def mapped(self, reader: checkpoint.Reader) -> TableBuffers:
         """Map the parameters from their file, without reading them."""
         self._check_type(reader, "parameters", self.config.dim)
-        return TableBuffers((reader.mapped(self._name("parameters")),), quantized=self._quantized)
+        return TableBuffers((reader.mapped(self._name("parameters")),), quantized=self.quantized)
 
     def read(self, reader: checkpoint.Reader, table: TableState, *, keys_only: bool) -> TableSnapshot:
         """Check the stored arrays against `table`, and return a snapshot that reads the rows which it holds."""
@@ -74,14 +74,14 @@ class StoredTable:
 
         def decoded(array: str, part: slice) -> np.ndarray:
             values = reader.read(self._name(array), rows[part].start, rows[part].stop)
-            return self._quantized.decode(values) if self._quantized else values
+            return self.quantized.decode(values) if self.quantized else values
 
         return TableSnapshot(
             self.config.name, rows, {array: functools.partial(decoded, array) for array in widths}, keys
         )
 
     @property
-    def _quantized(self) -> Quantized | None:
+    def quantized(self) -> Quantized | None:
         return None if self.bits is None else Quantized(self.bits, self.config.dim)
 
     @property
@@ -97,8 +97,8 @@ class StoredTable:
         if array != "parameters":
             return float32, (rows, width)
         rows += self.config.keys is not None  # a last row of zeros, which a mapped table's unknown keys read
-        if self._quantized:
-            return uint8, (rows, self._quantized.row_bytes)
+        if self.quantized:
+            return uint8, (rows, self.quantized.row_bytes)
         return as_dtype(self.config.dtype), (rows, width)
 
     def _check_type(self, reader: checkpoint.Reader, array: str, width: int) -> None:
@@ -115,10 +115,10 @@ class StoredTable:
         values = snapshot.arrays[array](slice(start - snapshot.rows.start, stop - snapshot.rows.start))
         if start + len(values) < stop:  # the row for unknown keys
             values = np.concatenate([values, np.zeros((1, self.config.dim), values.dtype)])
-        if array != "parameters" or (values.dtype == dtype and not self._quantized):
+        if array != "parameters" or (values.dtype == dtype and not self.quantized):
             return values
         values = values.astype(float32, copy=False)
-        if self._quantized is None:
+        if self.quantized is None:
             check_range(what, values, dtype)
             return values.astype(dtype)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -126,4 +126,4 @@ class StoredTable:
         if not is_finite.all():
             row = start + is_finite.argmin()
             raise InvalidArgumentError(f"{what} cannot be quantized: the range of row {row} is not finite.")
-        return self._quantized.encode(values)
+        return self.quantized.encode(values)

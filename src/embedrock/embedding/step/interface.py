@@ -1,6 +1,7 @@
 """`Engine`, the interface that `er.Embedding`, the framework bindings and the trainer all work through."""
 
 import abc
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
@@ -47,6 +48,7 @@ class Engine(abc.ABC):
         self.keyed = frozenset(name for name, feature in self.features.items() if feature.table.keys is not None)
         """The features whose ids are raw keys."""
         self._router = Router(self.features, state)
+        self._turn: contextlib.AbstractContextManager[object] = state.lock  # of a lookup
         self._simplifies = not any(feature.max_sequence_length for feature in self.features.values())
 
     def prepare(self, batch: AnyBatch) -> Prepared:
@@ -74,6 +76,11 @@ class Engine(abc.ABC):
             if not self.state.backend.on_host and self.state.ledger is None:
                 self.state.open_ledger()
                 self._router = Router(self.features, self.state)  # whose plans will report to the ledger
+
+    def stop_training(self) -> None:
+        """Promise that no table changes any more, so that lookups on the host need not take turns."""
+        if self.state.backend.on_host and not self.keyed:  # a lookup of keys counts the unknown ones
+            self._turn = contextlib.nullcontext()
 
     def raise_late_faults(self, *, wait: bool) -> None:
         """Raise for any bad batch that the ledger has told of since the last time."""

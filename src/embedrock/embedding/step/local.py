@@ -57,7 +57,7 @@ class LocalEngine(Engine):
 
     def _look_up(self, plan: Plan, prepared: Prepared, outs: Sequence[Buffer], again: bool) -> None:
         try:
-            with self.state.lock:
+            with self._turn:
                 if (dropped := plan.lookup(prepared.inputs.parts, outs)) is not None and not again:
                     self.state.count_dropped(prepared.arrangement.spans, dropped)
         except RejectedBags:

@@ -89,8 +89,10 @@ def _tile(batch: int, m: int, n: int, k: int) -> tuple[int, int, int, int]:
     tasks = batch
     while tasks < MOST_TILES:
         lengths = [2 * sides[0], sides[1], sides[2] // 2]  # splitting rows is free; splitting the depth costs a pass
-        if max(lengths) <= TILE_SIDE and (tasks > 1 or math.prod(sides) < 2 * TASK_WORK):
-            break
+        if max(lengths) <= TILE_SIDE:
+            if tasks > 1 or math.prod(sides) < 2 * TASK_WORK:
+                break
+            lengths.pop()  # the depth stays whole, so that a row has the same bits among few rows as among many
         longest = lengths.index(max(lengths))
         sides[longest] = -(-sides[longest] // 32) * 16  # half, rounded up to whole vectors
         tasks *= 2

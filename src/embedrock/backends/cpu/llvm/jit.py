@@ -28,6 +28,7 @@ class Function:
 
     address: int
     call: Callable[..., int]
+    call_holding_gil: Callable[..., int]  # for code that reads Python's objects
     dependencies: list[object]
 
 
@@ -74,8 +75,9 @@ def _load(source: kernel, /, **statics: Any) -> Function:
         code, dependencies = source.compile(host(), **statics)
         library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
         tracker = library.link(_linker(), f"{name}.{next(_library_numbers)}")
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * source.arity)
-    return Function(tracker[name], prototype(tracker[name]), [tracker, *dependencies])
+    address, types = tracker[name], [ctypes.c_int64] * (1 + source.arity)
+    calls = ctypes.CFUNCTYPE(*types)(address), ctypes.PYFUNCTYPE(*types)(address)
+    return Function(address, *calls, [tracker, *dependencies])
 
 
 def _optimize(module: Any, machine: Any) -> None:

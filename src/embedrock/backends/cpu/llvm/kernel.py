@@ -153,9 +153,9 @@ class Kernel:
         pointer = self.builder.inttoptr(self.address_of(function).ir, signature.as_pointer())
         return Expr(self.builder, self.builder.call(pointer, [self.word(x).ir for x in arguments]), int64)
 
-    def call_c(self, name: str, *arguments: Operand) -> None:
-        """Call a function of the C library that takes pointers, and ignore its result."""
-        self.call(ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value, *arguments)
+    def call_c(self, name: str, *arguments: Operand) -> Expr:
+        """Call a function of the C library, or of Python's, that takes pointers and sizes."""
+        return self.call(ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value, *arguments)
 
     def pause(self) -> None:
         """Tell the processor that this is a spin loop."""

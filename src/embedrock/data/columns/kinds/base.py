@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from embedrock.data.columns.hashing import hash_rows
+from embedrock.data.columns.python_cells import Form
 from embedrock.data.columns.rules import LATEST, Rules
-from embedrock.data.columns.vocabulary import FIRST_VALUE
+from embedrock.data.columns.vocabulary import FIRST_VALUE, Finder
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
+from embedrock.dtypes import DType
 
 _ALL = slice(None)
 
@@ -60,6 +63,7 @@ class Tokens:
     strays: int = 0  # values that are unreadable, and so count as missing
     first_stray: str | None = None  # its place and its text
     warning: str | None = None
+    cells: pa.Array | None = None  # the values that the keys were made of
 
     def by_row(self, rows: np.ndarray | slice = _ALL) -> np.ndarray:
         """Return a uint64 for each of `rows`, which is equal where the values are: a token's bits, or a list's hash."""
@@ -81,8 +85,12 @@ class Codec(ABC):
         return FIRST_VALUE + len(self.lookup)
 
     @abstractmethod
+    def finder(self, dtype: DType) -> Finder:
+        """Return the kernel that encodes tokens of this type."""
+
     def encode(self, tokens: np.ndarray, ids: np.ndarray, tasks: Tasks) -> None:
         """Write an int32 for each token to `ids`. Several threads may call this at once."""
+        tasks.add(*self.finder(tokens.dtype), tokens, ids, len(tokens))
 
 
 Encode = Callable[[np.ndarray, np.ndarray, Tasks], None]
@@ -115,6 +123,7 @@ class ColumnKind(Protocol):
 
     name: str  # as it is stored and shown
     is_list: bool  # whether a row has any number of ids, rather than exactly one
+    form: Form  # which of Python's values need no `read`
 
     def read(self, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
         """Read the column's values. Several threads may call this at once."""

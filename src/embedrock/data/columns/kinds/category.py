@@ -6,15 +6,16 @@ import numpy as np
 import pyarrow as pa
 
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
-from embedrock.data.columns.hashing import read_keys
+from embedrock.data.columns.hashing import Spell, read_keys
 from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Tokens
+from embedrock.data.columns.python_cells import Form
 from embedrock.data.columns.rules import Rules
 from embedrock.data.columns.spelling import spell, standardise
-from embedrock.data.columns.vocabulary import FIRST_VALUE, MISSING, RARE, KeyMap
+from embedrock.data.columns.vocabulary import FIRST_VALUE, MISSING, RARE, Finder, KeyMap
 from embedrock.data.messages import quote
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
-from embedrock.dtypes import int32, uint8, uint16, uint32
+from embedrock.dtypes import DType, int32, uint8, uint16, uint32
 from embedrock.locks import Lock
 
 _NEARLY_ALL = 0.98  # a column with this many distinct values for each row is an identifier
@@ -25,7 +26,7 @@ _lock = Lock()
 class Category:
     """Looks values up in a vocabulary of their keys. A subclass changes how they are found."""
 
-    is_list = False
+    is_list, form = False, Form.TEXT
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -40,9 +41,12 @@ class Category:
                 f"{chunk.path}: column {quote(column.name)} has ids above {2**bits:,} as float{values.type.bit_width}, "
                 "which has rounded them, so different ids may have become one. Store them as integers or text."
             )
-        spelling = functools.partial(spell, rules=column.rules, is_id=self is INTEGER_ID, decimal=chunk.decimal)
         values = values if column.rules is Rules.FIRST else standardise(values)
-        return Tokens(read_keys(values, spelling, tasks), warning=warning)
+        keys = read_keys(values, self.spelling(column.rules, chunk.decimal), tasks)
+        return Tokens(keys, warning=warning, cells=values)
+
+    def spelling(self, rules: Rules, decimal: str | None) -> Spell:
+        return functools.partial(spell, rules=rules, is_id=self is INTEGER_ID, decimal=decimal)
 
     def fitter(self, column: Column) -> Fitter:
         return _Counter(column)
@@ -100,11 +104,11 @@ class _Vocabulary(Codec):
 
     _rows: KeyMap | None = None  # made on first use, since a training run may never need it
 
-    def encode(self, tokens: np.ndarray, ids: np.ndarray, tasks: Tasks) -> None:
+    def finder(self, dtype: DType) -> Finder:
         with _lock:
             if self._rows is None:
                 self._rows = KeyMap.of(self.lookup)
-        self._rows.find(tokens, ids, tasks)
+        return self._rows.finder
 
 
 CATEGORY, INTEGER_ID = Category("category"), Category("integer id")

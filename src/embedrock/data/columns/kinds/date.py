@@ -8,6 +8,7 @@ from embedrock.data.columns import dates
 from embedrock.data.columns.kinds.base import Column, Tokens
 from embedrock.data.columns.kinds.category import Category
 from embedrock.data.columns.numbers import guess_numbers
+from embedrock.data.columns.python_cells import Form
 from embedrock.data.columns.spelling import standardise
 from embedrock.data.messages import quote
 from embedrock.data.parallel import Tasks
@@ -17,6 +18,8 @@ from embedrock.errors import InvalidArgumentError
 
 
 class Date(Category):
+    form = Form.NEITHER
+
     def read(self, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
         array = chunk.columns[column.name]
         if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):

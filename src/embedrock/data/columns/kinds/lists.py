@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 from embedrock.data.columns.hashing import NO_VALUE
 from embedrock.data.columns.kinds.base import Column, Tokens
 from embedrock.data.columns.kinds.category import Category
+from embedrock.data.columns.python_cells import Form
 from embedrock.data.columns.rules import LATEST, Rules
 from embedrock.data.messages import quote
 from embedrock.data.parallel import Tasks
@@ -23,7 +24,7 @@ _CUT = r"[\s,]\.\.\.[\s,]"
 
 
 class List(Category):
-    is_list = True
+    is_list, form = True, Form.NEITHER
 
     def read(self, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
         lists, is_cut = chunk.columns[column.name], False

@@ -5,8 +5,9 @@ import numpy as np
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
 from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Tokens
 from embedrock.data.columns.numbers import read_numbers
+from embedrock.data.columns.python_cells import Form
 from embedrock.data.columns.rules import Rules
-from embedrock.data.columns.vocabulary import FIRST_VALUE, MISSING
+from embedrock.data.columns.vocabulary import FIRST_VALUE, MISSING, Finder
 from embedrock.data.messages import quote
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
@@ -18,7 +19,7 @@ _FEWEST_BUCKETS, _ROWS_A_BUCKET = 4, 128  # in a small file, many buckets would 
 
 
 class Number:
-    name, is_list = "number", False
+    name, is_list, form = "number", False, Form.NUMBER
 
     def read(self, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
         def note_strays(rows: np.ndarray) -> None:
@@ -81,23 +82,21 @@ class _Buckets(Codec):
     def table_size(self) -> int:
         return super().table_size + 1  # there is one more bucket than there are edges
 
-    def encode(self, tokens: np.ndarray, ids: np.ndarray, tasks: Tasks) -> None:
-        tasks.add(_find_buckets(dtype=tokens.dtype), self.lookup, len(self.lookup), tokens, ids, len(tokens))
+    def finder(self, dtype: DType) -> Finder:
+        return _find_buckets(dtype=dtype), np.append(len(self.lookup), self.lookup)
 
 
 @kernel
-def _find_buckets(
-    k: Kernel, edges: Expr, edge_count: Expr, numbers: Expr, ids: Expr, count: Expr, *, dtype: DType
-) -> None:
+def _find_buckets(k: Kernel, counted_edges: Expr, numbers: Expr, ids: Expr, count: Expr, *, dtype: DType) -> None:
     """Count the edges below each number. With so few, comparing vectors to all of them beats a binary search."""
-    lanes = k.target.vector_bytes // 2
+    lanes, edges = k.target.vector_bytes // 2, Array(k, counted_edges, float64)
     for strip, mask in k.strips(0, count, lanes):
         x, row = (
             Array(k, numbers, dtype).load(strip, mask).astype(float64),
             k.variable(k.constant(FIRST_VALUE, lanes=lanes)),
         )
-        with k.loop(0, edge_count) as edge:
-            row.value += (x > Array(k, edges, float64)[edge]).astype(int64)
+        with k.loop(1, 1 + k.word(edges[0])) as edge:
+            row.value += (x > edges[edge]).astype(int64)
         Array(k, ids, int32).store(strip, (x != x).where(MISSING, row.value).astype(int32), mask)
 
 

@@ -1,0 +1,38 @@
+"""Runs the workers, and the keeper of their model, until a signal stops them."""
+
+import logging.config
+import os
+import re
+import signal
+import tempfile
+from pathlib import Path
+
+import uvicorn
+
+from embedrock.checkpoint.folder import as_folder
+from embedrock.errors import InvalidArgumentError
+from embedrock.serving.versions import Keeper
+
+_LAST_SECONDS = 35  # for the requests in flight, which outlasts the wait for a body
+
+
+def serve(folder: str, host: str, port: int, name: str, workers: int) -> None:
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise InvalidArgumentError(
+            f"--name is part of a URL, so it takes letters, digits, '_', '-' and '.', not {name!r}."
+        )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # being told to stop is no failure
+    logging.config.dictConfig(uvicorn.config.LOGGING_CONFIG)
+    with tempfile.TemporaryDirectory(prefix="embedrock-") as store:
+        # A worker is a new process, and Prometheus' client reads its setting when it is imported.
+        os.environ.update(EMBEDROCK_SERVING_STORE=store, EMBEDROCK_SERVING_NAME=name, PROMETHEUS_MULTIPROC_DIR=store)
+        with Keeper(as_folder(folder), Path(store)).watching():
+            uvicorn.run(
+                "embedrock.serving.app:create",
+                factory=True,
+                host=host,
+                port=port,
+                workers=workers,
+                access_log=False,
+                timeout_graceful_shutdown=_LAST_SECONDS,
+            )

@@ -1,0 +1,146 @@
+"""ONNX Runtime predicts from raw values as the model does."""
+
+import copy
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from all_kinds import make_rows, train
+
+import embedrock as er
+from embedrock import risc
+from embedrock.models.architectures import ARCHITECTURES, Architecture
+from embedrock.models.onnx import file
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+ROWS = make_rows(200, seed=1, users=50)
+
+
+def text(value):
+    return "|".join(value) if isinstance(value, list) else "" if value is None else str(value).replace("True", "true")
+
+
+def run(path, rows):
+    onnx.checker.check_model(path, full_check=True)
+    session, feeds = onnxruntime.InferenceSession(path), {}
+    for each in session.get_inputs():
+        cells = [row[each.name] for row in rows]
+        if each.type == "tensor(string)":
+            feeds[each.name] = np.array([*map(text, cells)], object)
+        else:
+            feeds[each.name] = np.array([x.timestamp() if hasattr(x, "year") else x for x in cells], float)
+    (predictions,) = session.run(None, feeds)
+    return predictions
+
+
+def check(model, path, rows=ROWS, **options):
+    model.export(path := path / "model.onnx", format="onnx", **options)
+    for some in rows, rows[:1], [dict.fromkeys(rows[0])]:
+        np.testing.assert_allclose(run(path, some), model.predict(some), atol=1e-5, rtol=1e-7)
+    assert np.std(model.predict(rows)) > 1e-3
+    assert run(path, []).shape == (0,)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    train(keep_values=True, dim=21, out=(path := tmp_path_factory.mktemp("run")))
+    return path
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_architecture(name, tmp_path):
+    check(train(model=name, keep_values=True, learning_rate=0.03), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options", [{"label": "spend"}, {"batch_norm": True, "dropout": 0.1}, {"table_dtype": "bfloat16"}], ids=str
+)
+def test_other_settings(options, tmp_path):
+    check(train(keep_values=True, **options), tmp_path)
+
+
+def test_label_counts(tmp_path):
+    model = train(rows=20_000, keep_values=True)
+    assert ["user_id", "item_id"] in model.results["label_counts"]
+    check(model, tmp_path)
+
+
+def test_a_later_architecture_needs_no_code_of_its_own(tmp_path, monkeypatch):
+    def attention(network, inputs):
+        x = risc.flip(inputs.vectors, 1)[:, 1:] * 50
+        scores = risc.where((x @ x.mT > 0) & (x[:, :, :1] != 0), risc.tanh(x @ x.mT), -risc.softplus(x[:, :, :1]))
+        weights = risc.expm1(scores - risc.stop_gradient(scores.max(axis=2, keepdims=True)))
+        flat = risc.tile(risc.log1p(abs(weights @ x)).reshape(-1, x.shape[1] * x.shape[2]), (1, 2))
+        return network.head(flat) + x.mean(axis=(1, 2))
+
+    monkeypatch.setitem(ARCHITECTURES, "fm", Architecture(attention, {"dim", "l2"}))
+    check(train(model="fm", keep_values=True), tmp_path)
+    monkeypatch.setitem(ARCHITECTURES, "fm", Architecture(lambda n, x: n.head(risc.sort(x.flat)), {"dim", "l2"}))
+    with pytest.raises(er.InvalidArgumentError, match=r"uses the op \w*sort"):
+        train(model="fm", keep_values=True).export(tmp_path / "model.onnx", format="onnx")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8", "int4"])
+def test_a_dtype_rounds_as_in_an_export_which_keeps_the_values(folder, dtype, tmp_path):
+    er.Model.load(folder).export(tmp_path / "small", dtype=dtype)
+    check(small := er.Model.load(tmp_path / "small"), tmp_path)
+    er.Model.load(folder).export(tmp_path / "model.onnx", format="onnx", dtype=dtype)
+    np.testing.assert_allclose(run(tmp_path / "model.onnx", ROWS), small.predict(ROWS), atol=1e-5)
+
+
+def test_values_are_stored_only_on_request_and_resuming_adds_them(tmp_path):
+    def holds_text():
+        return any(b"i17" in x.read_bytes() and b"i18" in x.read_bytes() for x in tmp_path.glob("run/*.safetensors"))
+
+    model = train(out=tmp_path / "run")
+    with pytest.raises(er.InvalidArgumentError, match="keep_values=True"):
+        model.export(tmp_path / "model.onnx", format="onnx")
+    assert not holds_text()
+    assert not (tmp_path / "model.onnx").exists()
+    train(out=tmp_path / "run", resume=True, keep_values=True)
+    assert holds_text()
+    np.testing.assert_array_equal(er.Model.load(tmp_path / "run").predict(ROWS), model.predict(ROWS))
+    check(er.Model.load(tmp_path / "run"), tmp_path)
+
+
+def test_values_are_read_only_when_needed_even_if_the_folder_has_gone(folder, tmp_path):
+    model = er.Model.load(own := shutil.copytree(folder, tmp_path / "run"))
+    shutil.rmtree(own)
+    check(copy.deepcopy(model), tmp_path)
+
+    (values,) = (x for x in shutil.copytree(folder, own).glob("*.safetensors") if b"values/" in x.read_bytes())
+    values.write_bytes(bytes(values.stat().st_size))
+    np.testing.assert_array_equal((damaged := er.Model.load(own)).predict(ROWS), model.predict(ROWS))
+    with pytest.raises(er.InvalidArgumentError, match="checksum"):
+        damaged.export(tmp_path / "model.onnx", format="onnx")
+
+
+def test_numbers_alone_need_no_values_and_a_column_may_have_any_name(tmp_path):
+    rows = [{"t0": row["price"], "t7": row["age"], "größe": 1.5, "label": row["label"]} for row in make_rows(600)]
+    check(er.train(rows, epochs=1, model="lr"), tmp_path, rows)
+
+
+def test_refusals_leave_the_old_file(folder, tmp_path, monkeypatch):
+    model = er.Model.load(folder)
+    for name in "old.onnx", "clicks.csv":
+        (tmp_path / name).write_text("old")
+    monkeypatch.setattr(file, "MOST_BYTES", 1000)
+    for name, options, cause in [
+        ("old.onnx", {}, "2 GiB"),
+        ("old.onnx", {"dtype": "int3"}, "int3"),
+        ("old.onnx", {"format": "pmml"}, "pmml"),
+        ("clicks.csv", {}, "is no .onnx file"),
+    ]:
+        with pytest.raises(er.InvalidArgumentError, match=cause):
+            model.export(tmp_path / name, **{"format": "onnx", **options})
+    assert {x.name: x.read_text() for x in tmp_path.iterdir()} == {"old.onnx": "old", "clicks.csv": "old"}
+
+
+def test_the_command(folder, tmp_path):
+    command = [sys.executable, "-m", "embedrock", "export", folder, tmp_path / "model.onnx", "--format", "onnx"]
+    assert "float32 tables" in subprocess.check_output(command, text=True)
+    np.testing.assert_allclose(run(tmp_path / "model.onnx", ROWS), er.Model.load(folder).predict(ROWS), atol=1e-5)
