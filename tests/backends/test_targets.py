@@ -54,9 +54,9 @@ def use_every_kind_of_kernel():
 def kernels_in_use():
     found, load = set(), jit._load
 
-    def record(source, /, **statics):
+    def record(source, is_brief, /, **statics):
         found.add((source, tuple(statics.items())))
-        return load(source, **statics)
+        return load(source, is_brief, **statics)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jit, "_load", record)

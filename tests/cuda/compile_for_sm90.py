@@ -24,6 +24,8 @@ from embedrock.backends import get_backend
 from embedrock.dtypes import FLOATS, INTEGERS
 from embedrock.optimizers.averaged import AveragedAdam
 
+FLUSHING = r"\s(?!ex2\.)\S+\.ftz\S*\.f32"  # but for the first guess that libdevice's float64 `erf` refines
+
 
 def loops_of(ptx):
     """The text of each loop that has no other inside it, from its label to the last jump back there."""
@@ -43,7 +45,7 @@ def describe(compiled):
         "kernel": compiled.name,
         "sm_90": ".target sm_90" in ptx,
         "atomics": "atom." in ptx,
-        "inexact": re.findall(r"arith\.remf", compiled.asm["ttir"]) + re.findall(r"\S+\.ftz\S*\.f32", ptx),
+        "inexact": re.findall(r"arith\.remf", compiled.asm["ttir"]) + re.findall(FLUSHING, ptx),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "loops": [

@@ -92,7 +92,7 @@ def test_every_kind_of_kernel_runs():
 def test_every_kind_of_kernel_compiles_for_arm(monkeypatch):
     used, load = [], jit._load
     monkeypatch.setattr(
-        jit, "_load", lambda source, **statics: used.append((source, statics)) or load(source, **statics)
+        jit, "_load", lambda source, brief, **statics: used.append((source, statics)) or load(source, brief, **statics)
     )
     er.compile(lambda x: (every_kind_of_kernel(x), risc.softplus(x) ** risc.tanh(x)), WHOLE)
     assert len(used) > 10

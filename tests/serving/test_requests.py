@@ -2,7 +2,10 @@
 
 import datetime
 import decimal
+import json
 import pickle
+import subprocess
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +16,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from all_kinds import make_rows, train
+from all_kinds import as_json, make_rows, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -128,3 +131,11 @@ def test_unseen_values_are_counted_at_first_and_then_get_one_fixed_warning(model
 def test_columns_of_unequal_length_are_refused(model):
     with pytest.raises(er.InvalidArgumentError, match="has 1 values, but the first has 300"):
         model.predict(FORMS["columns"](ROWS) | {"unused": [1]})
+
+
+@pytest.mark.parametrize("name", ["deepfm", "dlrm"])
+def test_the_command_gives_the_same_bits_for_a_file_too_small_to_optimise_for(name, tmp_path):
+    model = train(model=name, out=tmp_path / "run", layers=[64, 10], batch_norm=True)
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, as_json(ROWS[:20]))))
+    lines = subprocess.check_output([sys.executable, "-m", "embedrock", "predict", "run", "rows.jsonl"], cwd=tmp_path)
+    assert [*map(float, lines.split()[1:])] == model.predict(ROWS[:20]).tolist()

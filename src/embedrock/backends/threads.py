@@ -24,7 +24,7 @@ class Team(NamedTuple):
 lent_team: contextvars.ContextVar[Team | None] = contextvars.ContextVar("lent_team", default=None)
 """While this is set, parallel work runs on that team. Otherwise its idle threads would spin on our pool's cores."""
 NO_TEAM = Team(0, 0, size=1)
-"""Lend this to keep the work on the calling thread."""
+"""Lend this to keep a small job on the calling thread."""
 
 
 def set_num_threads(n: int) -> None:

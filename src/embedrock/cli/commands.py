@@ -1,6 +1,8 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import contextlib
 import io
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +19,8 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.models.settings import Settings
 from embedrock.report.text import show_metrics
 from embedrock.training.options import CHECKPOINT_EVERY, Job
+
+_BRIEF_BYTES = 8 << 10
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -119,12 +123,15 @@ def predict(
     **flags: Any,
 ) -> None:
     """Write one prediction for each row, in order, as CSV on standard output."""
+    from embedrock.backends.cpu.llvm.jit import brief_work
     from embedrock.cli.predictions import write_predictions
     from embedrock.models.model import load_model, parts_of, stream_predictions
 
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # which can hold any kept value
-    with Terminal(bar=not sys.stdout.isatty()) as terminal:  # a bar would get among the predictions
+    is_brief = all(map(os.path.isfile, files)) and sum(map(os.path.getsize, files)) <= _BRIEF_BYTES
+    has_bar = not sys.stdout.isatty()  # it would get among the predictions
+    with Terminal(bar=has_bar) as terminal, brief_work() if is_brief else contextlib.nullcontext():
         model, kept = load_model(folder, device, terminal), names(keep or ()) or []
         header = [*kept, parts_of(model).task.prediction_name]
         if len(set(header)) < len(header):

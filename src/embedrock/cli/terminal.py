@@ -1,14 +1,14 @@
-"""What the commands print. Results go to standard output, and all else to standard error."""
+"""What the commands print. Results go to standard output, and all else to standard error.
 
+Rich is imported only for a table or a terminal, since that takes longer than predicting a few rows.
+"""
+
+import functools
 import json
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
 
 from embedrock.data.messages import plural
 from embedrock.models.listener import Listener
@@ -24,27 +24,36 @@ from embedrock.report.text import (
 _WIDTH_IN_A_FILE = 240
 
 
-def console(*, stderr: bool = False) -> Console:
+@functools.cache  # so that messages go above the progress bar
+def console(*, stderr: bool = False) -> Any:
     """With markup off, a name such as `[red]` in the user's file is printed as it is."""
+    from rich.console import Console
+
     result = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not result.is_terminal:
         result.width = _WIDTH_IN_A_FILE
     return result
 
 
-def say(text: str, *, to: Console | None = None, style: str = "") -> None:
-    (to or console()).print(printable(text), style=style, soft_wrap=True)
+def say(text: str, *, stderr: bool = False, style: str = "") -> None:
+    if (stream := sys.stderr if stderr else sys.stdout) and stream.isatty():
+        console(stderr=stderr).print(printable(text), style=style, soft_wrap=True)
+    elif stream:
+        print(printable(text), file=stream, flush=True)
 
 
 def complain(message: str) -> None:
-    say(f"error: {message}", to=console(stderr=True), style="red")
+    say(f"error: {message}", stderr=True, style="red")
 
 
 def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str]) -> Table:
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str]) -> Any:
+    from rich.table import Table
+    from rich.text import Text
+
     result = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         result.add_column(heading, justify="right" if heading in numeric else "left", overflow="fold")
@@ -53,9 +62,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Colle
     return result
 
 
-def print_columns(to: Console, label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
-    say(f"label: {label['name']} ({label['task']})", to=to)
-    to.print(table(COLUMN_HEADINGS[:-1], (show_column(column)[:-1] for column in columns), NUMERIC_HEADINGS))
+def print_columns(label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]], *, stderr: bool = False) -> None:
+    say(f"label: {label['name']} ({label['task']})", stderr=stderr)
+    console(stderr=stderr).print(
+        table(COLUMN_HEADINGS[:-1], (show_column(column)[:-1] for column in columns), NUMERIC_HEADINGS)
+    )
 
 
 def print_results(results: Mapping[str, Any]) -> None:
@@ -69,49 +80,56 @@ def print_results(results: Mapping[str, Any]) -> None:
             say(f"{split:5}  {show_metrics(results[split])}  ({plural(results['rows'][split], 'row')})", style="bold")
 
 
+def _progress_bar() -> Any:
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    bar = Progress(
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        console=console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,  # drawing holds the interpreter's lock, and so pauses training
+    )
+    bar.add_task("", total=1)
+    return bar
+
+
 class Terminal(Listener):
     """Shows a run on standard error, with a progress bar if that is a terminal."""
 
     def __init__(self, *, bar: bool = True) -> None:
-        self._console = console(stderr=True)
-        self._bar = Progress(
-            TextColumn("{task.description}"),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeRemainingColumn(),
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-            refresh_per_second=4,  # drawing holds the interpreter's lock, and so pauses training
-            disable=not (bar and self._console.is_terminal),
-        )
-        self._stage, self._task = "", self._bar.add_task("", total=1)
+        self._stage, self._bar = "", _progress_bar() if bar and sys.stderr and sys.stderr.isatty() else None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if self._bar.live.is_started:
+        if self._bar and self._bar.live.is_started:
             self._bar.stop()
 
     def tell(self, message: str) -> None:
-        say(message, to=self._console)
+        say(message, stderr=True)
 
     def phrase(self, message: str) -> str:
         return message
 
     def warn(self, message: str) -> None:
-        say(f"warning: {message}", to=self._console, style="yellow")
+        say(f"warning: {message}", stderr=True, style="yellow")
 
     def progress(self, stage: str, share: float) -> None:
+        if not self._bar:
+            return
         if stage != self._stage:
             self._stage = stage
-            self._bar.reset(self._task, description=stage)
+            self._bar.reset(self._bar.task_ids[0], description=stage)
             self._bar.start()
-        self._bar.update(self._task, completed=share)
+        self._bar.update(self._bar.task_ids[0], completed=share)
 
     def columns(self, label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
-        print_columns(self._console, label, columns)
+        print_columns(label, columns, stderr=True)
         self.tell("To change a type: --numeric, --categorical, --multi or --ignore.")
 
     def splits(self, paths: Mapping[str, Sequence[str]], rows: Mapping[str, int]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from embedrock import lazy
 from embedrock.backends.cpu.buffers import address_of
-from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
+from embedrock.backends.cpu.llvm import Array, Expr, Function, Kernel, kernel
 from embedrock.data.columns.hashing import rehash
 from embedrock.data.columns.vocabulary import KeyMap
 from embedrock.dtypes import int32, uint64
@@ -16,6 +16,7 @@ from embedrock.dtypes import int32, uint64
 NUMBERS = 2
 """The network gets this many from each `LabelCounts`: the smoothed mean label, and the logarithm of the count."""
 _SMOOTHING = 2.0  # every value starts with this many rows of the mean label
+_FEW_KEYS = 2048
 _LEAST_VARIANCE = 0.01  # so that a number that hardly varies is not blown up
 
 
@@ -55,12 +56,12 @@ def key_of(ids: Sequence[Any]) -> Any:
 def keys_of(ids: np.ndarray, features: Sequence[int]) -> np.ndarray:
     ids = ids.astype(int32, copy=False)
     keys, columns = np.empty(len(ids), np.uint64), np.array(features) * ids.strides[1] + address_of(ids)
-    _hash_ids(width=len(features)).call(address_of(columns), ids.strides[0], len(ids), address_of(keys))
+    _call(_hash_ids(width=len(features)), address_of(columns), ids.strides[0], address_of(keys), count=len(ids))
     return keys
 
 
 @kernel
-def _hash_ids(k: Kernel, columns: Expr, stride: Expr, count: Expr, keys: Expr, *, width: int) -> None:
+def _hash_ids(k: Kernel, columns: Expr, stride: Expr, keys: Expr, count: Expr, *, width: int) -> None:
     with k.loop(0, count) as row:
         ids = [Array(k, Array(k, columns)[i] + row * stride, int32)[0].astype(uint64) for i in range(width)]
         Array(k, keys, uint64)[row] = key_of(ids)
@@ -68,8 +69,12 @@ def _hash_ids(k: Kernel, columns: Expr, stride: Expr, count: Expr, keys: Expr, *
 
 def find(known: KeyMap, keys: np.ndarray) -> np.ndarray:
     (function, table), rows = known.finder, np.empty(len(keys), np.int32)
-    function.call(address_of(table), address_of(keys), address_of(rows), len(keys))
+    _call(function, address_of(table), address_of(keys), address_of(rows), count=len(keys))
     return rows
+
+
+def _call(function: Function, *arguments: int, count: int) -> None:
+    (function.call if count > _FEW_KEYS else function.call_holding_gil)(*arguments, count)
 
 
 def _numbers(totals: np.ndarray) -> np.ndarray:

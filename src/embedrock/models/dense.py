@@ -1,15 +1,17 @@
 """The dense half of a model: its variables, and the compiled programs that predict with them and update them."""
 
+import bisect
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from embedrock import lazy, risc, runtime
+from embedrock import risc, runtime
 from embedrock.backends import get_backend
 from embedrock.backends.devices import DeviceArray, placed
-from embedrock.backends.protocol import Buffer, Executable
+from embedrock.backends.protocol import Buffer
 from embedrock.dtypes import float32
 from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.counts import NUMBERS
@@ -27,8 +29,8 @@ Variables = dict[str, dict[str, Tensor]]
 
 _OPTIMIZER = Adam(bias_correction=True)
 _LAGS = "lags"  # the slot of the averaged recipe: the moving average, less the parameters
-_BLOCKS = (2048, 192, 48, 12, 6)  # rows. Six cost no more than one, since reading the weights takes the time
-_ROWS = np.arange(_BLOCKS[0])
+MOST_ROWS = 2048
+_BLOCKS = (6, 12, 24, 36, 48, 64, 80, 96, 112, 128, 160, 192, 216, 256, 320, 384, 448, 512, 768, 1024, 1536, MOST_ROWS)
 
 
 class Pace(NamedTuple):
@@ -54,6 +56,7 @@ class DenseVariables:
         self._buffers = [placed(array, self.backend) for array in arrays]
         self.groups: Variables = tree.fill(self._buffers)
         self._programs: dict[tuple[Callable[..., Any], int], runtime.Program] = {}
+        self._blocks: dict[int, tuple[list[Buffer], Any]] = {}
 
     def arrays(self, slots: bool = True) -> dict[str, Buffer]:
         """Return the variables under the names `group/name`, with or without the optimizer's slots."""
@@ -61,19 +64,31 @@ class DenseVariables:
         return {f"{group}/{name}": buffer for group in groups for name, buffer in self.groups[group].items()}
 
     def outputs(self, activations: Tensor, counts: Sequence[np.ndarray]) -> np.ndarray:
-        """Run the network. The CPU runs blocks of a few fixed sizes, so a new number of rows compiles nothing."""
-        if self._device != "cpu":
-            arguments = self.groups["parameters"], self.groups["statistics"], activations, counts
-            outputs = self.compiled(self.functions.predict, *arguments)(*arguments)
-            return np.asarray(outputs if self.backend.on_host else DeviceArray(outputs))
-        (variables, blocks), rows, start, parts = self._blocks, len(activations), 0, []
-        while start < rows:
-            size = next(size for size in _BLOCKS if size < rows - start + _BLOCKS[-1])
-            inputs = [x[start : start + size] for x in (activations, *counts)]
-            if (start := start + size) > rows:
-                inputs = [x.take(_ROWS[:size], axis=0, mode="clip") for x in inputs]
-            parts += blocks[size](variables + inputs)
-        return (parts[0] if len(parts) == 1 else np.concatenate(parts))[:rows]
+        arguments = self.groups["parameters"], self.groups["statistics"], activations, counts
+        outputs = self.compiled(self.functions.predict, *arguments)(*arguments)
+        return np.asarray(outputs if self.backend.on_host else DeviceArray(outputs))
+
+    def outputs_after(self, look_up: Callable[..., None], rows: int, counts: Sequence[np.ndarray]) -> np.ndarray:
+        """Run a lookup and the network as one call on the CPU, since a thread is slow to get the GIL back.
+
+        The rows are padded with whatever is in memory, so that a few programs serve for all sizes.
+        """
+        variables, executable = self._block(size := _BLOCKS[bisect.bisect_left(_BLOCKS, rows)])
+        activations, *padded = (np.empty((size, x), float32) for x in (self.functions.width, *[NUMBERS] * len(counts)))
+        for numbers, room in zip(counts, padded, strict=True):
+            room[:rows] = numbers
+        (outputs,) = executable([*variables, activations, *padded], functools.partial(look_up, activations[:rows]))
+        return np.asarray(outputs[:rows])
+
+    def compile_every_size(self) -> None:
+        for size in _BLOCKS if self._device == "cpu" else ():
+            self._block(size)
+
+    def _block(self, size: int) -> tuple[list[Buffer], Any]:
+        if size not in self._blocks:
+            variables, graph = self.trace(size)
+            self._blocks[size] = variables, self.backend.dense.compile(graph, {})
+        return self._blocks[size]
 
     def trace(self, rows: int) -> tuple[list[Buffer], Graph]:
         """Return the variables that predict, and the graph that takes those, the activations and the counts."""
@@ -86,11 +101,6 @@ class DenseVariables:
 
         shapes = [*(x.shape for x in variables), (rows, self.functions.width), *[(rows, NUMBERS)] * self._counts]
         return variables, trace(predict, *(TensorType(float32, shape) for shape in shapes))
-
-    @lazy.attribute
-    def _blocks(self) -> tuple[list[Buffer], dict[int, Executable]]:
-        traced = {size: self.trace(size) for size in _BLOCKS}
-        return traced[_BLOCKS[0]][0], {size: self.backend.dense.compile(x, {}) for size, (_, x) in traced.items()}
 
     def step(
         self, activations: Tensor, counts: Sequence[np.ndarray], targets: np.ndarray, pace: Pace

@@ -1,5 +1,6 @@
 """Defines the `Scorer`, which predicts for a trained model and for validation alike."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -11,11 +12,12 @@ from embedrock.data.dataset.examples import Examples, in_batches
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.sources.options import Data
 from embedrock.embedding.step.exchange import Call, deliver
+from embedrock.embedding.step.local import LocalEngine
+from embedrock.models.dense import MOST_ROWS
 from embedrock.models.metrics import Scored
 from embedrock.models.parts import ModelParts
 
-_BATCH = 2048  # for each rank
-_FEW = 512  # rows, which are scored on the calling thread. The other cores are left to other requests
+_FEW_ROWS = 512  # such a request leaves the other cores to other requests
 
 
 class Scorer:
@@ -26,7 +28,7 @@ class Scorer:
 
     def predict(self, examples: Examples) -> np.ndarray:
         """Return a float64 for each example."""
-        if len(examples) <= _BATCH and self._parts.engine.exchange.size == 1:
+        if len(examples) <= MOST_ROWS and self._parts.engine.exchange.size == 1:
             outputs = self._outputs(examples)
         else:
             outputs = np.concatenate([outputs for _, outputs in self._batches([examples])])
@@ -36,7 +38,7 @@ class Scorer:
         """Predict for a few rows in memory, from their raw values. Return None if they need the general reader."""
         if (examples := self._direct.encode(data, findings)) is None:
             return None
-        token = lent_team.set(NO_TEAM if len(examples) <= _FEW else lent_team.get())
+        token = lent_team.set(NO_TEAM if len(examples) <= _FEW_ROWS else lent_team.get())
         try:
             return self.predict(examples)
         finally:
@@ -44,6 +46,7 @@ class Scorer:
 
     @lazy.attribute
     def _direct(self) -> DirectEncoder:
+        self._parts.dense.compile_every_size()  # so that no later request waits
         return DirectEncoder(self._parts.encoder)
 
     def score(self, examples: Iterable[Examples]) -> Scored:
@@ -56,14 +59,15 @@ class Scorer:
 
     def _batches(self, examples: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         parts, exchange = self._parts, self._parts.engine.exchange
-        for batch in in_batches(examples, _BATCH * exchange.size):
+        for batch in in_batches(examples, MOST_ROWS * exchange.size):
             own = self._outputs(parts.share(batch)[0])
             outputs = np.concatenate(deliver(exchange, Call.AGREEMENT, [own] * exchange.size))
             yield batch.labels[:, 0].copy(), outputs  # a view of the labels would keep their whole chunk alive
 
     def _outputs(self, examples: Examples) -> np.ndarray:
-        parts = self._parts
-        activations = parts.engine.lookup(parts.engine.prepare(parts.layout.batch(examples)))
-        if not len(examples):  # a rank with no rows must still answer the others' lookups
-            return np.empty(0, np.float32)
-        return parts.dense.outputs(activations, [counts.numbers(examples.ids) for counts in parts.counts])
+        parts, engine = self._parts, self._parts.engine
+        prepared, counts = engine.prepare(parts.layout.batch(examples)), [x.numbers(examples.ids) for x in parts.counts]
+        if isinstance(engine, LocalEngine) and engine.state.device == "cpu":
+            return parts.dense.outputs_after(functools.partial(engine.lookup_then, prepared), len(examples), counts)
+        activations = engine.lookup(prepared)  # a rank with no rows must still answer the others
+        return parts.dense.outputs(activations, counts) if len(examples) else np.empty(0, np.float32)

@@ -2,9 +2,10 @@
 
 import array
 import threading
+from collections.abc import Sequence
 
 from embedrock.backends.cpu import buffers
-from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Function, Kernel, Operand, Record
+from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Function, Kernel, Operand, Record, cold_kernel
 from embedrock.backends.cpu.pool import Pool, current_pool
 from embedrock.backends.protocol import RejectedBags
 from embedrock.dtypes import int32, int64
@@ -78,17 +79,26 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def drive(driver: Function, words: list[int], pool: Pool | None = None) -> int:
+def drive(driver: Function, words: list[int], pool: Pool | None = None, then: Sequence[int] = ()) -> int:
     """Call a driver with `words` after the fields of `DriverCall`, growing the scratch memory until it is enough.
 
     Callers list them in the order of their records' fields, because `pack` would cost more than a small lookup.
+    `then` is the address of a kernel and its four arguments. It runs once the driver is done, in the same call.
     """
     pool = pool or current_pool()
     while True:
         call = array.array("q", [pool.address, pool.threads, _scratch.address, _scratch.size, 0, *words])
-        status = driver.call(call.buffer_info()[0])
+        address = call.buffer_info()[0]
+        status = _drive_then().call(driver.address, address, *then) if then else driver.call(address)
         if status == REJECTED:
             raise RejectedBags
         if status <= 0:
             return status
         _scratch.grow(status)
+
+
+@cold_kernel
+def _drive_then(k: Kernel, driver: Expr, call: Expr, function: Expr, a: Expr, b: Expr, c: Expr, d: Expr) -> Expr:
+    with k.when((status := k.call(driver, call)) == DONE):
+        k.call(function, a, b, c, d)
+    return status

@@ -81,7 +81,7 @@ def respell(values: pa.Array, spell: Spell) -> np.ndarray:
 def hash_plain(offsets: np.ndarray, text: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     """Return the keys of strings in Arrow's layout, and the places of those that need `respell`, if any do."""
     keys, marks = np.empty(len(offsets) - 1, np.uint64), np.empty(len(offsets) - 1, bool)
-    _hash_cells().call(address_of(offsets), address_of(text), len(keys), address_of(keys), address_of(marks))
+    _hash_cells().call_holding_gil(*map(address_of, (offsets, text)), len(keys), *map(address_of, (keys, marks)))
     return keys, np.flatnonzero(marks) if 1 in marks.tobytes() else None
 
 

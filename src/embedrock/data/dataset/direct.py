@@ -37,6 +37,7 @@ class DirectEncoder:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self._codecs = encoder, encoder.features
         self._names = tuple(codec.column.name for codec in self._codecs)
+        self._places = {name: place for place, name in enumerate(self._names)}
         self._forms = np.array([codec.column.kind.form for codec in self._codecs], int64)
         self._are_lists_only = encoder.rules is Rules.FIRST  # under which an array's type matters
         self._finders = [codec.finder(float64) for codec in self._codecs if not codec.column.kind.is_list]
@@ -59,7 +60,7 @@ class DirectEncoder:
             self._respell(cells, keys, marked, rows)
         ids, counts = np.empty((singles, rows), int32), np.empty((len(self._names), 3), int64)
         arrays = map(address_of, (self._columns, keys, cells.numbers, ids, counts))
-        self._find_all.call(*arrays, singles, rows)
+        self._find_all.call_holding_gil(*arrays, singles, rows)
         examples = Examples(np.zeros((rows, 1), np.float32), ids.T, np.empty((rows, 0), int32), np.empty(0, int32))
         if OTHER in cells.found:
             others = [place for place, found in enumerate(cells.found) if found == OTHER]
@@ -73,7 +74,7 @@ class DirectEncoder:
         most_rows = MOST_CELLS // len(self._names)
         if type(data) in (list, tuple):
             are_dicts = len(data) <= most_rows and set(map(type, rows := tuple(data))) == {dict}
-            return PlainCells(rows, self._names, self._forms, len(rows)) if are_dicts else None
+            return PlainCells(rows, self._places, self._forms, len(rows)) if are_dicts else None
         lists = as_lists(data, self._names, most_rows, converts=not self._are_lists_only)
         return lists and PlainCells(lists, None, self._forms, len(lists[0]))  # type: ignore[return-value]
 

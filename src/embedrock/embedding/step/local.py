@@ -39,6 +39,10 @@ class LocalEngine(Engine):
         self._look_up(self._router.lookup_plan(prepared.arrangement), prepared, [array], again)
         return array
 
+    def lookup_then(self, prepared: Prepared, out: np.ndarray, then: Sequence[int]) -> None:
+        """Look up on the CPU, and go on with a native call, as `drivers.drive` does. No table may have keys."""
+        self._look_up(self._router.lookup_plan(prepared.arrangement), prepared, [out], False, then)
+
     def lookup_each(self, prepared: Prepared, outs: Sequence[np.ndarray] | None = None) -> list[np.ndarray]:
         """Look each feature up into a contiguous array of its own shape, on the host."""
         size, spans = prepared.inputs.size, prepared.arrangement.spans.values()
@@ -55,10 +59,12 @@ class LocalEngine(Engine):
         machine.check_fits(shape := (prepared.inputs.size, prepared.arrangement.width), float32.itemsize, "The batch")
         return self.state.backend.empty(*shape, float32)
 
-    def _look_up(self, plan: Plan, prepared: Prepared, outs: Sequence[Buffer], again: bool) -> None:
+    def _look_up(
+        self, plan: Plan, prepared: Prepared, outs: Sequence[Buffer], again: bool, *then: Sequence[int]
+    ) -> None:
         try:
             with self._turn:
-                if (dropped := plan.lookup(prepared.inputs.parts, outs)) is not None and not again:
+                if (dropped := plan.lookup(prepared.inputs.parts, outs, *then)) is not None and not again:
                     self.state.count_dropped(prepared.arrangement.spans, dropped)
         except RejectedBags:
             raise explain([prepared.inputs], self.features, self.state.backend) from None

@@ -9,7 +9,7 @@ from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.dense import loops, memory
 from embedrock.backends.cpu.dense.planner import Plan
 from embedrock.backends.cpu.dense.simplify import simplify
-from embedrock.backends.cpu.dense.stages import Frame, Places, stages
+from embedrock.backends.cpu.dense.stages import Fill, Frame, Places, stages
 from embedrock.backends.cpu.dense.steps import Library
 from embedrock.backends.cpu.dense.views import Buffer, View
 from embedrock.risc.graph import Graph
@@ -50,7 +50,8 @@ class CpuExecutable:
         self._scratch = memory.Scratch.of_at_least(self._scratch_bytes)
         self._stages = stages(steps, places, temporary=returned.keys() - {view.buffer for view in results})
 
-    def __call__(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def __call__(self, arguments: Sequence[np.ndarray], fill: Fill | None = None) -> list[np.ndarray]:
+        """Run the program. A `fill` writes contiguous arguments first, with no return to Python in between."""
         given = [x if (flags := x.flags).c_contiguous and flags.aligned else _copy(x) for x in arguments]
         block = self._scratch.take()
         first = [*given, *map(_allocate, self._to_allocate), block]
@@ -58,7 +59,8 @@ class CpuExecutable:
         frame = Frame(first + self._later_arrays, addresses)
         try:
             for stage in self._stages:
-                stage(frame)
+                stage(frame, fill)
+                fill = None
         finally:
             self._scratch.give_back(block)
         for variable in self._variables:

@@ -28,8 +28,10 @@ def _block_heights(target: Target) -> dict[int, int]:
 
 
 @kernel
-def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
+def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr, *, is_plain: bool) -> None:
+    """A product `is_plain` if `b` is row-major and its tiles are whole panels wide. That needs far less code."""
     tile, lanes, heights = Tile(k, context, task), _lanes(k), _block_heights(k.target)
+    heights = dict([max(heights.items())]) if is_plain else heights
     widest = max(heights) * lanes
     panel = Rows(k, k.stack((PANEL_DEPTH + lanes) * widest * ITEM), widest * ITEM, float32)
     with (
@@ -38,7 +40,7 @@ def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr) -> None:
         k.loop(0, tile.width, widest) as column,
     ):
         depth, width = k.min(thickness, tile.depth - inner), k.min(widest, tile.width - column)
-        _pack(k, b.at(inner, column), depth, width, panel)
+        _pack(k, b.at(inner, column), depth, width, panel, is_plain)
         for vectors, height in heights.items():
             with k.when((width + lanes - 1) // lanes == vectors), k.loop(0, tile.height, height) as first:
                 # Rows past the end repeat the last one, so that a remainder needs no kernel of its own.
@@ -54,13 +56,15 @@ def _thickness(k: Kernel, a: Matrix, depth: Expr) -> Expr:
     return (depth + layers - 1) // layers
 
 
-def _pack(k: Kernel, b: Matrix, depth: Expr, width: Expr, panel: Rows) -> None:
+def _pack(k: Kernel, b: Matrix, depth: Expr, width: Expr, panel: Rows, is_row_major: bool) -> None:
     """Copy `b[:depth, :width]` into the rows of `panel`."""
     lanes = _lanes(k)
     with k.when(b.column_stride == ITEM), k.loop(0, depth) as row, k.loop(0, width, lanes) as column:
         columns = Columns(column, lanes)
         Array(k, b.at(row + PREFETCH_ROWS, 0).address, float32).prefetch(columns, level=2)
         panel[row][columns] = Array(k, b.at(row, 0).address, float32).load(columns, _first(k, width - column))
+    if is_row_major:
+        return
     with k.when(b.column_stride != ITEM), k.loop(0, width, lanes) as column, k.loop(0, depth, lanes) as row:
         sources = [Array(k, b.at(0, k.min(column + i, width - 1)).address, float32) for i in range(lanes)]
         for source in sources:

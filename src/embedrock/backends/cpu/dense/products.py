@@ -75,7 +75,8 @@ def product(a: View, b: View, result: View) -> list[Native]:
         settings += [place, *(_strides(matrices) or ())]
     settings.append(result.type.nbytes)
 
-    function = blas.blas_tile(dtype=result.dtype) if calls_blas else gemm.gemm_tile()
+    is_plain = b.strides[2] == b.dtype.itemsize and math.gcd(width, sizes[2]) % STRIP_WIDTH == 0
+    function = blas.blas_tile(dtype=result.dtype) if calls_blas else gemm.gemm_tile(is_plain=is_plain)
     step = Native(function, math.prod(counts), settings, [a, b], [written], calls_blas=calls_blas)
     return [step] if written is result else [step, *loops.total(written, result, "sum")]
 

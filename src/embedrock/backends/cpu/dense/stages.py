@@ -28,11 +28,15 @@ class Frame(NamedTuple):
     addresses: np.ndarray
 
 
-def stages(steps: Sequence[Step], places: Places, temporary: Set[Buffer]) -> list[Callable[[Frame], None]]:
+Fill: TypeAlias = Callable[[Sequence[int]], object]
+"""Writes a program's arguments, and then makes the call that it is given, if any: see `drivers.drive`."""
+
+
+def stages(steps: Sequence[Step], places: Places, temporary: Set[Buffer]) -> list["_Stretch | _Call"]:
     """Group the steps into callables. `temporary` holds the library results that can be freed after their last use."""
     last = Lifetimes(steps).last
     pending = sorted(temporary, key=last.__getitem__, reverse=True)
-    result: list[Callable[[Frame], None]] = []
+    result: list[_Stretch | _Call] = []
     stretch: list[Native] = []
     for number, step in enumerate([*steps, None]):
         if isinstance(step, Native):
@@ -87,17 +91,23 @@ class _Stretch:
         self._run = run_jobs()
         self._limit = one_blas_thread if any(step.calls_blas for step in steps) else contextlib.nullcontext()
 
-    def __call__(self, frame: Frame) -> None:
+    def __call__(self, frame: Frame, fill: Fill | None) -> None:
         pool = current_pool()
+        arguments = pool.address, address_of(self._words), len(self._functions), address_of(frame.addresses)
         with self._limit:
-            self._run.call(pool.address, address_of(self._words), len(self._functions), address_of(frame.addresses))
+            if fill:
+                fill((self._run.address, *arguments))
+            else:
+                self._run.call(*arguments)
 
 
 class _Call:
     def __init__(self, step: Library, places: Places, dead_slots: list[int]) -> None:
         self._step, self._places, self._dead_slots = step, places, dead_slots
 
-    def __call__(self, frame: Frame) -> None:
+    def __call__(self, frame: Frame, fill: Fill | None) -> None:
+        if fill:
+            fill(())
         for slot in self._dead_slots:
             frame.arrays[slot] = np.empty(0)
         seen = [self._operand(frame, view) for view in self._step.reads]

@@ -23,6 +23,16 @@ def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
+class _Splat(ir.Constant):  # type: ignore[misc]
+    """A vector of one constant. llvmlite would build, check and print each lane, which is much of a kernel's start."""
+
+    def __init__(self, element: Any, lanes: int) -> None:
+        self.type, self.constant, self._element = ir.VectorType(element.type, lanes), [element], element
+
+    def get_reference(self) -> str:
+        return f"splat ({self._element})"
+
+
 def _arithmetic(signed: str, unsigned: str, floating: str, *, reflected: bool = False) -> Callable[..., Expr]:
     def method(self: Expr, other: Operand) -> Expr:
         x, y = unify(other, self) if reflected else unify(self, other)
@@ -90,9 +100,11 @@ class Expr:
         if lanes == self.lanes:
             return self
         assert self.lanes == 1
+        if isinstance(self.ir, ir.Constant):
+            return Expr(self.builder, _Splat(self.ir, lanes), self.dtype, lanes)
         single = ir.Constant(ir.VectorType(self.ir.type, 1), ir.Undefined)
         single = self.builder.insert_element(single, self.ir, ir.IntType(32)(0))
-        repeated = self.builder.shuffle_vector(single, single, ir.Constant(llvm_type(dtypes.int32, lanes), None))
+        repeated = self.builder.shuffle_vector(single, single, _Splat(ir.IntType(32)(0), lanes))
         return Expr(self.builder, repeated, self.dtype, lanes)
 
     def slice(self, start: int, stop: int) -> Expr:

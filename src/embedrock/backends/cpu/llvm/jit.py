@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import ctypes
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +17,24 @@ import llvmlite.binding as llvm
 from embedrock.backends.cpu.llvm.expr import Expr
 from embedrock.backends.cpu.llvm.kernel import Kernel
 from embedrock.backends.cpu.llvm.target import Target
+from embedrock.backends.threads import NO_TEAM, lent_team
 from embedrock.locks import Lock
 
 CACHED_FUNCTIONS = 1024  # beyond this many, code stays loaded only while something holds its Function
 _lock = Lock()
 _library_numbers = itertools.count()
+_is_brief = contextvars.ContextVar("is_brief", default=False)
+
+
+@contextlib.contextmanager
+def brief_work() -> Iterator[None]:
+    """Neither optimise this thread's kernels nor start threads for them, which would take longer than they run."""
+    token, team = _is_brief.set(True), lent_team.set(NO_TEAM)
+    try:
+        yield
+    finally:
+        _is_brief.reset(token)
+        lent_team.reset(team)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +43,7 @@ class Function:
 
     address: int
     call: Callable[..., int]
-    call_holding_gil: Callable[..., int]  # for code that reads Python's objects
+    call_holding_gil: Callable[..., int]  # for code that reads Python's objects, or is quicker than a handover
     dependencies: list[object]
 
 
@@ -47,7 +62,7 @@ class kernel:
 
     def __call__(self, **statics: Any) -> Function:
         with _lock:  # or two threads would both compile it, and the cache would keep only one's code loaded
-            return _load(self, **statics)
+            return _load(self, _is_brief.get(), **statics)
 
     def compile(self, target: Target, **statics: Any) -> tuple[bytes, list[object]]:
         """Compile the kernel. Return its object file, and the objects whose addresses the code holds."""
@@ -55,10 +70,11 @@ class kernel:
         result = self.emit(k, *k.arguments, **statics)
         k.return_(0 if result is None else result)
         with _lock, llvm.create_context() as context, llvm.parse_assembly(str(k.module), context) as module:
-            machine = _machine(target, self.effort)
+            machine = _machine(target, 0 if _is_brief.get() else self.effort)
             module.data_layout = str(machine.target_data)
             module.verify()
-            _optimize(module, machine)
+            if not _is_brief.get():
+                _optimize(module, machine)
             return machine.emit_object(module), k.dependencies
 
 
@@ -69,7 +85,7 @@ class cold_kernel(kernel):
 
 
 @functools.lru_cache(CACHED_FUNCTIONS)
-def _load(source: kernel, /, **statics: Any) -> Function:
+def _load(source: kernel, is_brief: bool, /, **statics: Any) -> Function:
     name = source.emit.__name__
     with _lock:
         code, dependencies = source.compile(host(), **statics)

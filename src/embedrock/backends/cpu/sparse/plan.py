@@ -62,9 +62,9 @@ class CpuPlan:
     def check(self, parts: Sequence[Bags]) -> None:
         self._drive(lookup.drive(only_check=True), parts, self._no_matrices)
 
-    def lookup(self, parts: Sequence[Bags], outs: Sequence[np.ndarray]) -> np.ndarray | None:
+    def lookup(self, parts: Sequence[Bags], outs: Sequence[np.ndarray], then: Sequence[int] = ()) -> np.ndarray | None:
         dropped = np.zeros(len(self._routes), int64) if self._drops else None
-        return dropped if self._drive(self._driver, parts, _matrix_words(outs), dropped) == DROPPED else None
+        return dropped if self._drive(self._driver, parts, _matrix_words(outs), dropped, then=then) == DROPPED else None
 
     def update(
         self,
@@ -105,12 +105,13 @@ class CpuPlan:
         rates: np.ndarray | None = None,
         counts: np.ndarray | None = None,
         pool: Pool | None = None,
+        then: Sequence[int] = (),
     ) -> int:
         # A `Call`, then the `PartRecord`s. The callers' frames keep every array alive whose `id` is here.
         words = [self._plan, len(parts), id(dropped), id(rates), id(counts), 0, 0, 0, 0]
         for size, ids, offsets, per_id in parts:
             words += size, len(ids), id(ids), id(offsets), id(per_id)
-        return drive(driver, words + matrices, pool)
+        return drive(driver, words + matrices, pool, then)
 
     def _table_record(self, table: TableBuffers, numbers: list[int]) -> list[int]:
         layout = Layout.of(table, None if self._updates else 1)
