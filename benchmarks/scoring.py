@@ -141,7 +141,7 @@ def over_http(folder: Path, rows: list[dict[str, Any]]) -> None:
                 times.append(time.perf_counter() - start)
         return times
 
-    peer, table = ["uvicorn", "scoring:peer_app", "--factory", "--no-access-log"], []
+    peer, table = ["uvicorn", "scoring:peer_app", "--factory", "--no-access-log", "--http", "h11"], []
     with serving("embedrock", "serve", folder / "model") as ours, serving(*peer, PEER=str(folder / "peer")) as theirs:
         for clients in 1, 4:
             times: dict[int, list[float]] = {ours: [], theirs: []}

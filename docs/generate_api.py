@@ -17,6 +17,7 @@ import typer.main
 from generate_ops import SECTION, signature
 
 import embedrock as er
+import embedrock.sklearn
 import embedrock.torch
 from embedrock.cli.commands import app
 
@@ -131,6 +132,12 @@ def page() -> str:
         for name in module.__all__:
             if not inspect.ismodule(value := getattr(module, name)):
                 blocks += entry(name, value)
+    blocks.append("## `embedrock.sklearn`")
+    for name in embedrock.sklearn.__all__:
+        blocks += (
+            f"### `{name}(**options)`",
+            str(inspect.getdoc(getattr(embedrock.sklearn, name))).partition("\nAttributes:")[0].strip(),
+        )
     blocks += ["## Commands", "[The command line](command-line.md) explains them.", "\n".join(commands())]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

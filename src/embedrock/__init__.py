@@ -1,6 +1,7 @@
 """Embedrock trains large embedding tables on ordinary hardware.
 
-The names in `__all__`, with `embedrock.torch`, are the public interface. Everything else is internal.
+The names in `__all__`, with `embedrock.torch`, `embedrock.sklearn` and the other bindings, are the public interface.
+Everything else is internal.
 """
 
 from typing import TYPE_CHECKING

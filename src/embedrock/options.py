@@ -14,7 +14,7 @@ from embedrock.errors import InvalidArgumentError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _VALUE = (
-    rf"{_QUOTED}|-?\d[\d.e-]*(?<!\.)|VALUE|[.,](?= )|(?<=order )[dmy]{{3}}|(?:(?<=model )|(?<=optimizer ))(?!must)\w+"
+    rf"{_QUOTED}|-?\d[\d.e-]*(?<!\.)|VALUE|[.,](?= )|(?<=order )[dmy]{{3}}|(?:(?<=--model )|(?<=optimizer ))(?!must)\w+"
 )
 _FLAG = re.compile(rf"(?<!\S)--([a-z][a-z\d-]+)(?: ({_VALUE}))?")
 
@@ -48,13 +48,13 @@ def as_keywords(message: str) -> str:
 
     def keyword(found: re.Match[str]) -> str:
         name, value = found[1].replace("-", "_"), found[2] or ""
-        if name in ("numeric", "categorical", "ignore") and value:
+        if name in ("numeric", "categorical", "ignore", "labels") and value:
             value = "[]" if value == "''" else f"[{value}]"
         elif name == "multi" and value:
             value = "{" + value.replace("=", "': '") + "}"
         elif name in ("decimal", "date_order", "positive", "model", "optimizer") and value[:1] not in "'\"V":
             value = repr(value)
-        elif name == "keep_values":
+        elif name in ("keep_values", "refit"):
             value = "True"
         return f"{name}={value}"
 

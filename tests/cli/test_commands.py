@@ -76,7 +76,7 @@ def test_every_flag_reaches_the_run(run):
     results = json.loads(run("train", "train.csv", "train.csv", "--valid", "test.csv", *flags.split(), "--json").out)
     assert list(results["settings"].values()) == [
         *("dcnv2", 3, "float16", [5, 4], 1, 0.1, True, 0.5),
-        *("RowWiseAdagrad", 0.01, 0.02, 0.03, 600, 7, 1, 9, "classic", False),
+        *("RowWiseAdagrad", 0.01, 0.02, 0.03, 600, 7, 1, 9, "classic", False, None, False),
     ]
     assert [column["kind"] for column in results["columns"]] == ["integer id", "category", "ignored", "list"]
     assert results["rows"] == {"train": 1200, "valid": 200, "test": 0}
@@ -86,7 +86,7 @@ def test_every_flag_reaches_the_run(run):
 def test_the_recipe_follows_the_flags(run):
     train = "train", "train.csv", "--epochs", 1, "--layers", 2, "--json"
     plain, classic = run(*train, "--no-label-counts"), run(*train, "--l2", 0, "--optimizer", "SGD")
-    assert [*json.loads(plain.out)["settings"].values()][-2:] == ["averaged", False]
+    assert [*json.loads(plain.out)["settings"].values()][-4:-2] == ["averaged", False]
     assert (plain.err.count("classic recipe"), classic.err.count("classic recipe")) == (0, 1)
 
 
@@ -148,7 +148,7 @@ def test_the_keys_of_json_output_stay(run):
     results = json.loads(run("inspect", "model", "--json").out)["model"]["results"]
     assert " ".join(results) == (
         "model files label rows valid test epochs best_epoch parameters examples_per_second seconds settings columns "
-        "history warnings label_counts"
+        "history warnings label_counts diagnostics"
     )
     assert " ".join(results["columns"][0]) == "name kind reason separator missing rare commonest table_rows"
     assert " ".join([*results["label"], *results["history"][0]]) == "name task positive epoch train valid"

@@ -35,7 +35,9 @@ def table(**columns):
 def encode(dataset, path, content):
     stats = Findings()
     files = open_source(write(path, content), warn=print)
-    return Examples.join([x for _, x in read_examples(files, dataset.encoder, stats, labelled=False)]), stats
+    return Examples.join([x for _, x in read_examples(files, dataset.encoder, stats, labelled=False)]), stats.unseen(
+        dataset.encoder
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,10 +175,10 @@ def test_labels_are_binary_or_numeric(load):
 
 def test_rare_unseen_and_missing_values_have_rows(load, tmp_path):
     dataset = load(table(x=["a", "b"] * 20 + ["once"], y=["p"] * 41))
-    examples, stats = encode(dataset, tmp_path / "new", "Y,X\np,a\np,b\np,c\np,\np,once\n,\n")
+    examples, unseen = encode(dataset, tmp_path / "new", "Y,X\np,a\np,b\np,c\np,\np,once\n,\n")
     assert sorted(examples.ids[:2, 0]) == [2, 3]
     assert examples.ids[2:, 0].tolist() == [RARE, MISSING, RARE, MISSING]
-    assert stats.unseen == {"x": 2}
+    assert unseen == {"x": 2}
 
 
 def test_a_blank_line_is_an_example_in_a_file_of_one_column(load, tmp_path):
@@ -207,7 +209,7 @@ def test_an_id_that_met_a_float_keeps_its_row_or_is_warned_of(load, tmp_path, wa
 
 def test_bytes_keep_their_row_whatever_rows_are_beside_them(load, tmp_path):
     dataset = load(parquet(label=[0, 1] * 10, x=[b"ab", b"\xff"] * 10))
-    assert encode(dataset, tmp_path / "new", parquet(x=[b"ab"]))[1].unseen == {}
+    assert encode(dataset, tmp_path / "new", parquet(x=[b"ab"]))[1] == {}
 
 
 @pytest.mark.parametrize(
@@ -255,7 +257,7 @@ def test_an_empty_label_column_costs_no_row_its_prediction(load, tmp_path):
 
 def test_names_match_one_column_each_wherever_they_stand(load, tmp_path):
     dataset = load("# of x,a,A,label\n" + "p,q,r,0\ns,t,u,1\n" * 10)
-    assert encode(dataset, tmp_path / "new", "A,a,# of x\nr,q,p\n")[1].unseen == {}
+    assert encode(dataset, tmp_path / "new", "A,a,# of x\nr,q,p\n")[1] == {}
     with pytest.raises(er.InvalidArgumentError, match="has no column 'A'"):
         encode(dataset, tmp_path / "new", "a,# of x\nq,p\n")
 

@@ -11,7 +11,7 @@ from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.dense import DenseVariables, Pace
 from embedrock.models.layers import Network
 from embedrock.models.settings import Settings
-from embedrock.models.tasks import TASKS
+from embedrock.models.tasks import from_stored
 
 FEATURES, DIM, BATCH = 3, 4, 9
 
@@ -53,7 +53,7 @@ def torch_logits(model, p, statistics, activations, training):
 @pytest.mark.parametrize(("model", "task"), [*itertools.product(ARCHITECTURES, ["binary"]), ("deepfm", "regression")])
 def test_a_step_and_a_prediction_match_torch(model, task):
     dense = DenseVariables(
-        Settings(model=model, dim=DIM, layers=(6, 5), batch_norm=True), TASKS[task](), FEATURES, "cpu"
+        Settings(model=model, dim=DIM, layers=(6, 5), batch_norm=True), from_stored(task), FEATURES, "cpu"
     )
     width = FEATURES * sum(ARCHITECTURES[model].lookups(DIM).values())
     random = np.random.default_rng(0)
@@ -72,7 +72,7 @@ def test_a_step_and_a_prediction_match_torch(model, task):
     expected.backward()
     torch.optim.Adam(parameters.values(), lr=0.01).step()
 
-    loss, gradient = dense.step(activations, [], targets, Pace(np.int64(1), np.float32(0.01), np.float32(0)))
+    loss, gradient = dense.step(activations, [], [targets], Pace(np.int64(1), np.float32(0.01), np.float32(0)))
     close = {"rtol": 1e-4, "atol": 1e-4}  # float32 sums in another order
     np.testing.assert_allclose(loss, expected.item(), **close)
     np.testing.assert_allclose(gradient, inputs.grad, **close)

@@ -58,7 +58,7 @@ def test_the_counts_of_a_training_row_do_not_predict_a_random_label(values, monk
     monkeypatch.setattr("embedrock.training.learner.choose", lambda dataset: [(0, 1)])
     monkeypatch.setattr(Learner, "step", lambda *given, real=Learner.step: seen.append(given[1]) or real(*given))
     er.train(data, **SMALL | {"epochs": 1})
-    labels, numbers = np.concatenate([x.targets for x in seen]), np.concatenate([x.counts[0] for x in seen])
+    labels, numbers = np.concatenate([x.targets[0] for x in seen]), np.concatenate([x.counts[0] for x in seen])
     assert [roc_auc_score(labels, column) for column in numbers.T] == pytest.approx([0.5, 0.5], abs=0.03)
     assert numbers.std(axis=0).min() > 0
 
@@ -73,7 +73,7 @@ def test_the_counts_are_bounded(monkeypatch, tmp_path):
 def test_the_values_that_are_kept_are_the_first_and_so_the_frequent_ones(monkeypatch):
     monkeypatch.setattr("embedrock.training.counting._MOST_KEYS", 100)
     ids = np.where(np.arange(2000) % 2, np.arange(2000), np.arange(2000) % 20)[:, None]
-    counts = count([0], lambda: [Labelled(ids, np.zeros(2000))])
+    counts = count([0], lambda: [Labelled(ids, np.zeros(2000), np.ones(2000))])
     assert counts.totals[counts.rows(ids[:20:2]), 1].tolist() == [100] * 10
 
 

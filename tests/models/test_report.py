@@ -48,7 +48,7 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(tmp_path, label, ch
 )
 def test_charts_stay_in_the_picture_and_tell_their_ticks_apart(values):
     history = [{"train": {"rmse": value}, "valid": {"rmse": value}} for value in values]
-    results = {"history": history, "valid": {}, "test": None, "best_epoch": 1}
+    results = {"history": history, "valid": {}, "test": None, "best_epoch": 1, "label": {"task": "regression"}}
     for chart in draw_charts(results, Scored(*[np.array(values, float)] * 2), "test").values():
         svg = ElementTree.fromstring(chart)
         points = [point.split(",") for line in svg.iterfind("{*}polyline") for point in line.get("points").split()]

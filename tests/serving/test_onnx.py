@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import timed_logs
 from all_kinds import make_rows, train
 
 import embedrock as er
@@ -53,7 +54,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_architecture(name, tmp_path):
-    check(train(model=name, keep_values=True, learning_rate=0.03), tmp_path)
+    check(train(model=name, keep_values=True, learning_rate=0.03, epochs=4), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +68,25 @@ def test_label_counts(tmp_path):
     model = train(rows=20_000, keep_values=True)
     assert ["user_id", "item_id"] in model.results["label_counts"]
     check(model, tmp_path)
+
+
+def test_a_time_and_several_labels_in_a_model_that_was_continued(tmp_path):
+    timed_logs.train(
+        timed_logs.make_log(900),
+        labels=["click", "spend"],
+        ignore=["share"],
+        time="when",
+        weight="w",
+        keep_values=True,
+        out=tmp_path / "run",
+    )
+    model = er.train(timed_logs.make_log(900, day=7, items=range(30, 50)), init_model=tmp_path / "run", refit=True)
+    model.export(tmp_path / "model.onnx", format="onnx")
+    rows = timed_logs.make_log(300, seed=1, day=-9000, items=range(60))[["when", "price", "user", "item"]]
+    rows.loc[::9, "when"] = np.nan
+    feeds = {name: x.to_numpy(float if name in ("when", "price") else object) for name, x in rows.items()}
+    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["click", "spend"], feeds)
+    np.testing.assert_allclose(np.transpose(found), model.predict(rows), atol=1e-5)
 
 
 def test_a_later_architecture_needs_no_code_of_its_own(tmp_path, monkeypatch):
@@ -124,6 +144,12 @@ def test_numbers_alone_need_no_values_and_a_column_may_have_any_name(tmp_path):
     check(er.train(rows, epochs=1, model="lr"), tmp_path, rows)
 
 
+def test_missing_values_as_training_wrote_them(tmp_path):
+    cells = [(" ", "N/A", 0), ("x", "N/B", 1), ("y", "A/B", 1), ("x", "A", 0)]
+    rows = [dict(zip(("kind", "path", "label"), row, strict=True)) for row in cells]
+    check(er.train(rows * 50, multi={"path": "/"}, model="lr", keep_values=True), tmp_path, rows)
+
+
 def test_refusals_leave_the_old_file(folder, tmp_path, monkeypatch):
     model = er.Model.load(folder)
     for name in "old.onnx", "clicks.csv":
@@ -133,7 +159,7 @@ def test_refusals_leave_the_old_file(folder, tmp_path, monkeypatch):
         ("old.onnx", {}, "2 GiB"),
         ("old.onnx", {"dtype": "int3"}, "int3"),
         ("old.onnx", {"format": "pmml"}, "pmml"),
-        ("clicks.csv", {}, "is no .onnx file"),
+        ("clicks.csv", {}, "only a file named"),
     ]:
         with pytest.raises(er.InvalidArgumentError, match=cause):
             model.export(tmp_path / name, **{"format": "onnx", **options})

@@ -16,7 +16,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import timed_logs
 from all_kinds import as_json, make_rows, train
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -134,6 +136,8 @@ BAD = {
     "lengths": ({"inputs": {name: [x] for name, x in ROWS[0].items()} | {"age": [1, 2]}}, 400, "has 2 values"),
     "a matrix": ({"instances": [ROWS[0] | {"tags": [[["t1"]]]}]}, 400, "cannot use column 'tags'"),
     "bytes": ({"instances": [ROWS[0] | {"city": {"b64": "!"}}]}, 400, "base64"),
+    "a date": ({"instances": [ROWS[0] | {"day": "02/03/2024"}]}, 400, "Write it as 2024-03-31"),
+    "spellings": ({"instances": [{"age" + " " * i: 1 for i in range(200)}]}, 400, "200 keys could be the column"),
     "signature": ({"instances": ROWS, "signature_name": "other"}, 400, "signature"),
     "rows": ({"instances": [{}] * 10_001}, 413, "10,000"),
     "size": (b" " * (8 << 20) + b"{}", 413, "8,388,608"),
@@ -150,10 +154,25 @@ def test_a_bad_request_is_refused_and_affects_no_other(server, models, name):
     assert server.predict() == next(iter(models.values()))
 
 
+def test_endless_accents_are_a_value_and_endless_headers_are_refused(server):
+    marks = "a" + "\u0315" * 300_000 + "\u0316" * 300_000  # which would take many minutes to put in order
+    assert server.predict([ROWS[0] | {"city": marks}]) == server.predict([ROWS[0] | {"city": "new"}])
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as client:
+        client.sendall(b"GET / HTTP/1.1\r\nX: " + b"a" * 70_000)
+        assert client.recv(12) == b"HTTP/1.1 400"
+
+
+@pytest.mark.slow
+def test_workers_stop_when_the_first_process_is_killed(models, tmp_path):
+    with Server(next(iter(models)), tmp_path, "--workers", "2") as server:
+        server.process.kill()
+        until(lambda: not server.listens())
+
+
 def test_unknown_paths_and_methods(server):
-    asked = ["/v1/models/other", "/v1/models/model/versions/9", "/nothing", "/v1/models/model/metadata"]
+    asked = ["/v1/models/other", "/v1/models/model/versions/9", "/nothing", "/v1/models/model/metadata", PREDICT]
     answers = [server.ask(path, b"{}" if "metadata" in path else None) for path in asked]
-    assert [(status, *answer) for status, answer in answers] == [(404, "error")] * 3 + [(405, "error")]
+    assert [(status, *answer) for status, answer in answers] == [(404, "error")] * 3 + [(405, "error")] * 2
 
 
 def test_metrics(server):
@@ -235,6 +254,16 @@ def test_sigterm_finishes_a_request_in_flight_and_cleans_up(models, tmp_path, wo
         assert json.load(connection.getresponse()) == {"predictions": expected}
         assert server.process.wait(60) == 0
     assert list(tmp_path.iterdir()) == [server.log]
+
+
+def test_a_time_and_several_labels(tmp_path):
+    log, labels = timed_logs.make_log(900), ["click", "spend"]
+    model = timed_logs.train(log, labels=labels, ignore=["w", "share"], time="when", out=tmp_path / "run", epochs=1)
+    rows = log[["when", "price", "user", "item"]][:3]
+    expected = pd.DataFrame(model.predict(rows, decimal="."), columns=labels)
+    with Server(tmp_path / "run", tmp_path) as server:
+        assert server.predict(rows.to_dict("records")) == expected.to_dict("records")
+        assert server.ask(PREDICT, {"inputs": rows.to_dict("list")})[1] == {"outputs": expected.to_dict("list")}
 
 
 def test_a_folder_without_a_model_is_refused(tmp_path):

@@ -1,6 +1,7 @@
 """`embedrock train` in several processes."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timed_logs
 from click_logs import make_rows, write
 from ranks import on_ranks, outcomes
 from torch.distributed import HashStore
@@ -47,6 +49,21 @@ def test_ranks_train_the_model_of_one_process_and_another_number_resumes_it(data
         assert results["test"] == pytest.approx(alone.results["test"], abs=1e-4)
         assert results["history"][0]["train"] == pytest.approx(alone.results["history"][0]["train"], abs=1e-4)
     np.testing.assert_allclose(er.Model.load(tmp_path / "out").predict(data[1]), alone.predict(data[1]), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_ranks_continue_a_model_of_several_labels_as_one_process_does(tmp_path):
+    options = {"labels": ["click", "share"], "ignore": ["spend"], "time": "when", "group": "user", "weight": "w"}
+    timed_logs.train(timed_logs.make_log(600), out=tmp_path / "old", epochs=2, **options)
+    log, test = (timed_logs.make_log(600, seed=day, day=day, items=range(20, 90)) for day in (7, 14))
+    new = Job(log, test=test, options={"refit": True}, init_model=tmp_path / "old")
+    alone = run(new, Listener())
+    for results in in_threads(3, dataclasses.replace(new, out=tmp_path / "new")):
+        assert results["test"]["loss"] == pytest.approx(alone.results["test"]["loss"], abs=1e-4)
+        assert results["diagnostics"]["previous"]["loss"] == pytest.approx(
+            alone.results["diagnostics"]["previous"]["loss"]
+        )
+    np.testing.assert_allclose(er.Model.load(tmp_path / "new").predict(test), alone.predict(test), atol=1e-4)
 
 
 def test_ranks_keep_the_same_batch_norm_statistics(data):

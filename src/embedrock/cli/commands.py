@@ -17,7 +17,7 @@ from embedrock.data.messages import plural, quote_all
 from embedrock.data.sources.options import FileOptions
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.settings import Settings
-from embedrock.report.text import show_metrics
+from embedrock.report.text import show_labels, show_metrics
 from embedrock.training.options import CHECKPOINT_EVERY, Job
 
 _BRIEF_BYTES = 8 << 10
@@ -66,6 +66,7 @@ def train(
     ] = None,
     test: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Rows to measure the final model on.")] = None,
     out: Out = None,
+    init_model: Annotated[str | None, typer.Option(metavar="DIR", help="Continue this model on the new rows.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
     checkpoint_every: Annotated[
         float, typer.Option(help="Seconds between checkpoints in an epoch.")
@@ -80,7 +81,9 @@ def train(
     from embedrock.training.run import run
 
     check_one_word_a_flag(sys.argv, files)
-    job = Job(files, valid or None, test or None, out, resume, checkpoint_every, device, read_options(flags))
+    job = Job(
+        files, valid or None, test or None, out, resume, checkpoint_every, device, read_options(flags), init_model
+    )
     with launched(device, rank_timeout) as exchange, Terminal() as terminal:
         if exchange.rank != 0:
             try:
@@ -100,17 +103,29 @@ def train(
 
 @app.command()
 @with_flags(FileOptions)
-def evaluate(folder: Folder, files: Data, device: Device = "cpu", as_json: Json = False, **flags: Any) -> None:
+def evaluate(
+    folder: Folder,
+    files: Data,
+    group: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Measure GAUC and NDCG within its values.")
+    ] = None,
+    weight: Annotated[str | None, typer.Option(metavar="COLUMN", help="Each row's weight in the metrics.")] = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
     """Measure a model on labelled rows."""
     from embedrock.models.model import load_model, measure
 
     with Terminal() as terminal:
-        results = measure(load_model(folder, device, terminal), files, flags)
+        results = measure(load_model(folder, device, terminal), files, flags, group, weight)
     if as_json:
         print_json(results)
     else:
         unseen = plural(sum(results["unseen"].values()), "unseen or rare value")
         say(f"{show_metrics(results)}  ({plural(results['rows'], 'row')}, {unseen})")
+        for line in show_labels(results):
+            say(line)
 
 
 @app.command()
@@ -133,7 +148,7 @@ def predict(
     has_bar = not sys.stdout.isatty()  # it would get among the predictions
     with Terminal(bar=has_bar) as terminal, brief_work() if is_brief else contextlib.nullcontext():
         model, kept = load_model(folder, device, terminal), names(keep or ()) or []
-        header = [*kept, parts_of(model).task.prediction_name]
+        header = [*kept, *parts_of(model).task.prediction_names]
         if len(set(header)) < len(header):
             raise InvalidArgumentError(f"--keep: the output would have two columns of one name: {quote_all(header)}.")
         write_predictions(sys.stdout, header, stream_predictions(model, files, flags, kept), terminal.warn)

@@ -98,7 +98,7 @@ def check_one_word_a_flag(words: list[str], files: list[str]) -> None:
                 f"{name} takes one file or folder, so {following} would be trained on. Repeat {name} for each file, "
                 "or name all training files before it."
             )
-        if name in ("--numeric", "--categorical", "--ignore", "--layers") and not os.path.exists(following):
+        if name in ("--numeric", "--categorical", "--ignore", "--labels", "--layers") and not os.path.exists(following):
             raise InvalidArgumentError(
                 f"{following} does not exist. If it belongs to {name}, join the values with commas and no spaces."
             )

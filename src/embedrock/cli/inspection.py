@@ -60,7 +60,7 @@ def print_checkpoint(description: Mapping[str, Any]) -> None:
     if model := description["model"]:
         say("")
         if model["results"]:
-            print_columns(model["results"]["label"], model["results"]["columns"])
+            print_columns(model["results"], model["results"]["columns"])
             say("")
             print_results(model["results"])
         say(show_settings(model["settings"]))

@@ -19,7 +19,7 @@ _FORMULA = r"^\s*(=|[-+@].*([(!|&*/^]|[^eE]\+|\d-\d*$))"
 def write_predictions(
     out: TextIO, names: Sequence[str], parts: Iterable[tuple[Sequence[pa.Array], np.ndarray]], warn: Warn
 ) -> None:
-    """Write a header of `names`, and a line for each row of each part: its kept columns, and then its prediction."""
+    """Write a header of `names`, and a line for each row of each part: its kept columns, and then its predictions."""
     warn = once(warn)
 
     def cells(name: str, column: pa.Array) -> pa.StringArray:
@@ -36,7 +36,8 @@ def write_predictions(
 
     def lines(part: tuple[Sequence[pa.Array], np.ndarray]) -> str:
         kept, predictions = part
-        rows = pc.binary_join_element_wise(*map(cells, names, kept), to_text(pa.array(predictions)), ",")
+        numbers = [to_text(pa.array(column)) for column in predictions.reshape(len(predictions), -1).T]
+        rows = pc.binary_join_element_wise(*map(cells, names, kept), *numbers, ",")
         return str(pc.binary_join(pa.ListArray.from_arrays([0, len(rows)], rows), "\n")[0].as_py())
 
     header = ",".join(cells("the header", pa.array(names)).to_pylist()) + "\n"

@@ -15,8 +15,12 @@ from embedrock.models.listener import Listener
 from embedrock.report.text import (
     COLUMN_HEADINGS,
     NUMERIC_HEADINGS,
+    REFITTED,
+    labels_of,
     printable,
     show_column,
+    show_epoch,
+    show_labels,
     show_metrics,
     show_split,
 )
@@ -62,8 +66,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: Colle
     return result
 
 
-def print_columns(label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]], *, stderr: bool = False) -> None:
-    say(f"label: {label['name']} ({label['task']})", stderr=stderr)
+def print_columns(labels: Mapping[str, Any], columns: Sequence[Mapping[str, Any]], *, stderr: bool = False) -> None:
+    for label in labels_of(labels):
+        say(f"label: {label['name']} ({label['task']})", stderr=stderr)
     console(stderr=stderr).print(
         table(COLUMN_HEADINGS[:-1], (show_column(column)[:-1] for column in columns), NUMERIC_HEADINGS)
     )
@@ -78,6 +83,12 @@ def print_results(results: Mapping[str, Any]) -> None:
     for split in ("valid", "test"):
         if results[split]:
             say(f"{split:5}  {show_metrics(results[split])}  ({plural(results['rows'][split], 'row')})", style="bold")
+            for line in show_labels(results[split]):
+                say(line)
+    if previous := results.get("diagnostics", {}).get("previous"):
+        say(f"On the same rows, the model that was continued has {show_metrics(previous)}.")
+    if results["settings"].get("refit"):
+        say(REFITTED)
 
 
 def _progress_bar() -> Any:
@@ -128,8 +139,8 @@ class Terminal(Listener):
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=share)
 
-    def columns(self, label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
-        print_columns(label, columns, stderr=True)
+    def columns(self, labels: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
+        print_columns(labels, columns, stderr=True)
         self.tell("To change a type: --numeric, --categorical, --multi or --ignore.")
 
     def splits(self, paths: Mapping[str, Sequence[str]], rows: Mapping[str, int]) -> None:
@@ -137,6 +148,4 @@ class Terminal(Listener):
             self.tell(f"{split:5}  {show_split(paths[split], rows[split])}")
 
     def epoch(self, record: Mapping[str, Any]) -> None:
-        self.tell(
-            f"epoch {record['epoch']:2}  train {show_metrics(record['train'])}  valid {show_metrics(record['valid'])}"
-        )
+        self.tell(show_epoch(record))

@@ -8,15 +8,14 @@ import numpy as np
 
 from embedrock import lazy
 from embedrock.backends.cpu.buffers import address_of
-from embedrock.backends.cpu.llvm import Array, Expr, Function, Kernel, kernel
+from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
 from embedrock.data.columns.hashing import rehash
-from embedrock.data.columns.vocabulary import KeyMap
+from embedrock.data.columns.vocabulary import FEW_KEYS, KeyMap
 from embedrock.dtypes import int32, uint64
 
 NUMBERS = 2
 """The network gets this many from each `LabelCounts`: the smoothed mean label, and the logarithm of the count."""
 _SMOOTHING = 2.0  # every value starts with this many rows of the mean label
-_FEW_KEYS = 2048
 _LEAST_VARIANCE = 0.01  # so that a number that hardly varies is not blown up
 
 
@@ -34,7 +33,7 @@ class LabelCounts:
         self._scale = (np.average(np.square(numbers - self._mean), 0, weights) + _LEAST_VARIANCE) ** -0.5
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
-        return find(self._rows, keys_of(ids, self.features))
+        return self._rows.find(keys_of(ids, self.features))
 
     def numbers(self, ids: np.ndarray) -> np.ndarray:
         """Return the network's inputs for examples that were not counted."""
@@ -56,7 +55,9 @@ def key_of(ids: Sequence[Any]) -> Any:
 def keys_of(ids: np.ndarray, features: Sequence[int]) -> np.ndarray:
     ids = ids.astype(int32, copy=False)
     keys, columns = np.empty(len(ids), np.uint64), np.array(features) * ids.strides[1] + address_of(ids)
-    _call(_hash_ids(width=len(features)), address_of(columns), ids.strides[0], address_of(keys), count=len(ids))
+    function = _hash_ids(width=len(features))
+    call = function.call if len(ids) > FEW_KEYS else function.call_holding_gil
+    call(address_of(columns), ids.strides[0], address_of(keys), len(ids))
     return keys
 
 
@@ -65,16 +66,6 @@ def _hash_ids(k: Kernel, columns: Expr, stride: Expr, keys: Expr, count: Expr, *
     with k.loop(0, count) as row:
         ids = [Array(k, Array(k, columns)[i] + row * stride, int32)[0].astype(uint64) for i in range(width)]
         Array(k, keys, uint64)[row] = key_of(ids)
-
-
-def find(known: KeyMap, keys: np.ndarray) -> np.ndarray:
-    (function, table), rows = known.finder, np.empty(len(keys), np.int32)
-    _call(function, address_of(table), address_of(keys), address_of(rows), count=len(keys))
-    return rows
-
-
-def _call(function: Function, *arguments: int, count: int) -> None:
-    (function.call if count > _FEW_KEYS else function.call_holding_gil)(*arguments, count)
 
 
 def _numbers(totals: np.ndarray) -> np.ndarray:

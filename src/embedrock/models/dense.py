@@ -4,6 +4,7 @@ import bisect
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from embedrock.models.architectures import ARCHITECTURES
 from embedrock.models.counts import NUMBERS
 from embedrock.models.layers import ModelInputs, Network, Tensor
 from embedrock.models.settings import AVERAGED, Settings
-from embedrock.models.tasks import Task
+from embedrock.models.tasks import Several, Task
 from embedrock.optimizers import Adam, Row, Step
 from embedrock.risc.autodiff import value_and_grad
 from embedrock.risc.graph import Graph, TensorType
@@ -44,15 +45,15 @@ class Pace(NamedTuple):
 class DenseVariables:
     """Keeps the dense variables on a device. Activations and their gradients stay there too.
 
-    The network gets so many `LabelCounts`. `bias` is the first value of the model's output bias.
+    The network gets so many `LabelCounts`. `biases` are the first values of each label's bias.
     """
 
     def __init__(
-        self, settings: Settings, task: Task, features: int, device: str, counts: int = 0, bias: float = 0
+        self, settings: Settings, task: Task, features: int, device: str, counts: int = 0, biases: Sequence[float] = ()
     ) -> None:
         self.functions = DenseFunctions(settings, task, features)
         self._device, self.backend, self._counts = device, get_backend(device), counts
-        arrays, tree = flatten(self.functions.initial_variables(counts, bias))
+        arrays, tree = flatten(self.functions.initial_variables(counts, biases))
         self._buffers = [placed(array, self.backend) for array in arrays]
         self.groups: Variables = tree.fill(self._buffers)
         self._programs: dict[tuple[Callable[..., Any], int], runtime.Program] = {}
@@ -103,12 +104,15 @@ class DenseVariables:
         return variables, trace(predict, *(TensorType(float32, shape) for shape in shapes))
 
     def step(
-        self, activations: Tensor, counts: Sequence[np.ndarray], targets: np.ndarray, pace: Pace
+        self, activations: Tensor, counts: Sequence[np.ndarray], targets: Sequence[np.ndarray], pace: Pace
     ) -> tuple[float, Tensor]:
-        """Train on a batch, in one fused program. Return its summed loss, and the gradient of `activations`."""
-        inputs = activations, targets, *pace, *counts
+        """Train on a batch, in one fused program. Return its summed loss, and the gradient of `activations`.
+
+        `targets` has the targets, and then their weights unless all are 1.
+        """
+        inputs = activations, *targets, *pace, *counts
         program = self.compiled(
-            self.functions.train, self.groups, activations, targets, pace, counts, batch_size=len(targets)
+            self.functions.train, self.groups, activations, targets, pace, counts, batch_size=len(targets[0])
         )
         loss, gradient = self.update(program, inputs)
         return float(loss), gradient
@@ -116,6 +120,11 @@ class DenseVariables:
     def shift(self, sign: float) -> None:
         """Move the parameters to their average if `sign` is 1, and back if it is -1."""
         self.update(self.compiled(self.functions.shift, self.groups, np.float32(sign)), [np.float32(sign)])
+
+    def restart_average(self) -> None:
+        """Take the parameters, which are an average, for the weights themselves."""
+        for lags in self.groups.get(_LAGS, {}).values():
+            self.backend.upload(np.zeros(lags.shape, float32), lags)
 
     def compiled(self, function: Callable[..., Any], *arguments: Any, batch_size: int = 0) -> runtime.Program:
         """Compile one of `functions` on first use, and again for each new `batch_size`."""
@@ -137,13 +146,15 @@ class DenseFunctions:
         settings.check_size(features)
         self._settings, self._task, self._features = settings, task, features
         self._architecture = ARCHITECTURES[settings.model]
-        self._dims = self._architecture.lookups(settings.dim)
+        self._scopes = [f"label{i}/" for i in range(len(task.tasks))] if isinstance(task, Several) else [""]
+        self._dims = self._architecture.lookups(settings.dim, len(self._scopes))
         self.width = features * sum(self._dims.values())  # of the activations
 
-    def initial_variables(self, counts: int, bias: float) -> Variables:
+    def initial_variables(self, counts: int, biases: Sequence[float]) -> Variables:
         network = Network(self._settings, {}, {}, counts=[np.zeros((1, NUMBERS), np.float32)] * counts)
         self._logits(network, np.zeros((1, self.width), np.float32))
-        network.parameters["bias"][:] = bias
+        for scope, bias in zip(self._scopes, biases, strict=False):
+            network.parameters[f"{scope}bias"][:] = bias
         slots = {
             slot: {name: np.zeros_like(array) for name, array in network.parameters.items()}
             for slot in [*_OPTIMIZER.slots(), *[_LAGS] * (self._settings.recipe == AVERAGED)]
@@ -168,7 +179,8 @@ class DenseFunctions:
 
         def loss_of(parameters: Tensor, activations: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             network = Network(self._settings, parameters, variables["statistics"], key, counts)
-            return risc.sum(self._task.loss(self._logits(network, activations), targets)), network.statistics
+            losses = self._task.loss(self._logits(network, activations), targets[0])
+            return risc.sum(losses * targets[1] if targets[1:] else losses), network.statistics
 
         (loss, statistics), (gradients, gradient) = value_and_grad(loss_of, (0, 1), has_aux=True)(
             variables["parameters"], activations
@@ -196,5 +208,14 @@ class DenseFunctions:
 
     def _logits(self, network: Network, activations: Tensor) -> Tensor:
         edge = self._features * self._dims.get("vectors", 0)
-        inputs = ModelInputs(flat=activations[:, :edge], weights=activations[:, edge:], features=self._features)
-        return self._architecture.outputs(network, inputs) + network.parameter("bias", lambda _: np.zeros(1))
+        flat, weights, logits = activations[:, :edge], activations[:, edge:], []
+        for index, scope in enumerate(self._scopes):  # each label has dense layers and linear weights of its own
+            network.scope = scope
+            inputs = ModelInputs(flat, weights[:, index :: len(self._scopes)], self._features)
+            if network.scope and edge:  # or all labels would get the same products of vectors
+                gate = network.parameter("gate", lambda _: np.ones(self._settings.dim))
+                inputs = replace(inputs, flat=risc.reshape(inputs.vectors * gate, flat.shape))
+            logits.append(
+                self._architecture.outputs(network, inputs) + network.parameter("bias", lambda _: np.zeros(1))
+            )
+        return risc.stack(logits, axis=1) if network.scope else logits[0]

@@ -49,9 +49,10 @@ class Network:
         self.parameters = dict(parameters)
         self.statistics = dict(statistics)  # batch norm's running moments; training replaces them
         self._key, self._counts = key, counts
+        self.scope = ""  # goes before the name of every variable
 
     def parameter(self, name: str, initial: Callable[[np.random.Generator], np.ndarray]) -> Tensor:
-        if name not in self.parameters:
+        if (name := self.scope + name) not in self.parameters:
             self.parameters[name] = initial(np.random.default_rng(self._seed(name))).astype(np.float32)
         return self.parameters[name]
 
@@ -81,15 +82,15 @@ class Network:
         return counts @ self.parameter(name, lambda _: np.zeros((counts.shape[1], width)))
 
     def _batch_norm(self, name: str, x: Tensor) -> Tensor:
-        width = x.shape[1]
-        mean = self.statistics.setdefault(f"{name}/mean", np.zeros(width, np.float32))
-        variance = self.statistics.setdefault(f"{name}/variance", np.ones(width, np.float32))
+        width, scoped = x.shape[1], self.scope + name
+        mean = self.statistics.setdefault(f"{scoped}/mean", np.zeros(width, np.float32))
+        variance = self.statistics.setdefault(f"{scoped}/variance", np.ones(width, np.float32))
         if self._key is not None:
             running = {"mean": mean, "variance": variance}
             mean = risc.mean(x, axis=0)
             variance = risc.mean(risc.square(x - mean), axis=0)
             for (moment, old), new in zip(running.items(), (mean, variance), strict=True):
-                self.statistics[f"{name}/{moment}"] = old + _NORM_MOMENTUM * (new - old)
+                self.statistics[f"{scoped}/{moment}"] = old + _NORM_MOMENTUM * (new - old)
         scale = self.parameter(f"{name}/scale", lambda _: np.ones(width)) * risc.rsqrt(variance + _NORM_EPSILON)
         return (x - mean) * scale + self.parameter(f"{name}/shift", lambda _: np.zeros(width))
 
@@ -97,7 +98,7 @@ class Network:
         rate = self.settings.dropout
         if self._key is None or rate == 0:
             return x
-        key = self._key + int(np.random.default_rng(self._seed(name)).integers(2**62))
+        key = self._key + int(np.random.default_rng(self._seed(self.scope + name)).integers(2**62))
         return risc.where(risc.random_uniform(x.shape, key) >= rate, x * (1 / (1 - rate)), 0.0)
 
     def _seed(self, name: str) -> list[int]:

@@ -21,7 +21,7 @@ class TableLayout:
 
     def __init__(self, encoder: Encoder, settings: Settings) -> None:
         self._codecs, self._dtype = encoder.features, settings.table_dtype
-        self.dims = ARCHITECTURES[settings.model].lookups(settings.dim)
+        self.dims = ARCHITECTURES[settings.model].lookups(settings.dim, len(encoder.labels))
         self.num_parameters = sum(self.dims.values()) * sum(codec.table_size for codec in self._codecs)
         self._keys = tuple(f"{group}/{codec.column.name}" for group in self.dims for codec in self._codecs)
 

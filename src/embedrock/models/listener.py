@@ -23,8 +23,8 @@ class Listener:
     def progress(self, stage: str, share: float) -> None:
         """Report that `share` of the work of `stage` is done."""
 
-    def columns(self, label: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
-        """Report the inferred label and columns, in the form of `Model.results`."""
+    def columns(self, labels: Mapping[str, Any], columns: Sequence[Mapping[str, Any]]) -> None:
+        """Report the inferred labels and columns, in the form of `Model.results`."""
 
     def splits(self, paths: Mapping[str, Sequence[str]], rows: Mapping[str, int]) -> None:
         """Report the files that were read. The keys are "train", "valid" and "test"."""

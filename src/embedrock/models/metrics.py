@@ -1,62 +1,144 @@
 """Measures how good predictions are. A metric that is undefined, as AUC is on one class, is None."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Metrics = dict[str, float | None]
+Metrics = dict[str, Any]
+"""Each metric by its name. With several labels these are means, and "labels" has each label's own."""
+
+TOP = 10  # of a group's rows, that NDCG looks at
 
 
 class Scored(NamedTuple):
-    """Holds labels beside their predictions, which are probabilities, or numbers for a numeric label."""
+    """Holds labels beside their predictions, which are probabilities, or numbers for a numeric label.
+
+    With several labels, both have a column for each, and a label that a row lacks is NaN. So is a group.
+    """
 
     labels: np.ndarray
     predictions: np.ndarray
+    weights: np.ndarray | None = None
+    groups: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray) -> "Scored":
+        return Scored(*(None if x is None else x[rows] for x in self))  # type: ignore[arg-type]
+
+    def of_label(self, index: int) -> "Scored":
+        own = self._replace(labels=self.labels[:, index], predictions=self.predictions[:, index])
+        return own.take(~np.isnan(own.labels))
+
+    def counted(self) -> "Scored":
+        """Leave out the rows that weigh nothing."""
+        return self if self.weights is None else self.take(self.weights > 0)
+
+    def with_negatives_times(self, factor: float) -> "Scored":
+        if factor == 1:
+            return self
+        return self._replace(
+            weights=np.where(self.labels == 0, factor, 1) * (1 if self.weights is None else self.weights)
+        )
+
+    def mean(self, values: np.ndarray) -> float:
+        return float(np.average(values, weights=self.weights))
 
 
 class Metric(NamedTuple):
     name: str  # in results
     title: str  # in the terminal and the report
     higher_is_better: bool
-    compute: Callable[[np.ndarray, np.ndarray], float | None]  # from the fields of a `Scored`
+    compute: Callable[[Scored], float | None]
+    needs_groups: bool = False
 
 
-def merits(metrics: Metrics) -> list[float]:
-    """Return the metrics that are defined, with the losses negated, so that more is better."""
-    return [x if METRICS[name].higher_is_better else -x for name, x in metrics.items() if x is not None]
+def roc(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
+    """Add up the false and the true positives at each threshold, from the highest down. Ties move together."""
+    order = np.argsort(scored.predictions)[::-1]
+    lasts = np.append(np.flatnonzero(np.diff(scored.predictions[order])), len(order) - 1)
+    labels, weights = scored.labels[order], 1 if scored.weights is None else scored.weights[order]
+    false, true = (np.append(0, np.cumsum(x * weights, dtype=np.float64)[lasts]) for x in (1 - labels, labels))
+    return false, true
 
 
-def roc(labels: np.ndarray, predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Count the false and the true positives at each threshold, from the highest down. Ties move together."""
-    order = np.argsort(predictions)[::-1]
-    lasts = np.append(np.flatnonzero(np.diff(predictions[order])), len(order) - 1)
-    true = np.cumsum(labels[order], dtype=np.float64)[lasts]
-    return np.append(0, lasts + 1 - true), np.append(0, true)
-
-
-def auc(labels: np.ndarray, predictions: np.ndarray) -> float | None:
-    false, true = roc(labels, predictions)
+def auc(scored: Scored) -> float | None:
+    false, true = roc(scored)
     return float(np.trapezoid(true, false) / (false[-1] * true[-1])) if false[-1] and true[-1] else None
 
 
-def logloss(labels: np.ndarray, predictions: np.ndarray) -> float:
+def logloss(scored: Scored) -> float:
     """Compute the mean log loss. As in scikit-learn, a probability of 0 counts as float64's epsilon."""
-    chances = np.where(labels == 1, predictions, 1 - predictions.astype(np.float64))
-    return float(-np.log(np.maximum(chances, np.finfo(np.float64).eps)).mean())
+    chances = np.where(scored.labels == 1, scored.predictions, 1 - scored.predictions.astype(np.float64))
+    return -scored.mean(np.log(np.maximum(chances, np.finfo(np.float64).eps)))
 
 
-def rmse(labels: np.ndarray, predictions: np.ndarray) -> float:
-    return float(np.sqrt(np.square(predictions.astype(np.float64) - labels).mean()))
+def rmse(scored: Scored) -> float:
+    return float(np.sqrt(scored.mean(np.square(scored.predictions.astype(np.float64) - scored.labels))))
 
 
-def calibration(labels: np.ndarray, predictions: np.ndarray, bins: int = 10) -> tuple[np.ndarray, np.ndarray]:
+class _Ranking:
+    """Sorts rows by group, and then from the highest prediction down. A tie is a run of equal predictions."""
+
+    def __init__(self, scored: Scored) -> None:
+        assert scored.groups is not None
+        order = np.lexsort((-scored.predictions, scored.groups))[: np.count_nonzero(~np.isnan(scored.groups))]
+        self.labels, self.weights = (
+            scored.labels[order],
+            np.ones(len(order)) if scored.weights is None else scored.weights[order],
+        )
+        starts, changes = (np.diff(x[order], prepend=np.nan) != 0 for x in (scored.groups, scored.predictions))
+        self.groups, self.ties = np.cumsum(starts) - 1, np.cumsum(starts | changes) - 1
+        self.firsts = np.flatnonzero(starts)[self.groups]  # where each row's group starts
+
+    def by_group(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.groups, values)
+
+
+def gauc(scored: Scored) -> float | None:
+    """Average the AUC of each group that has both classes, weighted by its rows."""
+    ranking = _Ranking(scored)
+    true, false = ranking.weights * ranking.labels, ranking.weights * (1 - ranking.labels)
+    level, before = np.bincount(ranking.ties, true), np.cumsum(true) - true
+    above = (np.cumsum(level) - level / 2)[ranking.ties] - before[ranking.firsts]  # and half of those that are level
+    pairs = ranking.by_group(true) * ranking.by_group(false)
+    if not (both := pairs > 0).any():
+        return None
+    own = ranking.by_group(false * above)[both] / pairs[both]
+    return float(np.average(own, weights=ranking.by_group(ranking.weights)[both]))
+
+
+def ndcg(scored: Scored) -> float | None:
+    """Average NDCG over the groups whose labels differ. A label is its gain, and a group has its rows' mean weight."""
+    ranking = _Ranking(scored)
+    labels, ones = ranking.labels, np.ones(len(ranking.labels))
+    if not (varied := ranking.by_group(labels != labels[ranking.firsts]) > 0).any() or labels.min() < 0:
+        return None
+    places = np.arange(len(labels)) - ranking.firsts
+    discounts = (places < TOP) / np.log2(places + 2)
+    gains = (
+        (np.bincount(ranking.ties, labels) / np.bincount(ranking.ties))[ranking.ties],
+        labels[np.lexsort((-labels, ranking.groups))],
+    )
+    found, best, weights, rows = (ranking.by_group(x)[varied] for x in (*(discounts * gains), ranking.weights, ones))
+    return float(np.average(found / best, weights=weights / rows))
+
+
+def calibration(scored: Scored, bins: int = 10) -> tuple[np.ndarray, np.ndarray]:
     """Average the predictions and the labels in groups of equal size, from the lowest predictions up."""
-    groups = np.array_split(np.argsort(predictions), min(bins, len(labels)))
-    return np.array([predictions[rows].mean() for rows in groups]), np.array([labels[rows].mean() for rows in groups])
+    parts = [*map(scored.take, np.array_split(np.argsort(scored.predictions), min(bins, len(scored.labels))))]
+    return np.array([x.mean(x.predictions) for x in parts]), np.array([x.mean(x.labels) for x in parts])
+
+
+def ratio(scored: Scored) -> float | None:
+    """Divide the mean prediction by the mean label."""
+    return scored.mean(scored.predictions) / mean if (mean := scored.mean(scored.labels)) else None
 
 
 AUC = Metric("auc", "AUC", True, auc)
 LOGLOSS = Metric("logloss", "logloss", False, logloss)
 RMSE = Metric("rmse", "RMSE", False, rmse)
-METRICS = {metric.name: metric for metric in (AUC, LOGLOSS, RMSE)}
+GAUC = Metric("gauc", "GAUC", True, gauc, needs_groups=True)
+NDCG = Metric("ndcg", f"NDCG@{TOP}", True, ndcg, needs_groups=True)
+RATIO = Metric("calibration_ratio", "calibration ratio", False, ratio)
+METRICS = {metric.name: metric for metric in (AUC, LOGLOSS, RMSE, GAUC, NDCG, RATIO)}
+TITLES = {name: metric.title for name, metric in METRICS.items()} | {"loss": "loss"}  # the last is of several labels

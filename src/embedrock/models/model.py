@@ -11,13 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from embedrock import arguments, lazy
+from embedrock.data.columns.choices import ColumnChoices
+from embedrock.data.columns.encoder import Encoder
 from embedrock.data.dataset.encoding import read_examples
+from embedrock.data.dataset.examples import Examples
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.sources.memory import InMemory
 from embedrock.data.sources.options import FILE_OPTIONS, Data, FileOptions
 from embedrock.data.sources.source import Source, open_source
 from embedrock.embedding.site import Site
-from embedrock.models import folder, pickles, stored
+from embedrock.models import diagnostics, folder, pickles, stored
 from embedrock.models.listener import Listener
 from embedrock.models.parts import ModelParts
 from embedrock.models.scorer import Scorer
@@ -81,7 +84,8 @@ class Model:
             decimal: The decimal mark, "." or ",", for files that leave it open.
             **reading: `encoding`, `separator`, `header` and `date_order`, as for `train`.
         Returns:
-            A float64 for each row, in order: the probability of a 1, or the value of a numeric label.
+            A float64 for each row, in order: the probability of a 1, or the value of a numeric label. A model of
+            several `labels` gives `[rows, labels]`.
         Raises:
             InvalidArgumentError: The data cannot be read, or lacks a column.
         Example:
@@ -97,7 +101,9 @@ class Model:
                     self._warn_of_request(files, findings)
                     return predictions
             parts = stream_predictions(self, files, reading | {"decimal": decimal})
-            return np.concatenate([np.empty(0), *(predictions for _, predictions in parts)])
+            return np.concatenate(
+                [np.empty((0, *self._parts.output_shape)), *(predictions for _, predictions in parts)]
+            )
 
     def _warn_of_request(self, data: Data, findings: Findings) -> None:
         encoder, warn = self._parts.encoder, self._listener.warn
@@ -108,14 +114,26 @@ class Model:
             else:
                 warnings.warn("More requests have values that were unseen or rare in training.", stacklevel=3)
 
-    def evaluate(self, files: Data, *, decimal: str | None = None, **reading: Any) -> dict[str, Any]:
+    def evaluate(
+        self,
+        files: Data,
+        *,
+        decimal: str | None = None,
+        group: str | None = None,
+        weight: str | None = None,
+        **reading: Any,
+    ) -> dict[str, Any]:
         """Measure the model on labelled rows.
 
         Args:
             files, decimal, **reading: As for `predict`, but every row needs a label.
+            group: The column within which `gauc` and `ndcg` are measured. By default it is the one that training had,
+                if the model uses it.
+            weight: The column of each row's weight. By default all rows count alike.
         Returns:
             `auc` and `logloss`, or `rmse` for a numeric label; `rows`; and `unseen`, which counts by column the values
-            that were unseen or rare in training. `auc` is None if all rows have the same label.
+            that were unseen or rare in training. `auc` is None if all rows have the same label. With several labels,
+            the metrics are means, and `labels` has those of each.
         Raises:
             InvalidArgumentError: The data cannot be read, or lacks a column or a label, or there are no rows.
         Example:
@@ -123,7 +141,27 @@ class Model:
             400
         """
         with naming_keywords():
-            return measure(self, files, reading | {"decimal": decimal})
+            return measure(self, files, reading | {"decimal": decimal}, group, weight)
+
+    def importance(self, files: Data, *, weight: str | None = None, **reading: Any) -> dict[str, float]:
+        """Measure how much the model depends on each column, by shuffling it among the rows.
+
+        Use rows that it was not trained on. Of more than 100,000, an even sample is used.
+
+        Args:
+            files, weight, **reading: As for `evaluate`.
+        Returns:
+            For each column that the model uses, what shuffling adds to the logloss, the RMSE, or the `loss` of several
+            labels. The largest comes first.
+        Raises:
+            InvalidArgumentError: As for `evaluate`.
+        Example:
+            >>> model.importance("clicks.csv")["site"] > 0.1
+            True
+        """
+        with naming_keywords():
+            encoder, examples = _read_labelled(self, files, reading, Findings(), "", weight)
+            return diagnostics.importance(self._parts, encoder, examples, diagnostics.MOST_ROWS)
 
     def export(self, path: str | os.PathLike[str], *, dtype: str = _NOT_GIVEN, format: str = "embedrock") -> None:
         """Write a small copy of the model, which `load` opens but training cannot resume. Or write it as ONNX.
@@ -178,11 +216,24 @@ def stream_predictions(
     findings.warn_of_unseen(parts.encoder, source.warn)
 
 
-def measure(model: Model, data: Data, reading: dict[str, Any]) -> dict[str, Any]:
+def measure(model: Model, data: Data, reading: dict[str, Any], group: str | None, weight: str | None) -> dict[str, Any]:
     findings, parts = Findings(), parts_of(model)
-    read = read_examples(_open(model, data, reading), parts.encoder, findings, labelled=True)
-    scored = Scorer(parts).score(examples for _, examples in read)
-    return {**parts.task.measure(scored), "rows": len(scored.labels), "unseen": findings.unseen(parts.encoder)}
+    if group is None and parts.encoder.asides.group in parts.encoder.inputs:
+        group = parts.encoder.asides.group
+    encoder, examples = _read_labelled(model, data, reading, findings, group, weight)
+    scored = Scorer(parts).score(examples, encoder)
+    return {**parts.task.measure(scored), "rows": len(scored.labels), "unseen": findings.unseen(encoder)}
+
+
+def _read_labelled(
+    model: Model, data: Data, reading: dict[str, Any], findings: Findings, group: str | None, weight: str | None
+) -> tuple[Encoder, Iterator[Examples]]:
+    """Return the model's encoder with these asides, and the examples that it reads."""
+    encoder, named = parts_of(model).encoder, ColumnChoices(group=group, weight=weight).asides
+    if encoder.asides.weight and weight is None:
+        model._listener.tell("The model was trained with --weight. Without that flag, all rows count alike here.")  # noqa: SLF001
+    encoder = encoder.with_asides(named)
+    return encoder, (x for _, x in read_examples(_open(model, data, reading), encoder, findings, labelled=True))
 
 
 def _open(model: Model, data: Data, reading: dict[str, Any]) -> Source:

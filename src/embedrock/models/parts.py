@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
 
     batch: Batch
     counts: list[np.ndarray]
-    targets: np.ndarray
+    targets: list[np.ndarray]  # as `DenseVariables.step` takes them
     whole_size: int  # of all ranks' parts
 
 
@@ -44,6 +44,11 @@ class ModelParts:
         self.num_parameters = self.layout.num_parameters + sum(map(np.size, self.dense.groups["parameters"].values()))
 
     @property
+    def output_shape(self) -> tuple[int, ...]:
+        """The shape of one row's prediction."""
+        return (len(self.encoder.labels),) * self.encoder.has_several_labels
+
+    @property
     def counted_columns(self) -> list[list[str]]:
         return [[self.encoder.features[feature].column.name for feature in each.features] for each in self.counts]
 
@@ -53,8 +58,8 @@ class ModelParts:
         start, stop = (len(examples) * r // size for r in (rank, rank + 1))
         return examples if size == 1 else next(examples.cut([start, stop])), slice(start, stop)
 
-    def inputs(self, examples: Examples, counts: Sequence[np.ndarray]) -> Inputs:
-        """Make this rank's inputs from a whole batch and its label counts."""
+    def inputs(self, examples: Examples, counts: Sequence[np.ndarray], weights: np.ndarray | None) -> Inputs:
+        """Make this rank's inputs from a whole batch, with its label counts and weights."""
         own, rows = self.share(examples)
-        targets = self.task.targets(own.labels[:, 0])
+        targets = [self.task.targets(self.encoder.unpack(own.labels)[0]), *([] if weights is None else [weights[rows]])]
         return Inputs(self.layout.batch(own), [numbers[rows] for numbers in counts], targets, len(examples))

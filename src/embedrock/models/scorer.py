@@ -7,6 +7,7 @@ import numpy as np
 
 from embedrock import lazy
 from embedrock.backends.threads import NO_TEAM, lent_team
+from embedrock.data.columns.encoder import Schema
 from embedrock.data.dataset.direct import DirectEncoder
 from embedrock.data.dataset.examples import Examples, in_batches
 from embedrock.data.dataset.findings import Findings
@@ -27,7 +28,7 @@ class Scorer:
         self._parts = parts
 
     def predict(self, examples: Examples) -> np.ndarray:
-        """Return a float64 for each example."""
+        """Return a float64 for each example, and each of several labels."""
         if len(examples) <= MOST_ROWS and self._parts.engine.exchange.size == 1:
             outputs = self._outputs(examples)
         else:
@@ -49,20 +50,26 @@ class Scorer:
         self._parts.dense.compile_every_size()  # so that no later request waits
         return DirectEncoder(self._parts.encoder)
 
-    def score(self, examples: Iterable[Examples]) -> Scored:
-        labels, outputs = self.outputs(examples)
-        return Scored(labels, self._parts.task.predict(outputs))
+    def score(self, examples: Iterable[Examples], schema: Schema | None = None) -> Scored:
+        """Score examples whose labels were read by `schema`, which is the model's unless it is given."""
+        outputs = self.outputs(examples, schema)
+        return outputs._replace(predictions=self._parts.task.predict(outputs.predictions))
 
-    def outputs(self, examples: Iterable[Examples]) -> Iterator[np.ndarray]:
-        """Yield two arrays: all the labels, and the network's uncalibrated outputs."""
-        return map(np.concatenate, zip(*self._batches(examples), strict=True))
+    def outputs(self, examples: Iterable[Examples], schema: Schema | None = None) -> Scored:
+        """Do as `score`, but give the network's uncalibrated outputs."""
+        matrix, outputs = map(np.concatenate, zip(*self._batches(examples), strict=True))
+        labels, weights, groups = (schema or self._parts.encoder).unpack(matrix)
+        return Scored(labels, outputs, weights, groups)
 
     def _batches(self, examples: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         parts, exchange = self._parts, self._parts.engine.exchange
         for batch in in_batches(examples, MOST_ROWS * exchange.size):
             own = self._outputs(parts.share(batch)[0])
-            outputs = np.concatenate(deliver(exchange, Call.AGREEMENT, [own] * exchange.size))
-            yield batch.labels[:, 0].copy(), outputs  # a view of the labels would keep their whole chunk alive
+            outputs = np.concatenate(deliver(exchange, Call.AGREEMENT, [own.ravel()] * exchange.size))
+            yield (
+                batch.labels.copy(),
+                outputs.reshape(-1, *parts.output_shape),
+            )  # a view of the labels would keep their whole chunk alive
 
     def _outputs(self, examples: Examples) -> np.ndarray:
         parts, engine = self._parts, self._parts.engine

@@ -101,6 +101,8 @@ class Settings(Shape):
     seed: int = option(0, "Decides every random choice.", _count, at_least=0)
     recipe: str | None = _choice(None, "The way of training", (AVERAGED, CLASSIC), "averaged; classic for lr")
     label_counts: bool | None = option(None, "Give the perceptron counts of the label.", arguments.flag, "on")
+    negative_rate: float | None = option(None, "The share of negatives that the rows kept.", number, above=0, at_most=1)
+    refit: bool = option(False, "Train again with the validation rows, for the best number of epochs.", arguments.flag)
 
     def __post_init__(self) -> None:
         super().__post_init__()

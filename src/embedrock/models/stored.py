@@ -13,27 +13,31 @@ from embedrock.data.columns.encoder import Encoder
 from embedrock.data.columns.rules import Rules
 from embedrock.embedding.formats import checkpoints
 from embedrock.embedding.site import Site
+from embedrock.models import tasks
 from embedrock.models.counts import LabelCounts
 from embedrock.models.dense import DenseVariables
 from embedrock.models.parts import ModelParts
 from embedrock.models.settings import Settings
-from embedrock.models.tasks import TASKS, Task
+from embedrock.models.tasks import Task
 
 SECTION, RUN_SECTION = "model", "training"
 EXPORTED = "exported_as"  # the dtype, which is all that an export has in `RUN_SECTION`
 _VERSION = 2  # which adds the rules of reading. 0.1.0 must refuse such a model, since it would misread its data
-_VALUES = "values/"
-_AllButTables = tuple[Encoder, Settings, Task, list[LabelCounts], DenseVariables]
+VALUES, RARE = "values/", "rare/"
+AllButTables = tuple[Encoder, Settings, Task, list[LabelCounts], DenseVariables]
 
 
-def save(path: AnyPath, parts: ModelParts, run: Mapping[str, Any]) -> None:
-    """Save a model with the section about its run, or export it if that section says so. All ranks call this."""
+def save(path: AnyPath, parts: ModelParts, run: Mapping[str, Any], rare: Mapping[str, np.ndarray] = {}) -> None:
+    """Save a model with the section about its run, or export it if that section says so. All ranks call this.
+
+    `rare` counts, by table, the values that have no row yet.
+    """
     with checkpoints.writing(parts.engine, path, export=EXPORTED in run, dtype=run.get(EXPORTED)) as writer:
         if writer:
             section, arrays = describe(parts, slots=EXPORTED not in run)
-            writer.add_arrays(arrays)
+            writer.add_arrays(arrays | {RARE + table: counts for table, counts in rare.items()})
             if parts.values:  # in a file of their own
-                writer.add_arrays({_VALUES + name: array for name, array in parts.values().items()})
+                writer.add_arrays({VALUES + name: array for name, array in parts.values().items()})
             writer.add_section(SECTION, section)
             writer.add_section(RUN_SECTION, run)
 
@@ -47,18 +51,18 @@ def load(path: AnyPath, site: Site, *, mapped: bool = False) -> tuple[ModelParts
         run = reader.sections.get(RUN_SECTION, {})
         rest, mapped = read(reader, site.device, slots=not mapped), mapped or EXPORTED in run
         state = checkpoints.read(reader, site, read_only=mapped and get_backend(site.device).on_host)
-        values = reader.read_later(_VALUES) if any(name.startswith(_VALUES) for name in reader.arrays) else None
+        values = reader.read_later(VALUES) if any(name.startswith(VALUES) for name in reader.arrays) else None
     return ModelParts(*rest, site.engine(state), values), run
 
 
 def predicts(array: str) -> bool:
-    """Tell whether a `mapped` load needs the array of this name, which it does unless that is a slot or text."""
+    """Tell whether a `mapped` load needs the array of this name, which it does unless that is for training or ONNX."""
     group, *path = array.split("/")
     needed = {"tables": path[-1:] == ["parameters"], "dense": path[:1] in (["parameters"], ["statistics"])}
-    return needed.get(group, not array.startswith(_VALUES))
+    return needed.get(group, not array.startswith((VALUES, RARE)))
 
 
-def read(reader: checkpoint.Reader, device: str, *, slots: bool = True) -> _AllButTables:
+def read(reader: checkpoint.Reader, device: str, *, slots: bool = True) -> AllButTables:
     """Read all of a model but its tables."""
     section, slots = read_section(reader), slots and EXPORTED not in reader.sections.get(RUN_SECTION, {})
     try:
@@ -70,7 +74,7 @@ def read(reader: checkpoint.Reader, device: str, *, slots: bool = True) -> _AllB
 def describe(parts: ModelParts, *, slots: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Return all of a model but its tables, as a section and arrays by name. `slots` are the dense optimizer's."""
     description, lookups = parts.encoder.to_stored()
-    output = {"task": parts.task.name, **dataclasses.asdict(parts.task)}
+    output = parts.task.to_stored()
     section = {"version": _VERSION, **description, "settings": dataclasses.asdict(parts.settings), "output": output}
     arrays = {f"columns/{name}": array for name, array in lookups.items()}
     arrays |= {f"dense/{name}": np.asarray(buffer) for name, buffer in parts.dense.arrays(slots).items()}
@@ -79,13 +83,10 @@ def describe(parts: ModelParts, *, slots: bool) -> tuple[dict[str, Any], dict[st
     return section | {"counts": parts.counted_columns}, arrays
 
 
-def rebuild(
-    section: Mapping[str, Any], read: Callable[[str], np.ndarray], device: str, *, slots: bool
-) -> _AllButTables:
+def rebuild(section: Mapping[str, Any], read: Callable[[str], np.ndarray], device: str, *, slots: bool) -> AllButTables:
     """Invert `describe`. `read` returns an array by name."""
     encoder = Encoder.restore(section, lambda name: read(f"columns/{name}"))
-    settings, output = Settings(**section["settings"]), {**section["output"]}
-    task = TASKS[output.pop("task")](**output)
+    settings, task = Settings(**section["settings"]), tasks.from_stored(**section["output"])
     places = {column.name: place for place, column in enumerate(encoder.used)}
     counts = [
         LabelCounts([places[name] for name in names], read(f"counts/{number}/keys"), read(f"counts/{number}/totals"))

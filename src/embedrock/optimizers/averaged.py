@@ -26,6 +26,7 @@ class AveragedAdam(Optimizer):
     epsilon: float
     span: float
     warm_up: float
+    start: int = 0  # the steps of the model that is continued. Its weights were an average, and start a new one
 
     def slots(self) -> dict[str, Slot]:
         return {"velocities": Slot(), "lags": Slot()}
@@ -34,7 +35,7 @@ class AveragedAdam(Optimizer):
         velocities = _BETA_2 * row.velocities + (1 - _BETA_2) * gradient**2
         rate = step.learning_rate * risc.sqrt(weight_seen(_BETA_2, step))
         fall = rate * gradient / risc.sqrt(velocities + self.epsilon**2)
-        lags = self._lags(row, step) + self.fading(step.count - 1, step.count) * fall
+        lags = self._lags(row, step) + self.fading(step.count - self.start - 1, step.count - self.start) * fall
         return row.replace(parameters=row.parameters - fall, velocities=velocities, lags=lags)
 
     def shift(self, row: Row, step: Step) -> Row:
@@ -51,4 +52,4 @@ class AveragedAdam(Optimizer):
         return self.prior_factor * risc.minimum(risc.square(step.count / self.warm_up), 1.0)
 
     def _lags(self, row: Row, step: Step) -> Tensor:
-        return self.fading(row.last_step, step.count) * row.lags
+        return self.fading(risc.maximum(row.last_step - self.start, 0.0), step.count - self.start) * row.lags

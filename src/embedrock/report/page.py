@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-from embedrock.models.metrics import METRICS, Scored
+from embedrock.models.metrics import RATIO, TITLES, Scored
 from embedrock.report import text
 from embedrock.report.plots import draw_charts
 from embedrock.report.text import printable, show_metric, show_split
@@ -36,7 +36,7 @@ td { max-width: 22rem; overflow-wrap: break-word } th, td:nth-child(2) { white-s
 def render_report(results: Mapping[str, Any], scored: Scored) -> str:
     """Return the page. `scored` holds the test rows if the run had any, and otherwise the validation rows."""
     split = "test" if results["test"] else "valid"
-    title = f"{results['model']} predicting {printable(results['label']['name'])}"
+    title = f"{results['model']} predicting {printable(', '.join(label['name'] for label in text.labels_of(results)))}"
     charts = draw_charts(results, scored, {"test": "test", "valid": "validation"}[split])
     head = _tag(
         "head",
@@ -52,6 +52,7 @@ def render_report(results: Mapping[str, Any], scored: Scored) -> str:
         _tag("p", _summary(results)),
         _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", value)) for name, value in _headlines(results, split))),
         _tag("div", *map(_chart, charts, charts.values()), **{"class": "charts"}),
+        *_closer_look(results, split),
         _tag("h2", "Columns"),
         _table(text.COLUMN_HEADINGS, map(text.show_column, results["columns"])),
         *_warnings(results["warnings"]),
@@ -71,12 +72,30 @@ def _tag(name: str, /, *children: Element | str, **attributes: str) -> Element:
 def _summary(results: Mapping[str, Any]) -> str:
     verbs = {"train": "Trained", "valid": "Validated", "test": "Tested"}
     files, rows = results["files"], results["rows"]
-    return " ".join(f"{verbs[split]} on {show_split(files[split], rows[split])}." for split in verbs if rows[split])
+    sentences = [f"{verbs[split]} on {show_split(files[split], rows[split])}." for split in verbs if rows[split]]
+    return " ".join(sentences + [text.REFITTED] * results["settings"]["refit"])
+
+
+def _closer_look(results: Mapping[str, Any], split: str) -> list[Element]:
+    """Compare the metrics of some rows, labels and models, and list the columns by importance."""
+    found, own = results["diagnostics"], results[split]
+    names = [name for name in own if name in TITLES]
+    lines = {"all rows": own, f"rows with an unseen or rare value: {found['unseen']['rows']:,}": found["unseen"]}
+    lines |= {"all rows, by the model that was continued": found["previous"]} if found["previous"] else {}
+    lines |= {f"label {printable(name)}": each for name, each in own.get("labels", {}).items()}
+    rows = ([title, *(show_metric(x[name]) if name in x else "" for name in names)] for title, x in lines.items())
+    heading = f"The {'test' if split == 'test' else 'validation'} rows"
+    elements = [_tag("h2", heading), _table(["measured on", *map(TITLES.__getitem__, names)], rows)]
+    if found["importance"]:
+        added = ([printable(name), f"{loss:+.4g}"] for name, loss in found["importance"].items())
+        elements += _tag("h2", "Importance"), _table(["column", "loss added by shuffling it"], added)
+    return elements
 
 
 def _headlines(results: Mapping[str, Any], split: str) -> list[tuple[str, str]]:
     return [
-        *((f"{split} {METRICS[name].title}", show_metric(value)) for name, value in results[split].items()),
+        *((f"{split} {TITLES[name]}", show_metric(value)) for name, value in results[split].items() if name in TITLES),
+        (RATIO.title, show_metric(results["diagnostics"]["calibration"][RATIO.name])),
         ("epoch kept", f"{results['best_epoch']} of {results['epochs']}"),
         ("parameters", f"{results['parameters']:,}"),
         ("examples a second", f"{results['examples_per_second']:,.0f}"),

@@ -1,4 +1,4 @@
-"""Draws the report's charts as SVG. They hold no text from the user's files."""
+"""Draws the report's charts as SVG. Their pictures hold no text from the user's files."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from embedrock.models import metrics
-from embedrock.models.metrics import AUC, METRICS, Scored
+from embedrock.models.metrics import AUC, TITLES, Scored
+from embedrock.report.text import printable
 
 _MAIN, _SECOND, _GUIDE, _GRID = "#1f5fbf", "#d9731a", "#9aa3ad", "#e9ecef"
 _RIGHT, _TOP, _BOTTOM = 278, 22, 200  # of the plotted area, in a picture of 290 by 240
@@ -20,22 +21,34 @@ def draw_charts(results: Mapping[str, Any], scored: Scored, split: str) -> dict[
     charts = {"Loss by epoch": _by_epoch(results, loss, {"train": _SECOND, "valid": _MAIN})}
     if results["valid"].get(AUC.name) is not None:
         charts["Validation AUC by epoch"] = _by_epoch(results, AUC.name, {"valid": _MAIN})
-    if (results["test"] or results["valid"]).get(AUC.name) is not None:
-        false, true = metrics.roc(*scored)
+    if "labels" not in results:
+        return charts | _of_one_label(scored, results["label"]["task"], f"on the {split} rows")
+    for index, label in enumerate(results["labels"]):
+        where = f"for {printable(label['name'])} on the {split} rows"
+        charts |= _of_one_label(scored.of_label(index), label["task"], where)
+    return charts
+
+
+def _of_one_label(scored: Scored, task: str, where: str) -> dict[str, bytes]:
+    if not len((scored := scored.counted()).labels):
+        return {}
+    charts = {}
+    if task == "binary" and metrics.auc(scored) is not None:
+        false, true = metrics.roc(scored)
         shown = np.linspace(0, len(false) - 1, _ROC_POINTS).astype(int)
         curves = [("", _GUIDE, [0, 1], [0, 1]), ("", _MAIN, false[shown] / false[-1], true[shown] / true[-1])]
-        charts[f"ROC on the {split} rows"] = _chart("false positive rate", "true positive rate", curves)
-    predicted, observed = metrics.calibration(*scored)
+        charts[f"ROC {where}"] = _chart("false positive rate", "true positive rate", curves)
+    predicted, observed = metrics.calibration(scored)
     ends = [min(predicted.min(), observed.min()), max(predicted.max(), observed.max())]
     curves = [("", _GUIDE, ends, ends), ("", _MAIN, predicted, observed)]
-    return charts | {f"Calibration on the {split} rows": _chart("mean prediction, by tenth", "mean label", curves)}
+    return charts | {f"Calibration {where}": _chart("mean prediction, by tenth", "mean label", curves)}
 
 
 def _by_epoch(results: Mapping[str, Any], name: str, colours: Mapping[str, str]) -> bytes:
     values = {split: [record[split][name] for record in results["history"]] for split in colours}
     curves = [(split, colours[split], range(1, len(ys) + 1), ys) for split, ys in values.items()]
     kept = "kept", _GUIDE, [results["best_epoch"]] * 2, _axis([*values.values()])[0]
-    return _chart("epoch", METRICS[name].title, curves, kept)
+    return _chart("epoch", TITLES[name], curves, kept)
 
 
 def _axis(series: list[Any], least_step: int = 0) -> tuple[list[float], dict[float, str]]:

@@ -5,12 +5,13 @@ from typing import Any
 
 from embedrock.data.messages import plural
 from embedrock.models.architectures import ARCHITECTURES
-from embedrock.models.metrics import METRICS
+from embedrock.models.metrics import TITLES
 from embedrock.models.settings import AVERAGED
 from embedrock.options import flag, show_option
 
 COLUMN_HEADINGS = ("column", "type", "why", "table rows", "missing", "rare", "commonest values")
 NUMERIC_HEADINGS = ("table rows", "missing", "rare")
+REFITTED = "The model was then trained again with the validation rows. Their metrics are those from before that."
 _MOST_FILES = 6  # that are named for one split
 
 
@@ -26,9 +27,20 @@ def show_metric(value: float | None) -> str:
 
 
 def show_metrics(metrics: Mapping[str, Any]) -> str:
-    return "  ".join(
-        f"{METRICS[name].title} {show_metric(value)}" for name, value in metrics.items() if name in METRICS
-    )
+    return "  ".join(f"{TITLES[name]} {show_metric(value)}" for name, value in metrics.items() if name in TITLES)
+
+
+def show_labels(metrics: Mapping[str, Any]) -> list[str]:
+    """Return a line for each of several labels."""
+    return [f"  {name}: {show_metrics(own)}" for name, own in metrics.get("labels", {}).items()]
+
+
+def show_epoch(record: Mapping[str, Any]) -> str:
+    return f"epoch {record['epoch']:2}  train {show_metrics(record['train'])}  valid {show_metrics(record['valid'])}"
+
+
+def labels_of(results: Mapping[str, Any]) -> list[Any]:
+    return list(results.get("labels", [results["label"]]))
 
 
 def show_split(files: Sequence[str], rows: int) -> str:
@@ -45,14 +57,14 @@ def _show_share(share: float) -> str:
 
 def show_column(column: Mapping[str, Any]) -> list[str]:
     """Return a column's cells, in the order of `COLUMN_HEADINGS`."""
-    used = column["kind"] != "ignored"
+    used = column["kind"] not in ("ignored", "time", "weight")
     cells = [
         column["name"],
         column["kind"],
         column["reason"],
         f"{column['table_rows']:,}" if used else "",
         _show_share(column["missing"]) if used or column["missing"] else "",
-        _show_share(column["rare"]) if used and column["kind"] != "number" else "",
+        _show_share(column["rare"]) if used and column["kind"] not in ("number", "hour", "weekday") else "",
         ", ".join(column["commonest"]),
     ]
     return [printable(cell) for cell in cells]

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import gc
+import json
 import os
+import signal
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -24,9 +26,9 @@ _SMALL_BYTES = 256 << 10  # a larger request is answered on another thread, so t
 
 
 class _Worker:
-    def __init__(self, store: Path, name: str) -> None:
-        self._store, self._name, self._tallies = store, name, metrics.Tallies()
-        self._model = Version(newest(store))
+    def __init__(self, store: str, name: str, keeper: int) -> None:
+        self._store, self._name, self._keeper, self._tallies = Path(store), name, keeper, metrics.Tallies()
+        self._model = Version(newest(self._store))
         metrics.VERSION.set(int(self._model.number))
 
     @contextlib.asynccontextmanager
@@ -39,6 +41,9 @@ class _Worker:
         tried = self._model.number
         while True:
             await asyncio.sleep(POLL_SECONDS)
+            if self._keeper not in (os.getpid(), os.getppid()) or not (self._store / "newest").is_symlink():
+                log.error("Stopping, since the server's first process or its folder %s is gone.", self._store)
+                return signal.raise_signal(signal.SIGTERM)  # or it would serve an old model for ever
             self._tallies.publish()
             if (folder := newest(self._store)).name != tried:
                 tried = folder.name
@@ -53,6 +58,8 @@ class _Worker:
     def _chosen(self, request: Request) -> Version:
         """Return the model for the whole of one request."""
         model, asked = self._model, request.path_params
+        if request.method != "POST" and request.url.path.endswith(":predict"):
+            raise HTTPException(405, "Predictions take POST.", {"Allow": "POST"})
         if asked["name"] != self._name or asked.get("version", model.number) != model.number:
             raise HTTPException(404, f"This server has only the model {self._name!r}, at version {model.number}.")
         return model
@@ -101,7 +108,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case HTTPException():
             status, message = error.status_code, error.detail
         case InvalidArgumentError():
-            status, message = 413 if isinstance(error, protocol.TooLarge) else 400, str(error)
+            status, message = 413 if isinstance(error, protocol.TooLarge) else 400, protocol.explain(error)
         case TimeoutError() | ClientDisconnect():
             status, message = 408, f"The body did not arrive within {BODY_SECONDS} seconds."
         case _:
@@ -112,7 +119,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 def create() -> Starlette:
     """Load the model, and warm it. The server calls this in each worker before it listens."""
-    worker = _Worker(Path(os.environ["EMBEDROCK_SERVING_STORE"]), os.environ["EMBEDROCK_SERVING_NAME"])
+    worker = _Worker(*json.loads(os.environ["EMBEDROCK_SERVING"]))
     routes = []
     for model in "/v1/models/{name}", "/v1/models/{name}/versions/{version}":
         routes.append(Route(f"{model}:predict", worker.predict, methods=["POST"]))

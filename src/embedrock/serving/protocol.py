@@ -2,11 +2,13 @@
 
 import base64
 import json
+import re
 from typing import Any
 
 import jiter
 import numpy as np
 
+from embedrock.data.columns.kinds.clock import CYCLES
 from embedrock.data.columns.kinds.date import DATE
 from embedrock.data.columns.kinds.number import NUMBER
 from embedrock.data.dataset.encoding import read_examples
@@ -28,23 +30,31 @@ class TooLarge(InvalidArgumentError):
 
 def answer(model: Version, body: bytes) -> tuple[bytes, Findings]:
     """Return the answer to a request for predictions, and what was found in its rows."""
-    key, data = _read(body, [column.name for column in model.columns])
+    key, data = _read(body, list(model.parts.encoder.inputs))
     if (predictions := model.scorer.predict_request(data, findings := Findings())) is None:
         findings = Findings()
         source = Source([InMemory(data, "the request", omits_missing=False)], FileOptions(), model.warn)
         parts = read_examples(source, model.parts.encoder, findings, labelled=False)
         predictions = np.concatenate([model.scorer.predict(examples) for _, examples in parts])
     findings.warn_of_values(model.warn)
-    return json.dumps({key: predictions.tolist()}, allow_nan=False).encode(), findings
+    values, labels = predictions.tolist(), [label.name for label in model.parts.encoder.labels]
+    if predictions.ndim == 2 and key == "outputs":
+        values = dict(zip(labels, predictions.T.tolist(), strict=True))
+    elif predictions.ndim == 2:
+        values = [dict(zip(labels, row, strict=True)) for row in values]
+    return json.dumps({key: values}, allow_nan=False).encode(), findings
 
 
 def _read(body: bytes, names: list[str]) -> tuple[str, Any]:
     """Return the key of the answer, and a list of rows or a dict of columns."""
     try:
         request = jiter.from_json(body, cache_mode="keys")
-        request = _decode_bytes(request) if b'"b64"' in body else request
     except ValueError as error:
         raise InvalidArgumentError(f"The body cannot be read as JSON: {error}.") from None
+    try:
+        request = _decode_bytes(request) if b'"b64"' in body else request
+    except ValueError as error:
+        raise InvalidArgumentError(f'A value of "b64" is not base64: {error}.') from None
     if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
         raise InvalidArgumentError('The body must be an object that has either "instances" or "inputs".')
     if request.get("signature_name") not in (None, "", SIGNATURE):
@@ -75,6 +85,12 @@ def _decode_bytes(value: Any) -> Any:
     return value
 
 
+def explain(error: InvalidArgumentError) -> str:
+    """Word an error for a client, which has no flags to pass."""
+    message = re.sub(r"^the (list of rows|dict)", "the request", str(error))
+    return re.sub(r"Pass --date-order .*", "Write it as 2024-03-31.", message)
+
+
 def status(name: str, model: Version) -> dict[str, Any]:
     state = {"version": model.number, "state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
     return {"model_version_status": [state], "name": name, "ready": True}  # the last two are KServe's
@@ -86,7 +102,9 @@ def metadata(name: str, model: Version) -> dict[str, Any]:
         return {"dtype": "DT_DOUBLE" if is_number else "DT_STRING", "tensor_shape": shape, "name": name}
 
     signature = {
-        "inputs": {x.name: tensor(x.name, x.kind in (NUMBER, DATE), 1 + x.kind.is_list) for x in model.columns},
+        "inputs": {
+            x.source: tensor(x.source, x.kind in (NUMBER, DATE, *CYCLES), 1 + x.kind.is_list) for x in model.columns
+        },
         "outputs": {label.name: tensor(label.name, True) for label in model.parts.encoder.labels},
         "method_name": "tensorflow/serving/predict",
     }

@@ -1,5 +1,7 @@
 """Runs the workers, and the keeper of their model, until a signal stops them."""
 
+import contextlib
+import json
 import logging.config
 import os
 import re
@@ -23,9 +25,9 @@ def serve(folder: str, host: str, port: int, name: str, workers: int) -> None:
         )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # being told to stop is no failure
     logging.config.dictConfig(uvicorn.config.LOGGING_CONFIG)
-    with tempfile.TemporaryDirectory(prefix="embedrock-") as store:
+    with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="embedrock-") as store:
         # A worker is a new process, and Prometheus' client reads its setting when it is imported.
-        os.environ.update(EMBEDROCK_SERVING_STORE=store, EMBEDROCK_SERVING_NAME=name, PROMETHEUS_MULTIPROC_DIR=store)
+        os.environ.update(EMBEDROCK_SERVING=json.dumps([store, name, os.getpid()]), PROMETHEUS_MULTIPROC_DIR=store)
         with Keeper(as_folder(folder), Path(store)).watching():
             uvicorn.run(
                 "embedrock.serving.app:create",
@@ -33,6 +35,7 @@ def serve(folder: str, host: str, port: int, name: str, workers: int) -> None:
                 host=host,
                 port=port,
                 workers=workers,
+                http="h11",  # which limits the headers to 64 KiB. httptools has no limit
                 access_log=False,
                 timeout_graceful_shutdown=_LAST_SECONDS,
             )

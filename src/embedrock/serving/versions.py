@@ -37,7 +37,7 @@ class Version:
         self.parts, _ = stored.load(folder, Site("cpu"), mapped=True)
         self.scorer, self.columns = Scorer(self.parts), self.parts.encoder.used
         for cell in None, " 1.0", 0.5:  # between them, these compile every kernel
-            predictions = self.scorer.predict_request([{column.name: cell for column in self.columns}], Findings())
+            predictions = self.scorer.predict_request([dict.fromkeys(self.parts.encoder.inputs, cell)], Findings())
             if predictions is None or not np.isfinite(predictions).all():
                 raise InvalidArgumentError("Its predictions are not finite.")
 
@@ -111,8 +111,12 @@ def _copy(reader: checkpoint.Reader, folder: Path) -> None:
     """Copy what predicts, checking every byte. The pieces of a sharded table become one, which can be mapped."""
     stored.read_section(reader)
     with checkpoint.writing(folder) as writer:
-        arrays = {name: array for name, array in reader.arrays.items() if stored.predicts(name)}
-        read = functools.partial(functools.partial, reader.read)
-        writer.add_arrays({name: checkpoint.Stream(x.dtype, x.shape, read(name)) for name, x in arrays.items()})
+        writer.add_arrays(
+            {
+                name: checkpoint.Stream(array.dtype, array.shape, functools.partial(reader.read, name))
+                for name, array in reader.arrays.items()
+                if stored.predicts(name)
+            }
+        )
         for name, section in reader.sections.items():
             writer.add_section(name, section)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from embedrock.data.columns.hashing import hash_rows
-from embedrock.data.columns.kinds.number import NUMBER
+from embedrock.data.columns.kinds.number import Number
 from embedrock.data.dataset.preparation import Dataset
 from embedrock.training.counting import Folds, Labelled, count, labelled
 
@@ -28,11 +28,13 @@ def choose(dataset: Dataset) -> list[Features]:
     """Add pairs greedily to the counts of the single columns, for as long as each gains enough."""
     kinds = [column.kind for column in dataset.encoder.used if not column.kind.is_list]
     # Counts of buckets would make a smooth effect ragged.
-    pairable = {feature for feature, kind in enumerate(kinds) if kind is not NUMBER}
+    pairable = {feature for feature, kind in enumerate(kinds) if not isinstance(kind, Number)}
     if len(pairable) < 2:
         return []
-    size, (moments,) = min(_MOST_ROWS, _SAMPLE_CELLS // len(kinds)), dataset.moments
-    sample = _Sample(*(_first(labelled(parts, moments), size) for parts in (dataset.train.epoch(0), dataset.valid)))
+    size = min(_MOST_ROWS, _SAMPLE_CELLS // len(kinds))
+    sample = _Sample(*(_first(labelled(parts, dataset), size) for parts in (dataset.train.epoch(0), dataset.valid)))
+    if not len(sample.valid.ids):
+        return []
     ranked = sorted(range(len(kinds)), key=lambda feature: sample.errors([(feature,)])[0])
     rows = len(sample.train.ids)
     most_columns = math.isqrt(2 * _SCREENED // max(rows, _CHEAPEST_ROWS))
@@ -53,20 +55,21 @@ def choose(dataset: Dataset) -> list[Features]:
 
 
 def _first(parts: Iterable[Labelled], size: int) -> Labelled:
+    """Take the first rows that count, as if they all counted alike."""
     taken = []
-    for ids, labels in parts:
-        taken.append((ids[:size], labels[:size]))
-        if (size := size - len(ids)) <= 0:
+    for ids, labels, weights in parts:
+        taken.append((ids[rows := np.flatnonzero(weights)[:size]], labels[rows]))
+        if (size := size - len(rows)) <= 0:
             break
     ids, labels = map(np.concatenate, zip(*taken, strict=True))
-    return Labelled(np.asfortranarray(ids), labels)
+    return Labelled(np.asfortranarray(ids), labels, np.ones(len(ids)))
 
 
 class _Sample:
     """Fits the labels of some training rows to their counts, by least squares."""
 
     def __init__(self, train: Labelled, valid: Labelled) -> None:
-        self.train, self._valid = train, valid
+        self.train, self.valid = train, valid
         self._numbers: dict[Features, tuple[np.ndarray, np.ndarray]] = {}
 
     def errors(self, chosen: Sequence[Features]) -> np.ndarray:
@@ -76,14 +79,14 @@ class _Sample:
     def residuals(self, chosen: Sequence[Features]) -> tuple[np.ndarray, np.ndarray]:
         for features in set(chosen) - self._numbers.keys():
             counts = count(features, lambda: [self.train])
-            numbers = Folds(counts, [self.train]).numbers(self.train.ids, 0), counts.numbers(self._valid.ids)
+            numbers = Folds(counts, [self.train]).numbers(self.train.ids, 0), counts.numbers(self.valid.ids)
             self._numbers[features] = numbers[0].T.copy(), numbers[1].T.copy()
         x, valid = (
             np.vstack([np.ones(len(rows.ids), np.float32), *(self._numbers[features][side] for features in chosen)])
-            for side, rows in enumerate([self.train, self._valid])
+            for side, rows in enumerate([self.train, self.valid])
         )
         weights = np.linalg.solve(x @ x.T + np.eye(len(x)), x @ self.train.labels.astype(np.float32)).astype(np.float32)
-        return self.train.labels - weights @ x, self._valid.labels - weights @ valid
+        return self.train.labels - weights @ x, self.valid.labels - weights @ valid
 
 
 def _promising(ids: np.ndarray, residuals: np.ndarray, pairs: list[Features]) -> list[Features]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from embedrock.data.columns.vocabulary import FIRST_VALUE, KeyMap
 from embedrock.data.dataset.examples import Examples
-from embedrock.data.dataset.preparation import Moments
-from embedrock.models.counts import LabelCounts, find, keys_of
+from embedrock.data.dataset.preparation import Dataset
+from embedrock.models.counts import LabelCounts, keys_of
 
 _FOLDS = 10
 _MOST_KEYS = 1_000_000  # for each combination. Rows come shuffled, so the frequent values are among the first
@@ -16,33 +16,43 @@ _MOST_KEYS = 1_000_000  # for each combination. Rows come shuffled, so the frequ
 
 class Labelled(NamedTuple):
     ids: np.ndarray  # as in `Examples`
-    labels: np.ndarray  # standardised
+    labels: np.ndarray  # the first label, standardised
+    weights: np.ndarray  # 0 where a row lacks it
 
 
-def labelled(parts: Iterable[Examples], moments: Moments) -> Iterator[Labelled]:
+def labelled(parts: Iterable[Examples], dataset: Dataset) -> Iterator[Labelled]:
+    mean, deviation = dataset.moments[0]
     for part in parts:
-        yield Labelled(part.ids, (part.labels[:, 0].astype(np.float64) - moments.mean) / moments.deviation)
+        labels, weights = (part.labels[:, 0].astype(np.float64) - mean) / deviation, dataset.weights_of(part)
+        weights = np.ones(len(part)) if weights is None else weights.reshape(len(part), -1)[:, 0]
+        yield Labelled(part.ids, np.nan_to_num(labels), weights)
 
 
-def count(features: Sequence[int], parts: Callable[[], Iterable[Labelled]]) -> LabelCounts:
-    """Count all the rows that `parts` yields, for the first values among them."""
-    keys = np.empty(0, np.uint64)
-    for ids, _ in parts():
-        keys = np.concatenate([keys, keys_of(ids, features)])
+def count(
+    features: Sequence[int], parts: Callable[[], Iterable[Labelled]], before: LabelCounts | None = None
+) -> LabelCounts:
+    """Count all the rows that `parts` yields, for the first values among them. Add them to the counts `before`."""
+    keys = before.keys if before else np.empty(0, np.uint64)
+    for part in parts():
+        keys = np.concatenate([keys, keys_of(part.ids, features)])
         if len(keys := keys[np.sort(np.unique(keys, return_index=True)[1])][:_MOST_KEYS]) == _MOST_KEYS:
             break
     known = KeyMap.of(keys)
-    cells = ((find(known, keys_of(ids, features)), labels) for ids, labels in parts())
-    return LabelCounts(features, keys, _add_up(cells, len(keys), folds=1)[:, 0].astype(np.float32))
+    totals = _add_up(parts(), lambda ids: known.find(keys_of(ids, features)), len(keys), folds=1)[:, 0]
+    if before:
+        totals[: len(before.totals)] += before.totals
+    return LabelCounts(features, keys, totals.astype(np.float32))
 
 
 class Folds:
-    """Deals shuffled rows into folds by their positions. A row gets the counts of the other folds."""
+    """Deals shuffled rows into folds by their positions. A row gets all the counts but those of its own fold."""
 
     def __init__(self, counts: LabelCounts, parts: Iterable[Labelled]) -> None:
-        self._counts = counts
-        self._others = _add_up(((counts.rows(ids), labels) for ids, labels in parts), len(counts.keys), _FOLDS)
-        np.subtract(self._others.sum(axis=1, keepdims=True), self._others, out=self._others)
+        self._counts, self._others = counts, _add_up(parts, counts.rows, len(counts.keys), _FOLDS)
+        own = self._others.sum(axis=1, keepdims=True)
+        earlier = counts.totals[:, None] - own.astype(np.float32)  # rounded alike, or the rest would hint at the label
+        np.subtract(own, self._others, out=self._others)
+        self._others += earlier
 
     def numbers(self, ids: np.ndarray, start: int) -> np.ndarray:
         """Return the network's inputs for the rows from position `start`."""
@@ -50,12 +60,15 @@ class Folds:
         return self._counts.standardised(self._others.reshape(-1, 2).take(cells, axis=0))
 
 
-def _add_up(parts: Iterable[tuple[np.ndarray, np.ndarray]], keys: int, folds: int) -> np.ndarray:
-    """Sum and count labels, given with their rows, into the shape [rows, folds, 2]."""
+def _add_up(
+    parts: Iterable[Labelled], rows_of: Callable[[np.ndarray], np.ndarray], keys: int, folds: int
+) -> np.ndarray:
+    """Sum and count labels into the shape [rows, folds, 2]."""
     totals, start = np.zeros((FIRST_VALUE + keys, folds, 2)), 0
-    for rows, labels in parts:
-        np.add.at(totals.view(complex).ravel(), _cells(rows, start, folds), labels + 1j)  # both in one pass
-        start += len(rows)
+    for ids, labels, weights in parts:
+        both = weights * (labels + 1j)  # in one pass
+        np.add.at(totals.view(complex).ravel(), _cells(rows_of(ids), start, folds), both)
+        start += len(ids)
     totals[:FIRST_VALUE] = 0
     return totals
 

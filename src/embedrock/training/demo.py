@@ -23,4 +23,4 @@ def run_demo(rows: int, out: str | None, device: str, listener: Listener) -> dic
             labels, chances = write_click_log(file, rows // 5, seed=1)
         job = Job(train, test=test, out=out, device=device, options={"epochs": _EPOCHS})
         results = run(job, listener).results
-    return results | {"best_possible_auc": metrics.auc(labels, chances)}
+    return results | {"best_possible_auc": metrics.auc(metrics.Scored(labels, chances))}

@@ -20,15 +20,19 @@ _EXAMPLES_A_TASK = 1 << 14  # handing over each batch alone would cost more than
 
 def feed(dataset: Dataset, learner: Learner, history: Sequence[Mapping[str, Any]]) -> Iterator[Inputs]:
     """Yield the inputs of every step of the epoch that follows those in `history`."""
-    parts, size, (moments,), epoch = learner.parts, learner.recipe.batch_size, dataset.moments, len(history) + 1
-    folds = [Folds(counts, labelled(dataset.train.epoch(epoch), moments)) for counts in parts.counts]
-    unexplained = min([1, *(parts.task.unexplained(record["valid"], moments.mean) for record in history)])
+    parts, size, epoch = learner.parts, learner.recipe.batch_size, len(history) + 1
+    folds = [Folds(counts, labelled(dataset.train.epoch(epoch), dataset)) for counts in parts.counts]
+    rate = parts.settings.negative_rate  # the metrics are those of the full stream
+    means = [mean / (mean + (1 - mean) / rate) if rate and rate < 1 else mean for mean, _ in dataset.moments]
+    unexplained = min([1, *(parts.task.unexplained(record["valid"], means) for record in history)])
     dropout = learner.recipe.id_dropout * unexplained  # the less noise labels have, the more it would cost
     random = np.random.default_rng([parts.settings.seed, epoch])
 
     def prepare(step: int, examples: Examples) -> Inputs:
         numbers = [each.numbers(examples.ids, step * size) for each in folds]
-        return parts.inputs(_dropped(examples, dropout, random) if dropout else examples, numbers)
+        return parts.inputs(
+            _dropped(examples, dropout, random) if dropout else examples, numbers, dataset.weights_of(examples)
+        )
 
     batches = enumerate(in_batches(dataset.train.epoch(epoch), size))
     tasks = iter(lambda: list(itertools.islice(batches, _EXAMPLES_A_TASK // size + 1)), [])

@@ -1,5 +1,6 @@
 """The training loop: epochs, falling rates, early stopping and checkpoints."""
 
+import copy
 import itertools
 import math
 import time
@@ -56,16 +57,31 @@ class Loop:
     save: Callable[[Path, Learner, Progress], None]
     checkpoint_every: float | None  # seconds; None keeps no checkpoint but that of the best epoch
 
-    def run(self, learner: Learner, progress: Progress) -> None:
-        """Train until the epochs or the patience run out. The best epoch is then in `folder.best`."""
+    def run(
+        self, learner: Learner, progress: Progress, negative_weight: float, stops: Callable[..., Any] | None
+    ) -> None:
+        """Train until the epochs or the patience run out, or `stops` says so. The best epoch is in `folder.best`."""
         while not progress.limits_reached(learner.recipe.settings):
             self._train_epoch(learner, progress)
-            self._end_epoch(learner, progress)
+            epoch, task = len(progress.history) + 1, learner.parts.task
+            scored = learner.validate(self.dataset.valid, negative_weight)
+            _check_finite(scored.predictions.sum(), epoch, learner)
+            train = task.training_metrics(progress.epoch_loss / sum(self.dataset.label_weights))
+            _end_epoch(learner, progress, {"epoch": epoch, "train": train, "valid": task.measure(scored)})
             if progress.stalls == 0:
                 self.save(self.folder.best, learner, progress)
             elif self.checkpoint_every is not None:
                 self.save(self.folder.latest, learner, progress)
             self.listener.epoch(progress.history[-1])
+            if stops and stops(copy.deepcopy(progress.history[-1])):
+                break
+
+    def repeat(self, learner: Learner, first: Progress) -> None:
+        """Train up to the best epoch of the `first` run, at the rates that it had."""
+        progress = Progress()
+        for record in first.history[: first.best_epoch]:
+            self._train_epoch(learner, progress)
+            _end_epoch(learner, progress, record)
 
     def _train_epoch(self, learner: Learner, progress: Progress) -> None:
         epoch, size = len(progress.history) + 1, learner.recipe.batch_size
@@ -87,19 +103,19 @@ class Loop:
                 saved = time.perf_counter()
             self.listener.progress(f"epoch {epoch}", progress.epoch_steps / total)
             clock = time.perf_counter()
-
-    def _end_epoch(self, learner: Learner, progress: Progress) -> None:
-        epoch, loss = len(progress.history) + 1, progress.epoch_loss / len(self.dataset.train)
         learner.shift(to_average=True)
-        scored = learner.validate(self.dataset.valid)
-        _check_finite(scored.predictions.sum(), epoch, learner)
-        train, valid = learner.parts.task.training_metrics(loss), learner.parts.task.measure(scored)
-        if epoch == 1 or learner.recipe.merit(valid) > learner.recipe.merit(progress.best_valid):
-            progress.best_epoch = epoch
-        progress.history.append({"epoch": epoch, "train": train, "valid": valid})
-        progress.epoch_steps, progress.epoch_loss = 0, 0.0
-        if progress.stalls:
-            progress.rate_scale *= learner.recipe.decay
+
+
+def _end_epoch(learner: Learner, progress: Progress, record: dict[str, Any]) -> None:
+    def merit(metrics: Metrics) -> list[float]:
+        return learner.recipe.merit(learner.parts.task.merits(metrics))
+
+    if not progress.history or merit(record["valid"]) > merit(progress.best_valid):
+        progress.best_epoch = record["epoch"]
+    progress.history.append(record)
+    progress.epoch_steps, progress.epoch_loss = 0, 0.0
+    if progress.stalls:
+        progress.rate_scale *= learner.recipe.decay
 
 
 def _check_finite(value: float, epoch: int, learner: Learner) -> None:

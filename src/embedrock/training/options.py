@@ -17,7 +17,12 @@ from embedrock.options import check_known, flag, show_option
 CHECKPOINT_EVERY = 300  # seconds
 _COLUMN_OPTIONS = {field.name for field in dataclasses.fields(ColumnChoices)}
 _SETTINGS = {field.name for field in dataclasses.fields(Settings)}
-_MAY_CHANGE_ON_RESUME = ("epochs", "patience", "keep_values")
+_LIMITS = {"epochs", "patience", "keep_values"}
+_OF_THE_ROWS = {"time", "group", "weight", "negative_rate", "min_count", "refit", "seed"}
+_MAY_CHANGE = {
+    "--resume": _LIMITS,
+    "--init-model": _LIMITS | _OF_THE_ROWS | {"batch_size", "learning_rate", "table_rate", "linear_rate"},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Job:
     checkpoint_every: float = CHECKPOINT_EVERY
     device: str = "cpu"
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    init_model: str | os.PathLike[str] | None = None
+    callback: Callable[[dict[str, Any]], bool | None] | None = None
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[ColumnChoices, Settings]:
@@ -55,14 +62,16 @@ def explain_settings(given: Mapping[str, Any], settings: Settings, warn: Warn, t
             warn("--label-counts has no effect on the classic recipe.")
 
 
-def resume_options(stored: Mapping[str, Any], given: Mapping[str, Any], run: Path) -> tuple[ColumnChoices, Settings]:
-    """Return the options of the run in the folder `run`. Those that are `given` again must agree with them."""
+def take_over(
+    stored: Mapping[str, Any], given: Mapping[str, Any], by: str, run: Path
+) -> tuple[ColumnChoices, Settings]:
+    """Return the options of the run in the folder `run`, for the flag `by`. Most that are `given` must agree."""
     before, after = split_options(stored), split_options({**stored, **given})
     for old, new in zip(before, after, strict=True):
         for name, value in vars(old).items():
-            if value != getattr(new, name) and name not in _MAY_CHANGE_ON_RESUME:
+            if value != getattr(new, name) and name not in _MAY_CHANGE[by]:
                 raise InvalidArgumentError(
-                    f"--resume: the run in {run} has {flag(name)} {show_option(value)}, not "
-                    f"{show_option(getattr(new, name))}. Leave the flag out, or leave --resume out to train afresh."
+                    f"{by}: the run in {run} has {flag(name)} {show_option(value)}, not "
+                    f"{show_option(getattr(new, name))}. Leave the flag out, or leave {by} out to train afresh."
                 )
     return after

@@ -6,11 +6,10 @@ Their numbers were chosen on the validation rows of the data sets in docs/models
 import abc
 import dataclasses
 import math
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from embedrock import optimizers
 from embedrock.models.architectures import ARCHITECTURES
-from embedrock.models.metrics import Metrics, merits
 from embedrock.models.settings import AVERAGED, MOST_EPOCHS, OPTIMIZER_RATES, Settings
 from embedrock.optimizers.averaged import AveragedAdam
 from embedrock.optimizers.base import DynamicLearningRate, Optimizer
@@ -20,6 +19,7 @@ _STEPS_AN_EPOCH = 12  # with fewer, early stopping would end the training of a s
 _SMALL_LOG, _LARGE_LOG = 25_000, 100_000  # rows
 _EXAMPLES = 3_000_000  # that are worth training on, in whole epochs
 _TABLE_RATE = 0.02
+_LEAST_NOVELTY = 0.1  # so that an old model still follows a change
 _EPSILON = 0.03  # large, so that one weak gradient does not move a rare row by a full step
 _WARM_UP_STEPS = 80, 200  # the least and the most; between them, two epochs
 _CLASSIC_OPTIONS: dict[str, dict[str, Any]] = {
@@ -27,6 +27,13 @@ _CLASSIC_OPTIONS: dict[str, dict[str, Any]] = {
     # In FTRL's usual form, lowering the rate would shrink every weight.
     "FTRL": {"multiply_linear_by_learning_rate": True, "beta": 5.0},
 }
+
+
+class Lineage(NamedTuple):
+    """Says how much training the model that is continued has had, its own predecessors included."""
+
+    rows: int = 0
+    steps: int = 0
 
 
 class Recipe(abc.ABC):
@@ -37,16 +44,16 @@ class Recipe(abc.ABC):
     id_dropout = 0.0
     """The share of values that training hides, as long as the model does no better than a constant."""
 
-    def __init__(self, given: Settings, rows: int, features: int) -> None:
-        self._rows, self._features = rows, features
+    def __init__(self, given: Settings, rows: int, features: int, lineage: Lineage) -> None:
+        self._rows, self._features, self.lineage = rows, features, lineage
         self._groups = list(ARCHITECTURES[given.model].lookups(given.dim))
         fitting = 2 ** int(math.log2(max(1, rows // _STEPS_AN_EPOCH)))
         self.batch_size = given.batch_size or min(_LARGEST_BATCH, max(_SMALLEST_BATCH, fitting))
         self.settings = dataclasses.replace(given, batch_size=self.batch_size, **self._defaults(given))
 
     @staticmethod
-    def of(given: Settings, rows: int, features: int) -> "Recipe":
-        return (Averaged if given.recipe == AVERAGED else Classic)(given, rows, features)
+    def of(given: Settings, rows: int, features: int, lineage: Lineage = Lineage()) -> "Recipe":  # noqa: B008
+        return (Averaged if given.recipe == AVERAGED else Classic)(given, rows, features, lineage)
 
     def table_optimizers(self) -> dict[str, Optimizer]:
         """Build the optimizer of each group of tables."""
@@ -54,15 +61,18 @@ class Recipe(abc.ABC):
 
     def rates(self, scale: float) -> tuple[float, list[float]]:
         """Return the learning rate of the dense layers, and those of the tables by tag."""
-        return scale * self.settings.learning_rate, [scale * self._rate(group) for group in self._groups]
+        return scale * self._dense_rate(), [scale * self._rate(group) for group in self._groups]
 
-    def merit(self, metrics: Metrics) -> list[float]:
-        """Return what is greatest for the best epoch."""
-        return merits(metrics)[:1]
+    def merit(self, merits: list[float]) -> list[float]:
+        """Return those of a task's merits that decide the best epoch."""
+        return merits[:1]
 
     def fading(self, count: int) -> float:
         """Return the share of the weights' average that step number `count` keeps."""
         return 0.0
+
+    def _dense_rate(self) -> float:
+        return self.settings.learning_rate
 
     @abc.abstractmethod
     def _defaults(self, given: Settings) -> dict[str, Any]: ...
@@ -79,8 +89,8 @@ class Averaged(Recipe):
 
     decay, id_dropout = 0.6, 0.07
 
-    def merit(self, metrics: Metrics) -> list[float]:
-        return merits(metrics)  # the loss goes on falling where the AUC is already 1
+    def merit(self, merits: list[float]) -> list[float]:
+        return merits  # the loss goes on falling where the AUC is already 1
 
     def fading(self, count: int) -> float:
         return 1 - 2 / (min(count, self._span) + 1)
@@ -100,6 +110,14 @@ class Averaged(Recipe):
         """A small file has few steps in which to learn."""
         return min(4, math.sqrt(max(1, _SMALL_LOG / self._rows)))
 
+    @property
+    def _novelty(self) -> float:
+        """The new rows' share of all that a model has learned from. At full rates, it would forget the others."""
+        return max(_LEAST_NOVELTY, self._rows / (self._rows + self.lineage.rows))
+
+    def _dense_rate(self) -> float:
+        return self.settings.learning_rate * self._novelty**2
+
     def _defaults(self, given: Settings) -> dict[str, Any]:
         epochs = min(MOST_EPOCHS, math.ceil(_EXAMPLES / self._rows))
         return {"epochs": given.epochs or epochs, "patience": given.patience or 6}  # which outlasts the warm-up
@@ -107,15 +125,23 @@ class Averaged(Recipe):
     def _optimizer(self, group: str, rate: DynamicLearningRate) -> Optimizer:
         # This is a weight's precision, against the loss of all rows. More columns have more pairs to overfit with.
         precision = 10 * math.sqrt(self._features) if group == "vectors" else 3
-        prior = precision * self._damping * min(1, self.batch_size / self._rows)
+        prior = precision * self._damping * min(1, self.batch_size / self._rows) * self._novelty
         _, warm_up, _ = sorted([self._span, *_WARM_UP_STEPS])
         epsilon = _EPSILON / self._haste**3  # the first gradients of an interaction are weak too
-        return AveragedAdam(learning_rate=rate, epsilon=epsilon, prior_factor=prior, span=self._span, warm_up=warm_up)
+        return AveragedAdam(
+            learning_rate=rate,
+            epsilon=epsilon,
+            prior_factor=prior,
+            span=self._span,
+            warm_up=warm_up,
+            start=self.lineage.steps,
+        )
 
     def _rate(self, group: str) -> float:
         if group == "weights":
-            return _TABLE_RATE / (math.sqrt(self._features) / self._haste)
-        return _TABLE_RATE / (self._damping * min(2, self._haste))  # or they overfit before the weights have learned
+            return _TABLE_RATE / (math.sqrt(self._features) / self._haste) * math.sqrt(self._novelty)
+        restraint = self._damping * min(2, self._haste)  # or they overfit before the weights have learned
+        return _TABLE_RATE / restraint * self._novelty
 
 
 class Classic(Recipe):

@@ -14,7 +14,7 @@ def step_together(
 ) -> tuple[float, np.ndarray]:
     """Do `DenseVariables.step` on activations `x`, with the loss and the gradients summed over the ranks."""
     statistics, parameters = dense.groups["statistics"], dense.groups["parameters"]
-    share = len(inputs.targets) / inputs.whole_size  # this rank's weight in batch norm's statistics
+    share = len(inputs.targets[0]) / inputs.whole_size  # this rank's weight in batch norm's statistics
     if share:
         key = np.int64(pace.number * exchange.size + exchange.rank)  # each rank drops other units
         given = dense.groups, x, inputs.counts, inputs.targets, key

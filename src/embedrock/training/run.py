@@ -1,39 +1,41 @@
 """Runs a training job from data to a saved model."""
 
+import contextlib
 import dataclasses
-import functools
+import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from embedrock import arguments, backends, checkpoint
 from embedrock.checkpoint.folder import AnyPath
-from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.columns.encoder import Schema
-from embedrock.data.columns.rules import LATEST
-from embedrock.data.dataset.encoding import spool_labelled
-from embedrock.data.dataset.preparation import prepare
-from embedrock.data.messages import quote
-from embedrock.data.sources.decimal_marks import ASK
-from embedrock.data.sources.options import FILE_OPTIONS, Data, FileOptions
-from embedrock.data.sources.source import Source, open_source
+from embedrock.data.dataset.preparation import Dataset
+from embedrock.data.messages import plural, quote
+from embedrock.data.sources.options import Data
 from embedrock.embedding.site import Site
 from embedrock.embedding.step.exchange import ALONE, Exchange, all_or_none
 from embedrock.errors import InvalidArgumentError
 from embedrock.models import stored
-from embedrock.models.folder import RunFolder, read_run
+from embedrock.models.diagnostics import diagnose
+from embedrock.models.folder import RunFolder
 from embedrock.models.listener import Listener, Silent
-from embedrock.models.metrics import AUC, Metrics
+from embedrock.models.metrics import AUC, Metrics, Scored
 from embedrock.models.model import Model
 from embedrock.models.scorer import Scorer
 from embedrock.models.settings import Settings
+from embedrock.models.tasks import Task
 from embedrock.options import flag, naming_keywords
 from embedrock.report.page import render_report
 from embedrock.training import ranks
+from embedrock.training.choosing import Features
+from embedrock.training.intake import Intake
 from embedrock.training.learner import Learner
+from embedrock.training.listeners import Noting, Printing
 from embedrock.training.loop import Loop, Progress
-from embedrock.training.options import CHECKPOINT_EVERY, Job, explain_settings, resume_options, split_options
-from embedrock.training.recipe import Recipe
+from embedrock.training.options import CHECKPOINT_EVERY, Job
+from embedrock.training.recipe import Lineage, Recipe
+from embedrock.training.start import Start
 
 
 def train(
@@ -46,11 +48,14 @@ def train(
     checkpoint_every: float = CHECKPOINT_EVERY,
     decimal: str | None = None,
     device: str = "cpu",
+    init_model: AnyPath | None = None,
+    callback: Callable[[dict[str, Any]], bool | None] | None = None,
+    progress: bool = False,
     **options: Any,
 ) -> Model:
     """Train a model on files or on data in memory, as `embedrock train` does.
 
-    Nothing is printed. What the command would warn of is a Python warning, and is listed in `results["warnings"]`.
+    What the command would warn of is a Python warning, and is listed in `results["warnings"]`.
 
     Args:
         files: A file, a folder of them, or a list of either. Or a pandas or Polars frame, an Arrow table or stream, a
@@ -62,6 +67,10 @@ def train(
         checkpoint_every: The seconds between checkpoints within an epoch.
         decimal: The decimal mark, "." or ",", for files that leave it open.
         device: "cpu", "cuda" or "reference".
+        init_model: The folder of a finished model to continue on `files`. It changes only if it is also `out`.
+        callback: Is called after each epoch with its `epoch` number and its `train` and `valid` metrics, as a dict. If
+            it returns True, training ends as it would after the last epoch.
+        progress: Whether to print progress and each epoch's metrics, in a form that suits a notebook.
         **options: The command's flags for files, columns, the model and training, with underscores:
             `header=False`, `label="click"`, `ignore=["id"]`, `multi={"genres": "|"}`, `layers=[400, 400]`.
     Returns:
@@ -76,8 +85,11 @@ def train(
         2
     """
     with naming_keywords():
-        job = Job(files, valid, test, out, resume, checkpoint_every, device, options | {"decimal": decimal})
-        return run(job, Listener())
+        if callback is not None and not callable(callback):
+            raise InvalidArgumentError(f"callback= takes a function, not {callback!r}.")
+        options["decimal"] = decimal
+        job = Job(files, valid, test, out, resume, checkpoint_every, device, options, init_model, callback)
+        return run(job, Printing() if arguments.flag("progress=", progress) else Listener())
 
 
 def run(job: Job, listener: Listener, exchange: Exchange = ALONE) -> Model:
@@ -86,113 +98,124 @@ def run(job: Job, listener: Listener, exchange: Exchange = ALONE) -> Model:
         raise InvalidArgumentError("--resume needs --out, the folder of the run to continue.")
     arguments.number("--checkpoint-every", job.checkpoint_every, at_least=0)
     backends.get_backend(job.device)  # an unknown device should fail before the files are read
-    with ranks.claim(exchange, job.out) as run_folder:
+    with ranks.claim(exchange, job.out) as run_folder, contextlib.ExitStack() as files:
         with all_or_none(exchange):
-            prepared = _Run(job, run_folder, listener if exchange.rank == 0 else Silent(), exchange)
+            prepared = _Run(job, run_folder, listener if exchange.rank == 0 else Silent(), exchange, files)
         return prepared.finish()
 
 
 class _Run:
     """Reads every file when it is built, so that a bad one costs seconds and not hours. `finish` then trains."""
 
-    def __init__(self, job: Job, run_folder: RunFolder, listener: Listener, exchange: Exchange) -> None:
-        self._job, self._folder, self._listener, self._exchange = job, run_folder, listener, exchange
-        self._site = Site(job.device, exchange=exchange)
-        self._warnings: list[str] = []
+    def __init__(
+        self, job: Job, folder: RunFolder, listener: Listener, exchange: Exchange, files: contextlib.ExitStack
+    ) -> None:
+        self._job, self._folder, self._listener, self._exchange = job, folder, Noting(listener), exchange
+        self._site, self._warn = Site(job.device, exchange=exchange), self._listener.warn
         self._started = time.perf_counter()
         with all_or_none(exchange):
             if job.resume and exchange.rank == 0:
-                run_folder.discard_damaged(self._warn)
-        self._source = run_folder.newest() if job.resume else None
-        if job.resume and self._source is None:
-            self._warn(f"{run_folder.path} holds no run to resume, so training starts from the beginning.")
-        self._must_discard = self._source is None  # whatever an earlier run left unfinished
-        self._choices, settings, self._reading, earlier = self._read_options()
+                folder.discard_damaged(self._warn)
+        self._start = Start(job, folder, self._listener, files)
+        self._must_discard = self._start.source is None  # whatever an earlier run left unfinished
+        self._data = Intake(job, self._start, self._listener)
+        self._recipe = self._recipe_for(self._start.settings, self._data.dataset)
+        self._settings, self._reading_seconds = self._recipe.settings, time.perf_counter() - self._started
 
-        reading, encoding = (functools.partial(listener.progress, stage) for stage in ("reading", "encoding"))
-        open_data = functools.partial(
-            open_source, options=FileOptions(**self._reading), warn=self._warn, advance=reading
-        )
-        train = open_data(job.files)
-        valid, test = (None if data is None else open_data(data) for data in (job.valid, job.test))
-        self._paths = {"train": train.paths, "valid": valid.paths if valid else [], "test": test.paths if test else []}
-        self._warn_of_leaks(train, [source for source in (valid, test) if source])
-
-        self._dataset = prepare(train, valid, self._choices, seed=settings.seed, advance=encoding, earlier=earlier)
-        self._values = None if self._dataset.values is None else self._dataset.values.copy
-        self._test = None if test is None else spool_labelled(test, self._dataset.encoder)
-        self._rows = {
-            "train": len(self._dataset.train),
-            "valid": sum(map(len, self._dataset.valid)),
-            "test": sum(map(len, self._test or ())),
-        }
-        self._recipe = Recipe.of(settings, self._rows["train"], len(self._dataset.encoder.features))
-        self._settings = self._recipe.settings
-        self._reading_seconds = time.perf_counter() - self._started
-        listener.columns(dataclasses.asdict(self._dataset.encoder.labels[0]), self._dataset.summaries)
-        listener.splits(self._paths, self._rows)
-
-    def _read_options(self) -> tuple[ColumnChoices, Settings, dict[str, Any], Schema | None]:
-        """Return the options that were given, or those of the run that is resumed, with its schema if that is old."""
-        given = {name: value for name, value in self._job.options.items() if value is not None}
-        reading = {name: given[name] for name in given.keys() & FILE_OPTIONS}
-        if self._source is None:
-            choices, settings = split_options(given)
-            explain_settings(given, settings, self._warn, self._listener.tell)
-            return choices, settings, reading, None
-        with checkpoint.reading(self._source) as reader:
-            model, run = stored.read_section(reader), reader.section(stored.RUN_SECTION)
-        before, schema = model["settings"] | run["choices"], Schema.from_stored(model)
-        if "label" in given:
-            before["label"] = before["label"] or model["label"]["name"]  # naming what was guessed changes nothing
-        reading = run.get("reading", {"decimal": None if model["decimal"] == ASK else model["decimal"]}) | reading
-        return *resume_options(before, given, self._folder.path), reading, None if schema.rules is LATEST else schema
-
-    def _warn_of_leaks(self, train: Source, measured: list[Source]) -> None:
-        trained_on = set()
-        for part in train.parts:
-            if part.identity in trained_on and self._job.valid is None:
-                self._warn(f"{part.path} is given twice, so the rows that are held out are also trained on.")
-            trained_on.add(part.identity)
-        for part in (part for source in measured for part in source.parts if part.identity in trained_on):
-            self._warn(f"{part.path} is also a training file, so what is measured on it is too good.")
+    def _recipe_for(self, settings: Settings, dataset: Dataset) -> Recipe:
+        lineage = self._start.predecessor.lineage if self._start.predecessor else Lineage()
+        return Recipe.of(settings, len(dataset.train), len(dataset.encoder.features), lineage)
 
     def finish(self) -> Model:
-        ranks.check_same(self._exchange, "rows", [self._dataset.fingerprint, self._rows["test"]])
-        options = self._settings, self._choices, self._job.out is None, self._source
+        data, start = self._data, self._start
+        ranks.check_same(self._exchange, "rows", [data.dataset.fingerprint, data.rows["test"]])
+        options = self._settings, start.choices, self._job.out is None, start.source
         ranks.check_same(self._exchange, "options", repr(options))
+        if self._is_done():
+            parts, run = stored.load(self._folder.path, self._site)
+            return Model(parts, run["results"], self._listener.inner)
+        previous = self._measure_predecessor()
         learner, progress = self._train()
         self._warn_of_validation(progress.best_valid)
-        scored = Scorer(learner.parts).score(self._dataset.valid if self._test is None else self._test)
-        results = self._results(learner, progress, None if self._test is None else learner.parts.task.measure(scored))
+        dataset, looked = data.dataset, None if data.test else self._look_at(learner, data.dataset)
+        if data.whole:
+            task, pairs = learner.parts.task, [counts.features for counts in learner.parts.counts]
+            del learner  # two sets of tables may not fit in memory
+            dataset, learner = data.whole, self._refit(data.whole, task, pairs, progress)
+        scored, diagnostics = looked or self._look_at(learner, dataset)
+        results = self._results(learner, dataset, progress, learner.parts.task.measure(scored) if data.test else None)
+        results["diagnostics"] = diagnostics | {"previous": previous}
         if self._job.out is not None:
             page = render_report(results, scored) if self._exchange.rank == 0 else None
-            self._save(self._folder.path, learner, progress, results=results)
+            rows = learner.recipe.lineage.rows + len(dataset.train)
+            last = {"results": results, "rows": rows, "moments": dataset.moments}
+            self._save(self._folder.path, learner, progress, dataset.waiting, **last)
             if page is not None:
                 self._folder.write_report(page)
                 self._folder.discard_unfinished()
-        return Model(learner.parts, results, self._listener)
+        return Model(learner.parts, results, self._listener.inner)
+
+    def _is_done(self) -> bool:
+        """Tell whether `--resume` has found a finished run that cannot go on. Refuse rows other than its own."""
+        start, path, fingerprint = self._start, self._folder.path, self._data.dataset.fingerprint
+        # Ids depend on the model that is continued, so only the checksum of the labels can show its own rows.
+        repeats = start.predecessor and start.predecessor.run["fingerprint"][:8] == fingerprint[:8]
+        is_own = self._job.resume and start.is_in_place and not start.source
+        if start.run.get("fingerprint", fingerprint) != fingerprint or (
+            is_own and not (repeats or self._job.init_model)
+        ):
+            raise InvalidArgumentError(
+                f"--resume: these are not the training rows and validation rows of the run in {path}. "
+                "Give the same files and --valid, or leave --resume out to train afresh."
+            )
+        if (is_own and repeats) or (start.source == path and self._settings.refit):
+            self._warn(f"The run in {path} has finished, and cannot be changed, so nothing is trained.")
+            return True
+        if repeats:
+            self._warn("The model of --init-model was last trained on these very rows, so they now count twice.")
+        return False
+
+    def _measure_predecessor(self) -> Metrics | None:
+        if (predecessor := self._start.predecessor) is None:
+            return None
+        examples, factor = self._data.measured(self._data.dataset)
+        return predecessor.measure(examples, self._data.dataset.encoder, factor, self._site)
+
+    def _look_at(self, learner: Learner, dataset: Dataset) -> tuple[Scored, dict[str, Any]]:
+        """Score the test rows, or else the validation rows. Columns are shuffled only for a report."""
+        examples, factor = self._data.measured(dataset)
+        scored = Scorer(learner.parts).score(examples).with_negatives_times(factor)
+        return scored, diagnose(learner.parts, examples, scored, factor, shuffles=self._job.out is not None)
 
     def _train(self) -> tuple[Learner, Progress]:
         """Return the learner of the best epoch, and the progress of the whole run."""
-        learner, progress = self._start() if self._source is None else self._resume(self._source)
+        learner, progress = self._begin() if self._start.source is None else self._resume(self._start.source)
         every = None if self._job.out is None else self._job.checkpoint_every
-        Loop(self._dataset, self._folder, self._listener, self._save, every).run(learner, progress)
+        loop = Loop(self._data.dataset, self._folder, self._listener, self._save, every)
+        loop.run(learner, progress, self._data.negative_weight, self._job.callback)
         if progress.stalls or progress.epoch_steps:
             del learner  # two sets of tables may not fit in memory
             learner = self._load(self._folder.best)
         return learner, progress
 
-    def _warn_of_validation(self, metrics: Metrics) -> None:
-        if metrics.get(AUC.name, 1) is None:
-            self._warn(
-                "The validation rows all have the same label, so they say little about which epoch is best, and "
-                "probabilities are not calibrated. Give --valid rows of both labels."
-            )
+    def _refit(self, dataset: Dataset, task: Task, pairs: list[Features], progress: Progress) -> Learner:
+        """Train again on all the rows. There are none left to calibrate on, so the first model's `task` stays."""
+        self._listener.tell(f"Training again with the validation rows, for {plural(progress.best_epoch, 'epoch')}.")
+        recipe = self._recipe_for(self._settings, dataset)
+        learner = Learner.new(dataset, recipe, self._site, self._start.predecessor, pairs, task)
+        Loop(dataset, self._folder, self._listener, self._save, None).repeat(learner, progress)
+        return learner
 
-    def _start(self) -> tuple[Learner, Progress]:
-        learner = Learner.new(self._dataset, self._recipe, self._site)
-        learner.parts.values = self._values
+    def _warn_of_validation(self, metrics: Metrics) -> None:
+        for name, own in metrics.get("labels", {"": metrics}).items():
+            if own.get(AUC.name, 1) is None:
+                self._warn(
+                    f"The validation rows all have the same label{name and ' ' + quote(name)}, so they say little "
+                    "about which epoch is best, and probabilities are not calibrated. Give --valid rows of both labels."
+                )
+
+    def _begin(self) -> tuple[Learner, Progress]:
+        learner = Learner.new(self._data.dataset, self._recipe, self._site, self._start.predecessor)
         for names in learner.parts.counted_columns:
             self._listener.tell(f"The network also gets label counts for {' with '.join(map(quote, names))}.")
         if self._exchange.rank == 0 and self._folder.newest() not in (None, self._folder.path):
@@ -203,30 +226,26 @@ class _Run:
         return learner, Progress()
 
     def _resume(self, source: Path) -> tuple[Learner, Progress]:
-        before = read_run(source)
-        if before["fingerprint"] != self._dataset.fingerprint:
-            raise InvalidArgumentError(
-                f"--resume: these are not the training rows and validation rows of the run in {self._folder.path}. "
-                "Give the same files and --valid, or leave --resume out to train afresh."
-            )
-        learner, progress = self._load(source), Progress(**before["progress"])
+        learner, progress = self._load(source), Progress(**self._start.run["progress"])
         if source == self._folder.path:
             self._save(self._folder.best, learner, progress)
             if limits := progress.limits_reached(self._settings):
                 flags = " and ".join(map(flag, limits))
                 self._warn(f"The run in {source} has finished, so nothing is trained. Raise {flags} to continue it.")
         elif progress.history and not checkpoint.exists(self._folder.best):  # it was damaged, so this takes its place
-            progress.best_epoch = len(progress.history)
-            progress.history[-1]["valid"] = learner.parts.task.measure(learner.validate(self._dataset.valid))
+            progress.best_epoch, valid = len(progress.history), self._data.dataset.valid
+            progress.history[-1]["valid"] = learner.parts.task.measure(
+                learner.validate(valid, self._data.negative_weight)
+            )
             self._save(self._folder.best, learner, progress)
         return learner, progress
 
-    def _results(self, learner: Learner, progress: Progress, test: Metrics | None) -> dict[str, Any]:
+    def _results(self, learner: Learner, dataset: Dataset, progress: Progress, test: Metrics | None) -> dict[str, Any]:
         return {
             "model": self._settings.model,
-            "files": {split: [Path(path).name for path in paths] for split, paths in self._paths.items()},
-            "label": dataclasses.asdict(self._dataset.encoder.labels[0]),
-            "rows": self._rows,
+            "files": {split: [Path(path).name for path in paths] for split, paths in self._data.paths.items()},
+            **dataset.encoder.describe_labels(),
+            "rows": self._data.rows,
             "valid": progress.best_valid,
             "test": test,
             "epochs": len(progress.history),
@@ -239,27 +258,25 @@ class _Run:
                 "total": time.perf_counter() - self._started,
             },
             "settings": dataclasses.asdict(self._settings) | {"layers": list(self._settings.layers)},
-            "columns": self._dataset.summaries,
+            "columns": dataset.summaries,
             "history": progress.history,
-            "warnings": self._warnings,
+            "warnings": self._listener.warnings,
             "label_counts": learner.parts.counted_columns,
         }
 
-    def _save(self, path: Path, learner: Learner, progress: Progress, **more: Any) -> None:
+    def _save(self, path: Path, learner: Learner, progress: Progress, rare: Any = None, **more: Any) -> None:
         if self._must_discard:  # no sooner, so that a forgotten --resume can still be put right with Ctrl-C
             with all_or_none(self._exchange):
                 if self._exchange.rank == 0:
                     self._folder.discard_unfinished()
             self._must_discard = False
-        parts = {"progress": dataclasses.asdict(progress), "choices": dataclasses.asdict(self._choices)}
-        parts["reading"] = self._reading
-        stored.save(path, learner.parts, {"fingerprint": self._dataset.fingerprint, **parts, **more})
+        run = {"progress": dataclasses.asdict(progress), "choices": dataclasses.asdict(self._start.choices), **more}
+        run |= {"reading": self._start.reading, "fingerprint": self._data.dataset.fingerprint}
+        if predecessor := self._start.predecessor:
+            run |= {"init_model": os.path.abspath(predecessor.path), "init_identity": predecessor.identity}
+        stored.save(path, learner.parts, run, rare or {})
 
     def _load(self, path: Path) -> Learner:
-        parts, _ = stored.load(path, self._site)
-        parts.settings, parts.values = self._settings, self._values  # which --resume may have changed
+        (parts, _), values = stored.load(path, self._site), self._data.dataset.values
+        parts.settings, parts.values = self._settings, values.copy if values else None  # --resume may change them
         return Learner(parts, self._recipe)
-
-    def _warn(self, message: str) -> None:
-        self._warnings.append(self._listener.phrase(message))
-        self._listener.warn(message)

@@ -39,10 +39,25 @@ class ColumnChoices(Options):
     """Says which column is the label, and overrides the kinds of others. Whatever is left open is inferred."""
 
     label: str | None = option(None, "The column to predict.", _name, "label or click", described="a column's name")
+    labels: Sequence[str] = option((), "Several columns to predict with one model.", _names)
     positive: str | None = option(None, "The label's value that counts as 1.", _cell_text)
     numeric: Sequence[str] = option((), "Columns that are numbers.", _names)
     categorical: Sequence[str] = option((), "Columns that are categories or ids.", _names)
     ignore: Sequence[str] = option((), "Columns to leave out.", _names)
     multi: Mapping[str, str] = option({}, "A list column and its separator.", _separators)
     min_count: int = option(2, "Values seen fewer times share one row.", arguments.integer, at_least=1)
+    time: str | None = option(None, "When each row happened. The latest rows validate.", _name)
+    group: str | None = option(None, "The user, session or query, for GAUC and NDCG.", _name)
+    weight: str | None = option(None, "Each row's weight in the loss and the metrics.", _name)
     keep_values: bool = option(False, "Store the values' text, which ONNX needs.", arguments.flag)
+
+    @property
+    def asides(self) -> dict[str, str | None]:
+        return {"weight": self.weight, "group": self.group, "time": self.time}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.labels and (self.label is not None or self.positive is not None):
+            raise InvalidArgumentError(
+                "--label and --positive are for a single label, so they do not go with --labels."
+            )

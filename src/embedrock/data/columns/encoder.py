@@ -1,13 +1,17 @@
 """Defines the `Schema`, which says how columns are read, and the `Encoder`, which is saved with a model."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from embedrock.data.columns import flags
+from embedrock.data.columns.asides import Asides
 from embedrock.data.columns.kinds.base import Codec, Column, ColumnKind, Role, Tokens
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
+from embedrock.data.columns.kinds.clock import CYCLES
 from embedrock.data.columns.kinds.date import DATE
 from embedrock.data.columns.kinds.lists import LIST
 from embedrock.data.columns.kinds.number import NUMBER
@@ -15,8 +19,10 @@ from embedrock.data.columns.labels import LABELS, Label
 from embedrock.data.columns.rules import Rules
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk, Selection
+from embedrock.data.sources.names import match_names
+from embedrock.errors import InvalidArgumentError
 
-KINDS: dict[str, ColumnKind] = {kind.name: kind for kind in (CATEGORY, INTEGER_ID, NUMBER, LIST, DATE)}
+KINDS: dict[str, ColumnKind] = {kind.name: kind for kind in (CATEGORY, INTEGER_ID, NUMBER, LIST, DATE, *CYCLES)}
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class Rows:
     """Holds a chunk as tokens."""
 
     path: str
-    labels: np.ndarray  # [rows, labels]
+    labels: np.ndarray  # [rows, labels and asides]
     negatives: set[str]  # the label's values other than `--positive`
     columns: dict[str, Tokens]
 
@@ -36,6 +42,7 @@ class Rows:
 class Schema:
     labels: Sequence[Label]
     columns: Sequence[Column]  # in the data's order, ignored ones too
+    asides: Asides = field(default=Asides(), kw_only=True)
 
     @property
     def rules(self) -> Rules:
@@ -46,9 +53,30 @@ class Schema:
         """The columns in use, in the order of `Examples`: those with one id, and then the lists."""
         return sorted((c for c in self.columns if c.role is Role.FEATURE), key=lambda column: column.kind.is_list)
 
+    @property
+    def inputs(self) -> dict[str, Column]:
+        """The data's columns that the model reads, each with one of its features."""
+        return {column.source: column for column in self.used}
+
+    @property
+    def has_several_labels(self) -> bool:
+        """Whether `--labels` named them, even if it named one."""
+        return self.labels[0].optional
+
+    def unpack(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+        """Split a matrix of labels into the labels, the weights and the groups. One label is a vector."""
+        rest = iter(matrix.T[len(self.labels) :])
+        weights, groups = (next(rest) if name else None for name in (self.asides.weight, self.asides.group))
+        return matrix[:, : len(self.labels)] if self.has_several_labels else matrix[:, 0], weights, groups
+
     def read(self, chunk: Chunk, *, labelled: bool = True) -> Rows:
         """Read the columns in use. Unless `labelled`, the labels are zeros. Several threads may call this at once."""
         labels = [label.read(chunk) if labelled else np.zeros(len(chunk), np.float32) for label in self.labels]
+        if len(unlabelled := np.flatnonzero(np.isnan(labels).all(axis=0))):
+            raise InvalidArgumentError(
+                f"{chunk.where(unlabelled[0])} has none of the labels. Give it one, or remove it."
+            )
+        labels += self.asides.read(chunk, self.columns) if labelled else ()
         with Tasks() as tasks:
             columns = {column.name: column.kind.read(chunk, column, tasks) for column in self.used}
         negatives = self.labels[0].negatives(chunk) if labelled else set()
@@ -58,12 +86,14 @@ class Schema:
     def from_stored(description: Mapping[str, Any]) -> "Schema":
         """Read what `Encoder.to_stored` describes. A bad description raises `KeyError` or `TypeError`."""
         label, rules = description["label"], Rules(description.get("rules", Rules.FIRST))
-        return Schema([LABELS[label["task"]](**label)], [_column(rules, **column) for column in description["columns"]])
+        labels = [LABELS[x["task"]](**x, optional="labels" in description) for x in description.get("labels", [label])]
+        columns = [_column(rules, **column) for column in description["columns"]]
+        return Schema(labels, columns, asides=Asides(**description.get("asides", {})))
 
 
 def _column(rules: Rules, kind: str, **rest: Any) -> Column:
-    if kind == Role.IGNORED:
-        return Column(kind=CATEGORY, role=Role.IGNORED, rules=rules, **rest)
+    if kind in list(Role):
+        return Column(kind=CATEGORY, role=Role(kind), rules=rules, **rest)
     return Column(kind=KINDS[kind], rules=rules, **rest)
 
 
@@ -78,7 +108,7 @@ class Usual(NamedTuple):
 class Encoder(Schema):
     """Holds all that was learned about the columns, so that later data is encoded as the training data was."""
 
-    lookups: Mapping[str, np.ndarray]  # by table: the edges of its buckets, or the sorted keys of its values
+    lookups: Mapping[str, np.ndarray]  # by table: the edges of its buckets, or the keys of its values
     decimal: str | None = None  # for files that do not show their decimal mark
     order: Sequence[str] = ()  # of the labels and the columns in the training data
     usual: Mapping[str, Usual] = field(default_factory=dict)  # by column
@@ -92,18 +122,30 @@ class Encoder(Schema):
         """Select the columns in use, and `more`."""
         labels = [label.name for label in self.labels]
         return Selection(
-            names=list(dict.fromkeys([*(column.name for column in self.used), *labels * labelled])),
+            names=list(dict.fromkeys([*self.inputs, *[*labels, *filter(None, self.asides)] * labelled])),
             copied=more,
             label=labels[0],
-            trained=labels + [column.name for column in self.columns],
+            trained=labels + [column.name for column in self.columns if not column.derived_from],
             order=self.order,
             decimal=self.decimal,
         )
 
+    def with_asides(self, named: Mapping[str, str | None]) -> "Encoder":
+        """Return a copy with the asides that flags name, which may be columns that training did not have."""
+        labels, twin = [label.name for label in self.labels], copy.copy(self)  # which shares the codecs' indexes
+        known = [*labels, *(column.name for column in self.columns)]
+        known += [name for name in named.values() if name and not match_names([name], known, "The model")]
+        object.__setattr__(twin, "asides", flags.asides(named, labels, known, "The model"))
+        return twin
+
+    def describe_labels(self) -> dict[str, Any]:
+        labels = [label.to_stored() for label in self.labels]
+        return {"label": labels[0]} | ({"labels": labels} if self.has_several_labels else {})
+
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Return a description for JSON, and arrays by name."""
-        (label,) = self.labels
-        description = {"label": asdict(label), "columns": [column.to_stored() for column in self.columns]}
+        description = self.describe_labels() | {"columns": [column.to_stored() for column in self.columns]}
+        description["asides"] = {role: name for role, name in self.asides._asdict().items() if name}
         learned = {"decimal": self.decimal, "order": self.order, "negatives": self.negatives}
         usual = {name: list(shares) for name, shares in self.usual.items()}
         return {**description, "rules": int(self.rules), **learned, "usual": usual}, dict(self.lookups)
@@ -115,4 +157,4 @@ class Encoder(Schema):
         lookups = {column.table: read(column.table) for column in schema.used}
         learned = {key: description[key] for key in ("decimal", "order", "negatives") if key in description}
         usual = {name: Usual(*shares) for name, shares in description.get("usual", {}).items()}
-        return Encoder(schema.labels, schema.columns, lookups, usual=usual, **learned)
+        return Encoder(schema.labels, schema.columns, lookups, usual=usual, asides=schema.asides, **learned)

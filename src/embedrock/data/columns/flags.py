@@ -1,12 +1,15 @@
 """Applies the user's `ColumnChoices` to the columns that the data has."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from embedrock.data.columns.asides import Asides
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.columns.kinds.base import Column, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
+from embedrock.data.columns.kinds.date import DATE
 from embedrock.data.columns.kinds.lists import LIST, list_items
 from embedrock.data.columns.kinds.number import NUMBER
 from embedrock.data.columns.labels import BinaryLabel, Label, NumericLabel, infer_label
@@ -29,14 +32,25 @@ def flagged_columns(choices: ColumnChoices, chunk: Chunk) -> dict[str, Column]:
         ("--categorical", CATEGORY, Role.FEATURE, dict.fromkeys(choices.categorical)),
         ("--ignore", CATEGORY, Role.IGNORED, dict.fromkeys(choices.ignore)),
         ("--multi", LIST, Role.FEATURE, choices.multi),
+        ("--time", DATE, Role.TIME, dict.fromkeys(filter(None, [choices.time]))),
+        ("--weight", NUMBER, Role.WEIGHT, dict.fromkeys(filter(None, [choices.weight]))),
     ):
         for given, separator in separators.items():
             name = _resolve(flag, given, chunk)
-            if (earlier := columns.get(name)) and (earlier.kind, earlier.role) != (kind, role):
+            if (
+                (earlier := columns.get(name))
+                and (earlier.kind, earlier.role) != (kind, role)
+                and not _is_refined(earlier, role)
+            ):
                 made = earlier.to_stored()["kind"]
                 raise InvalidArgumentError(f"{flag}: another flag has already made {quote(name)} {made}.")
             columns[name] = Column(name, kind, "set by a flag", separator, role)
     return columns
+
+
+def _is_refined(earlier: Column, role: Role) -> bool:
+    """A time or a weight is no feature, so --ignore does not contradict it."""
+    return earlier.role is Role.IGNORED and role is not Role.FEATURE
 
 
 def refine(column: Column, sample: TextColumn, date_order: str | None, warn: Warn) -> Column:
@@ -55,25 +69,40 @@ def refine(column: Column, sample: TextColumn, date_order: str | None, warn: War
     return column
 
 
-def label_name(choices: ColumnChoices, chunk: Chunk) -> str:
-    """Return the column that --label names, or else the one that has a label's usual name."""
-    if choices.label is not None:
-        return _resolve("--label", choices.label, chunk)
+def asides(named: Mapping[str, str | None], labels: Sequence[str], names: Sequence[str], path: str) -> Asides:
+    """Find the columns of --weight, --group and --time among `names`. Each must be another, and no label."""
+    found, taken = {}, list(labels)
+    for role, given in named.items():
+        if given:
+            found[role] = name = _among(f"--{role}", given, names, path)
+            if name in taken:
+                raise InvalidArgumentError(f"--{role}: {quote(name)} is a label, or has another role already.")
+            taken.append(name)
+    return Asides(**found)
+
+
+def label_names(choices: ColumnChoices, chunk: Chunk) -> list[str]:
+    """Return the columns that --label or --labels names, or else the one that has a label's usual name."""
+    if len(set(names := [_resolve("--labels", name, chunk) for name in choices.labels])) < len(names):
+        raise InvalidArgumentError(f"--labels names a column twice: {quote_all(names)}.")
+    if names or choices.label is not None:
+        return names or [_resolve("--label", str(choices.label), chunk)]
     for usual in _USUAL_LABELS:
         if candidates := [name for name in chunk.columns if fold(name) in usual]:
             break
     if len(candidates) != 1:
-        names = quote_all(chunk.columns)
         hint = " If that is several columns, pass --separator." if len(chunk.columns) == 1 else ""
-        raise InvalidArgumentError(f"Say with --label which column to predict. {chunk.path} has {names}.{hint}")
-    return candidates[0]
+        raise InvalidArgumentError(
+            f"Say with --label which column to predict. {chunk.path} has {quote_all(chunk.columns)}.{hint}"
+        )
+    return candidates
 
 
 def choose_label(name: str, sample: TextColumn, flagged: Column | None, positive: str | None) -> Label:
     """Make the label numeric or binary, as --numeric or --positive says, or else as its values show."""
     if flagged is None:
         return infer_label(name, sample) if positive is None else BinaryLabel(name, positive=positive)
-    if flagged.kind is not NUMBER:
+    if flagged.kind is not NUMBER or flagged.role is not Role.FEATURE:
         raise InvalidArgumentError(f"{quote(name)} is the label, so the only other flag that may name it is --numeric.")
     if positive is not None:
         raise InvalidArgumentError("--positive is for a binary label, but --numeric names the label.")
@@ -81,7 +110,10 @@ def choose_label(name: str, sample: TextColumn, flagged: Column | None, positive
 
 
 def _resolve(flag: str, name: str, chunk: Chunk) -> str:
-    names = list(chunk.columns)
-    if not (found := match_names([name], names, chunk.path)):
-        raise InvalidArgumentError(f"{flag}: {chunk.path} has no column {quote(name)}. It has {quote_all(names)}.")
+    return _among(flag, name, list(chunk.columns), chunk.path)
+
+
+def _among(flag: str, name: str, names: Sequence[str], path: str) -> str:
+    if not (found := match_names([name], list(names), path)):
+        raise InvalidArgumentError(f"{flag}: {path} has no column {quote(name)}. It has {quote_all(names)}.")
     return names[found[name]]

@@ -10,7 +10,7 @@ from embedrock.data.columns.encoder import Encoder
 from embedrock.data.columns.hashing import read_keys
 from embedrock.data.columns.kinds.base import Codec
 from embedrock.data.columns.kinds.category import Category
-from embedrock.data.columns.vocabulary import FIRST_VALUE
+from embedrock.data.columns.vocabulary import RARE
 from embedrock.data.parallel import Tasks, map_ahead
 from embedrock.data.sources.chunks import Chunk
 from embedrock.data.sources.text import TextColumn, to_text
@@ -18,7 +18,7 @@ from embedrock.data.sources.text import TextColumn, to_text
 Arrays = dict[str, np.ndarray]
 
 
-def collect(chunks: Iterable[Chunk], encoder: Encoder) -> Arrays:
+def collect(chunks: Iterable[Chunk], encoder: Encoder, earlier: Arrays | None) -> Arrays:
     """Return arrays that hold each table's values, as the training data wrote them and in their canonical spelling."""
 
     def read(chunk: Chunk) -> dict[str, pa.Array]:
@@ -27,11 +27,12 @@ def collect(chunks: Iterable[Chunk], encoder: Encoder) -> Arrays:
             if isinstance(kind := (column := codec.column).kind, Category):
                 written = pc.unique(to_text(columns[column.name].cells))
                 spelled = kind.spelling(column.rules, chunk.decimal)(TextColumn.of(written).values)
-                texts = pc.unique(pa.concat_arrays([written, spelled]))
-                found[column.table] = texts.filter(rows_of(codec, texts) >= FIRST_VALUE)
+                texts = pc.unique(pa.concat_arrays([written, spelled])).drop_null()
+                found[column.table] = texts.filter(rows_of(codec, texts) != RARE)
         return found
 
-    parts: dict[str, list[pa.Array]] = {}
+    tables = [name.removesuffix("/text") for name in earlier or () if name.endswith("/text")]
+    parts = {table: [texts_of(earlier or {}, table)] for table in tables}
     for found in map_ahead(read, chunks):
         for table, texts in found.items():
             (own := parts.setdefault(table, [])).append(texts)

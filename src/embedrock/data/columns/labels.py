@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,7 @@ class Label(ABC):
     name: str
     task: TaskName
     positive: str | None = None  # if set, this value is 1 and any other is 0
+    optional: bool = False  # as one of `--labels` is. It is NaN in a row that lacks it
 
     @abstractmethod
     def read(self, chunk: Chunk) -> np.ndarray:
@@ -47,9 +48,15 @@ class Label(ABC):
         """Return the targets, or refuse the first row whose label is missing, or else the first that is NaN."""
         if not np.isnan(targets).any():
             return targets
-        if found := chunk.find(self.name, is_missing(chunk.columns[self.name])):
+        missing = is_missing(chunk.columns[self.name])
+        if not self.optional and (found := chunk.find(self.name, missing)):
             raise InvalidArgumentError(f"{found}, and every row needs a label. Fill it in, or remove the row.")
-        raise InvalidArgumentError(f"{chunk.find(self.name, np.isnan(targets))}, but the label must be {expected}.")
+        if found := chunk.find(self.name, np.isnan(targets) & ~missing):
+            raise InvalidArgumentError(f"{found}, but the label must be {expected}.")
+        return targets
+
+    def to_stored(self) -> dict[str, Any]:
+        return {"name": self.name, "task": self.task, "positive": self.positive}
 
 
 @dataclass(frozen=True)

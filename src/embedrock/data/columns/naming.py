@@ -46,5 +46,12 @@ def is_a_time(name: str) -> bool:
     return bool(_TIME.search(" ".join(_words(name))))
 
 
+def is_the_time(name: str) -> bool:
+    """Tell whether a name is that of the event's own time, and not of a birthday, say."""
+    return bool(
+        re.fullmatch(r"(event|click|log|request)?(time|date|datetime|timestamp|ts|dt)|createdat", "".join(_words(name)))
+    )
+
+
 def is_a_timestamp(name: str) -> bool:
     return "timestamp" in "".join(_words(name))

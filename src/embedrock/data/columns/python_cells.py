@@ -39,11 +39,16 @@ class _Job(Record):
 class PlainCells:
     """Holds the cells of some columns, column after column: as `numbers`, or as `text` in Arrow's layout."""
 
-    def __init__(self, data: tuple[Any, ...], places: dict[str, int] | None, forms: np.ndarray, rows: int) -> None:
-        """Copy from dicts, given each column's place by its name. Or else copy from one list for each column."""
+    def __init__(
+        self, data: tuple[Any, ...], places: dict[str, int] | None, forms: np.ndarray, found: np.ndarray, rows: int
+    ) -> None:
+        """Copy from dicts, given each column's place by its name. Or else copy from one list for each column.
+
+        `found` is what is known of each column beforehand.
+        """
         count = len(forms) * rows
         cells, self.numbers, self.offsets = np.zeros(count, int64), np.empty(count), np.empty(count + 1, int32)
-        self.text, found = np.empty(_BYTES_A_CELL * count + 4096, uint8), np.zeros(len(forms), uint8)
+        self.text, found = np.empty(_BYTES_A_CELL * count + 4096, uint8), found.copy()
         arrays = map(address_of, (forms, cells, self.numbers, self.offsets, self.text, found))
         job = np.array([id(data), id(places), len(forms), rows, len(self.text), *arrays])
         _copy(by_rows=places is not None).call_holding_gil(address_of(job))
@@ -85,7 +90,7 @@ def _copy(k: Kernel, address: Expr, *, by_rows: bool) -> None:
     rows, end, offsets = job.rows, k.variable(0), Array(k, job.offsets, int32)
     offsets[0] = 0
     with k.loop(0, job.columns) as column:
-        found, form = k.variable(ABSENT), Array(k, job.forms)[column]
+        found, form = k.variable(k.word(Array(k, job.found, uint8)[column])), Array(k, job.forms)[column]
         with k.loop(column * rows, (column + 1) * rows) as index:
             cell, number = Array(k, job.cells)[index], k.variable(k.constant(np.nan, float64))
             with k.when(cell != 0):

@@ -12,27 +12,34 @@ from embedrock.data.columns.kinds.base import Column, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
 from embedrock.data.columns.kinds.number import NUMBER
 from embedrock.data.columns.sampling import TextSample
+from embedrock.data.columns.time_inference import as_the_time
 from embedrock.data.messages import Warn, quote
 from embedrock.data.parallel import map_ahead
 from embedrock.data.sources.chunks import Chunk
+from embedrock.data.sources.names import check_distinct
 from embedrock.errors import InvalidArgumentError
 
 
 class SchemaFinder:
     """Checks the flags against the `first` chunk, and infers the rest from the chunks that are added to `sample`."""
 
-    def __init__(self, choices: ColumnChoices, first: Chunk, earlier: Schema | None) -> None:
+    def __init__(self, choices: ColumnChoices, first: Chunk, earlier: Schema | None, *, is_fixed: bool) -> None:
+        """The `earlier` schema is kept if it `is_fixed`, or if the data has its columns."""
         self._choices, self._path, self._date_order = choices, first.path, first.date_order
-        self.flagged, self._label = flags.flagged_columns(choices, first), flags.label_name(choices, first)
-        self.names = list(first.columns)
+        self.names, self.sample = list(first.columns), TextSample(len(first.columns))
+        self.commonest: dict[str, list[str]] = {}
+        """Each column's most frequent values, as of the last `infer`."""
+        if earlier and is_fixed:
+            self.flagged = {column.name: column for column in earlier.columns}
+            self._earlier: Schema | None = earlier
+            return
+        self.flagged, self._labels = flags.flagged_columns(choices, first), flags.label_names(choices, first)
+        self._asides = flags.asides(choices.asides, self._labels, self.names, first.path)
         for name, column in first.columns.items():
             if pa.types.is_duration(column.type):  # whose sample would show only whole numbers, as ids have
                 self.flagged.setdefault(name, Column(name, NUMBER, "has a unit"))
-        self.sample = TextSample(len(self.names))
         names = {column.name for column in earlier.columns} | {earlier.labels[0].name} if earlier else None
         self._earlier = earlier if names == set(self.names) else None
-        self.commonest: dict[str, list[str]] = {}
-        """Each column's most frequent values, as of the last `infer`."""
 
     def infer(self, warn: Warn) -> Schema:
         sample_of, flagged = self.sample.columns(), self.flagged
@@ -40,23 +47,24 @@ class SchemaFinder:
             self.commonest = {name: sample_of(name).commonest(3) for name in self.names}
             return self._earlier
 
-        def infer(name: str) -> tuple[Column, list[str]]:
+        def infer(name: str) -> tuple[list[Column], list[str]]:
             sample, warnings = sample_of(name), list[str]()
             self.commonest[name] = sample.commonest(3)
+            if name == self._asides.time:
+                return as_the_time(flagged[name], sample, self._date_order, warnings.append), warnings
             if name in flagged:
-                return flags.refine(flagged[name], sample, self._date_order, warnings.append), warnings
-            return infer_column(name, sample, self.sample.rows, self._date_order, warnings.append), warnings
+                return [flags.refine(flagged[name], sample, self._date_order, warnings.append)], warnings
+            return [infer_column(name, sample, self.sample.rows, self._date_order, warnings.append)], warnings
 
-        label = flags.choose_label(
-            self._label, sample_of(self._label), flagged.get(self._label), self._choices.positive
-        )
+        labels = [flags.choose_label(x, sample_of(x), flagged.get(x), self._choices.positive) for x in self._labels]
         columns = []
-        for column, warnings in map_ahead(infer, [name for name in self.names if name != self._label]):
-            columns.append(column)
+        for found, warnings in map_ahead(infer, [name for name in self.names if name not in self._labels]):
+            columns += found
             for warning in warnings:
                 warn(warning)
         check_some_are_used(columns, self._path)
-        return Schema([label], columns)
+        check_distinct([*self._labels, *(column.name for column in columns)], f"{self._path}, with --time")
+        return Schema([replace(x, optional=bool(self._choices.labels)) for x in labels], columns, asides=self._asides)
 
 
 def check_some_are_used(columns: list[Column], path: str) -> None:
@@ -69,6 +77,7 @@ def read_alike(one: Schema, other: Schema) -> bool:
     """Tell whether two schemas give the same tokens."""
 
     def essentials(schema: Schema) -> list[Column]:
-        return [replace(c, reason="", kind=CATEGORY if c.kind is INTEGER_ID else c.kind) for c in schema.used]
+        read = [*schema.used, *(column for column in schema.columns if column.role is Role.TIME)]
+        return [replace(c, reason="", kind=CATEGORY if c.kind is INTEGER_ID else c.kind) for c in read]
 
     return one.labels == other.labels and essentials(one) == essentials(other)

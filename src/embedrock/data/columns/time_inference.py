@@ -1,10 +1,13 @@
 """Infers from a sample whether a column holds dates, and whether they are the times of the events themselves."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow.compute as pc
 
 from embedrock.data.columns import dates, naming
 from embedrock.data.columns.kinds.base import Column, Role
+from embedrock.data.columns.kinds.clock import CYCLES, LEAST_UNIX_TIME
 from embedrock.data.columns.kinds.date import DATE
 from embedrock.data.columns.kinds.number import BUCKETS
 from embedrock.data.columns.numbers import guess_numbers
@@ -56,18 +59,38 @@ def _as_unix_times(name: str, sample: TextColumn) -> tuple[Column, np.ndarray] |
 def unless_a_time(column: Column, instants: np.ndarray, sample: TextColumn, warn: Warn) -> Column:
     """Leave out the time of each event: a row for each moment flatters validation, and no later moment has one."""
     name = column.name
-    if len(instants) <= BUCKETS:
-        return column
+    is_fine = len(instants) > BUCKETS
     is_a_clocks = column.reason == _UNIX_SECONDS or (column.reason == _UNIX_FINER and np.any(instants % dates.SECOND))
-    if is_a_clocks or naming.is_a_timestamp(name):
+    if is_fine and (is_a_clocks or naming.is_a_timestamp(name)):
         warn(
             f"Column {quote(name)} is a time, so it is left out: a model would learn nothing of later times from it. "
-            f"To use it all the same, pass --categorical {quote(name)}."
+            f"To use it all the same, pass --categorical {quote(name)}. {_hint(name)}"
         )
         return Column(name, DATE, "a time", role=Role.IGNORED)
-    if np.any(instants % dates.DAY) and len(instants) < MOSTLY * len(sample.codes):  # else it will be ignored
+    if (
+        is_fine and np.any(instants % dates.DAY) and len(instants) < MOSTLY * len(sample.codes)
+    ):  # else it will be ignored
         warn(
             f"Column {quote(name)} is a time. Each moment gets a row, so validation may flatter, and later times will "
-            f"have none. Pass --ignore {quote(name)} to leave it out."
+            f"have none. Pass --ignore {quote(name)} to leave it out. {_hint(name)}"
         )
+    elif naming.is_the_time(name):
+        warn(f"Column {quote(name)} looks like the time of each row. {_hint(name)}")
     return column
+
+
+def _hint(name: str) -> str:
+    return f"With --time {quote(name)}, the latest rows validate, and the model gets the hour and the day of the week."
+
+
+def as_the_time(column: Column, sample: TextColumn, given_order: str | None, warn: Warn) -> list[Column]:
+    """Return the column of --time, and the features that are derived from it unless it is a mere counter."""
+    day_first, month_first = dates.readings(sample.values)
+    shown, numbers = dates.orders_shown(day_first, month_first), guess_numbers(sample.values)
+    column = replace(column, date_order=shown.pop() if len(shown) == 1 else given_order)
+    small = numbers[np.abs(numbers) < LEAST_UNIX_TIME]
+    if not np.all((small // 10_000 >= 1900) & (small // 10_000 < 2200) & (small // 100 % 100 <= 12)):
+        warn(f"--time: {quote(column.name)} has numbers that are no dates, so they only give the rows' order.")
+        return [column]
+    derived = replace(column, reason="derived from the time", role=Role.FEATURE, derived_from=column.name)
+    return [column, *(replace(derived, name=f"{column.name} ({kind.name})", kind=kind) for kind in CYCLES)]

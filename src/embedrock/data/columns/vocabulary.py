@@ -17,6 +17,7 @@ MISSING, RARE, FIRST_VALUE = 0, 1, 2
 Finder = tuple[Function, np.ndarray]
 """A kernel and its first argument. The others are the tokens, where to write their rows, and how many there are."""
 
+FEW_KEYS = 2048  # which take less time than getting the GIL back
 _NUMBER_BITS = 31  # rows are int32
 _NUMBER_MASK = 2**_NUMBER_BITS - 1
 _AHEAD = 24  # keys between a slot's prefetch and its use
@@ -57,6 +58,12 @@ class KeyMap:
     def numbers_in(self, added: np.ndarray) -> np.ndarray:
         """Return the numbers of the keys of the latest `add`, in as few bytes as all numbers so far fit in."""
         return added.view(np.min_scalar_type(len(self)))[: len(added)]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Return each key's row, as the `finder` does."""
+        call = _find().call if len(keys) > FEW_KEYS else _find().call_holding_gil
+        call(*map(buffers.address_of, (self._words, keys, rows := np.empty(len(keys), np.int32))), len(keys))
+        return rows
 
     @property
     def finder(self) -> Finder:

@@ -36,15 +36,19 @@ class DirectEncoder:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self._codecs = encoder, encoder.features
-        self._names = tuple(codec.column.name for codec in self._codecs)
+        self._names = tuple(codec.column.source for codec in self._codecs)
         self._places = {name: place for place, name in enumerate(self._names)}
+        # Of the features that are derived from one column, only the last gets its cells.
+        self._found = np.array([ABSENT if self._places[x] == i else OTHER for i, x in enumerate(self._names)], np.uint8)
         self._forms = np.array([codec.column.kind.form for codec in self._codecs], int64)
-        self._are_lists_only = encoder.rules is Rules.FIRST  # under which an array's type matters
+        self._converts = encoder.rules is not Rules.FIRST  # under which an array's type matters
         self._finders = [codec.finder(float64) for codec in self._codecs if not codec.column.kind.is_list]
         self._columns = np.array(
             [
                 _Column.pack(function=function.address, context=address_of(context), form=form)
-                for (function, context), form in zip(self._finders, self._forms.tolist(), strict=False)
+                for (function, context), form in zip(
+                    self._finders, self._forms.tolist(), strict=False
+                )  # lists are last
             ],
             int64,
         )
@@ -74,9 +78,9 @@ class DirectEncoder:
         most_rows = MOST_CELLS // len(self._names)
         if type(data) in (list, tuple):
             are_dicts = len(data) <= most_rows and set(map(type, rows := tuple(data))) == {dict}
-            return PlainCells(rows, self._places, self._forms, len(rows)) if are_dicts else None
-        lists = as_lists(data, self._names, most_rows, converts=not self._are_lists_only)
-        return lists and PlainCells(lists, None, self._forms, len(lists[0]))  # type: ignore[return-value]
+            return PlainCells(rows, self._places, self._forms, self._found, len(rows)) if are_dicts else None
+        lists = as_lists(data, self._names, most_rows, converts=self._converts)
+        return PlainCells(lists, None, self._forms, self._found, len(lists[0])) if lists else None
 
     def _respell(self, cells: PlainCells, keys: np.ndarray, marked: np.ndarray, rows: int) -> None:
         """Hash the cells that have another spelling again, for all columns of a kind at once."""
@@ -93,7 +97,7 @@ class DirectEncoder:
     ) -> Examples | None:
         """Fill in the columns that are not plain, by the general reader."""
         codecs, is_rows = [self._codecs[place] for place in places], isinstance(data, list | tuple)
-        columns = {x: [row.get(x) for row in data] if is_rows else data[x] for x in (c.column.name for c in codecs)}
+        columns = {x: [row.get(x) for row in data] if is_rows else data[x] for x in (c.column.source for c in codecs)}
         source = Source([InMemory(columns, InMemory.name_of(data))], FileOptions(), findings.note)
         try:
             chunk, *more = source.chunks(Selection(names=list(columns)))

@@ -6,9 +6,9 @@ guess, and the pass that draws the sample reads by that guess. If the sample pro
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -16,16 +16,17 @@ from embedrock.data.columns import kept_values
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.columns.encoder import Encoder, Schema, Usual
 from embedrock.data.columns.inference import ONE_PER_ROW
-from embedrock.data.columns.kinds.base import Column, Fitted, Role
+from embedrock.data.columns.kinds.base import Column, Fitted, Past, Role
 from embedrock.data.columns.rules import Rules
 from embedrock.data.columns.schemas import SchemaFinder, check_some_are_used, read_alike
 from embedrock.data.dataset import leaks, splits
 from embedrock.data.dataset.findings import MOST_NEGATIVES
 from embedrock.data.dataset.storage import Spool
 from embedrock.data.dataset.survey import Survey
-from embedrock.data.messages import plural
+from embedrock.data.messages import Warn, plural, quote
 from embedrock.data.sources.chunks import Chunk, Selection
 from embedrock.data.sources.decimal_marks import ASK
+from embedrock.data.sources.names import fold
 from embedrock.data.sources.source import Source
 from embedrock.data.sources.text import ITEM_END
 from embedrock.errors import InvalidArgumentError
@@ -52,55 +53,102 @@ class _Passes:
             yield chunk
 
 
-def fit_encoder(
-    source: Source, choices: ColumnChoices, earlier: Schema | None, *, holds_out: bool, seed: int
-) -> tuple[Encoder, list[dict[str, Any]], Survey, kept_values.Arrays | None]:
-    """Return the encoder, a summary of each column for the results, the survey with the rows, and any kept values.
+class Earlier(NamedTuple):
+    """Holds what a dataset takes over. With a `past`, it is that of a model which is continued."""
 
-    `earlier` is the schema of a run that is resumed, which is kept if the data has its columns.
-    """
-    passes, warn = _Passes(source, Selection(label=choices.label, skipped=choices.ignore)), source.warn
-    finder, schema, survey = _survey(passes, choices, earlier, holds_out, seed)
+    schema: Schema  # an `Encoder` fixes the columns. Any other is kept if the data has its columns
+    past: Mapping[str, Past] = {}  # by table
+    values: kept_values.Arrays | None = None
+    moments: Sequence[Sequence[float]] | None = None
+
+
+class Fit(NamedTuple):
+    encoder: Encoder
+    summaries: list[dict[str, Any]]  # of each column, as the results show it
+    survey: Survey  # which holds the rows
+    values: kept_values.Arrays | None
+
+
+def fit_encoder(source: Source, choices: ColumnChoices, earlier: Earlier | None, *, holds_out: bool, seed: int) -> Fit:
+    warn, past, before = source.warn, earlier.past if earlier else {}, earlier and earlier.schema
+    fixed = None
+    if isinstance(before, Encoder):
+        before = fixed = _with_asides(before, choices.asides | ({} if holds_out else {"time": None}), warn)
+        passes = _Passes(source, replace(fixed.selection(labelled=True), names_new=True))
+    else:
+        needed = {fold(name) for name in choices.asides.values() if name}
+        skipped = [name for name in choices.ignore if fold(name) not in needed]
+        passes = _Passes(source, Selection(label=(*choices.labels, choices.label)[0], skipped=skipped))
+    finder, schema, survey = _survey(passes, choices, before, past, holds_out, seed)
+    if schema.asides.time:
+        survey = Survey(passes, schema, splits.hold_latest(survey.times(), warn), seed, past)
     fitted = survey.fit(choices.min_count)
     columns = [c if c.name in finder.flagged else _unless_useless(c, fitted.get(c.name)) for c in schema.columns]
     check_some_are_used(columns, source.paths[0])
     used, negatives = [column for column in columns if column.role is Role.FEATURE], survey.findings.negatives
-    may_move = holds_out and schema.rules is not Rules.FIRST
-    if may_move and (split := leaks.split_for_copies(survey, [column.name for column in used], warn)):
-        survey = Survey(passes, Schema(schema.labels, columns), split, seed)
+    may_move = holds_out and schema.rules is not Rules.FIRST and not schema.asides.time
+    if may_move and (moved := leaks.split_for_copies(survey, [column.name for column in used], warn)):
+        survey = Survey(passes, replace(schema, columns=columns), moved, seed, past)
         fitted = fitted | survey.fit(choices.min_count)
     encoder = Encoder(
         schema.labels,
         columns,
+        asides=schema.asides._replace(time=None),
         lookups={column.table: fitted[column.name].lookup for column in used},
-        decimal=passes.decimal,
-        order=finder.names,
+        decimal=passes.decimal or (fixed.decimal if fixed else None),
+        order=fixed.order if fixed else finder.names,
         usual={c.name: Usual(fitted[c.name].missing, fitted[c.name].unseen) for c in used},
         negatives=sorted(negatives) if len(negatives) <= MOST_NEGATIVES else None,
     )
     survey.findings.warn_of_values(warn)
     in_first = {value for value, path in negatives.items() if path == next(iter(negatives.values()))}
-    survey.findings.warn_of_negatives(schema.labels[0], encoder.negatives and in_first, warn)
+    survey.findings.warn_of_negatives(
+        schema.labels[0], fixed.negatives if fixed else encoder.negatives and in_first, warn
+    )
     leaks.warn_of_label_leaks(schema.labels[0], used, *survey.sample(), warn)
     sizes = {codec.column.name: codec.table_size for codec in encoder.features}
-    summaries = [_summarize(c, fitted.get(c.name), finder.commonest[c.name], sizes.get(c.name, 0)) for c in columns]
-    return encoder, summaries, survey, kept_values.collect(passes, encoder) if choices.keep_values else None
+    summaries = [
+        _summarize(c, fitted.get(c.name), finder.commonest.get(c.name, []), sizes.get(c.name, 0)) for c in columns
+    ]
+    values = kept_values.collect(passes, encoder, earlier and earlier.values) if choices.keep_values else None
+    return Fit(encoder, summaries, survey, values)
+
+
+def _with_asides(encoder: Encoder, named: Mapping[str, str | None], warn: Warn) -> Encoder:
+    encoder, features = encoder.with_asides(named), [column.name for column in encoder.used]
+    if (name := encoder.asides.weight) and name in features:
+        raise InvalidArgumentError(f"--weight: {quote(name)} is a feature of the model that is continued.")
+    if (name := encoder.asides.time) and name in features:
+        warn(f"--time: {quote(name)} stays a feature, as it is in the model that is continued.")
+    return encoder
 
 
 def _survey(
-    passes: _Passes, choices: ColumnChoices, earlier: Schema | None, holds_out: bool, seed: int
+    passes: _Passes,
+    choices: ColumnChoices,
+    earlier: Schema | None,
+    past: Mapping[str, Past],
+    holds_out: bool,
+    seed: int,
 ) -> tuple[SchemaFinder, Schema, Survey]:
     """Infer the schema, and survey the data by it: in one pass if the first chunk gives the right guess."""
     source = passes.source
-    split: splits.Split = splits.hold_by_position if holds_out else splits.hold_nothing
+    split: splits.Split = splits.hold_by_position if holds_out and not choices.time else splits.hold_nothing
     if (first := next(chunks := iter(passes), None)) is None:
         raise InvalidArgumentError(f"{source} has 0 rows of data.")
-    finder = SchemaFinder(choices, first, earlier)
+    finder = SchemaFinder(choices, first, earlier, is_fixed=isinstance(earlier, Encoder))
+
+    def infer(warn: Warn) -> Schema:
+        found = finder.infer(warn)
+        return Schema(
+            found.labels, found.columns, asides=found.asides if holds_out else found.asides._replace(time=None)
+        )
+
     sampled = itertools.chain([finder.sample.add(first)], map(finder.sample.add, chunks))
     guess = None
     with contextlib.suppress(InvalidArgumentError):  # all the rows may tell otherwise
-        guess = finder.infer(lambda message: None)
-    survey = guess and Survey(sampled, guess, split, seed)
+        guess = infer(lambda message: None)
+    survey = guess and Survey(sampled, guess, split, seed, past)
     for _ in sampled:
         pass
     if holds_out and (rows := finder.sample.rows) < splits.TENTH:
@@ -108,10 +156,10 @@ def _survey(
             f"{source} has {plural(rows, 'row')} of data, too few to keep a tenth for validation. "
             f"Give {splits.TENTH} or more, or --valid."
         )
-    schema = finder.infer(source.warn)
+    schema = infer(source.warn)
     if not (survey and read_alike(survey.schema, schema)):
         del survey
-        survey = Survey(passes, schema, split, seed)
+        survey = Survey(passes, schema, split, seed, past)
     if survey.error:
         raise survey.error
     return finder, schema, survey

@@ -22,10 +22,10 @@ _BEYOND_CHANCE = 10  # columns that depend on each other make rows repeat a few 
 def warn_of_label_leaks(
     label: Label, columns: list[Column], labels: np.ndarray, sample: Mapping[str, np.ndarray], warn: Warn
 ) -> None:
-    if len(labels) < _FEWEST_ROWS:
+    if len(labels := labels[labelled := ~np.isnan(labels)]) < _FEWEST_ROWS:
         return
     for column in columns:
-        tokens, is_number = sample[column.name], column.kind is NUMBER
+        tokens, is_number = sample[column.name][labelled], column.kind is NUMBER
         known = ~np.isnan(tokens.view(np.float64)) if is_number else tokens != NO_VALUE
         is_filled, values = 2 * known.sum() >= len(known), tokens[known]
         if isinstance(label, NumericLabel):

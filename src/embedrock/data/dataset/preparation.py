@@ -3,18 +3,18 @@
 import threading
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedrock.data.columns import kept_values
 from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.columns.encoder import Encoder, Schema
+from embedrock.data.columns.encoder import Encoder
 from embedrock.data.columns.labels import Label
 from embedrock.data.columns.rules import Rules
 from embedrock.data.dataset.encoding import encode, spool_labelled
 from embedrock.data.dataset.examples import Examples
-from embedrock.data.dataset.fitting import fit_encoder
+from embedrock.data.dataset.fitting import Earlier, fit_encoder
 from embedrock.data.dataset.storage import Dealt, ShuffledStore, Spool
 from embedrock.data.messages import Advance, quote
 from embedrock.data.parallel import map_ahead
@@ -24,27 +24,30 @@ from embedrock.errors import InvalidArgumentError
 _LIST_IDS = 16  # the length of any list, when the first rules size the piles of the shuffled store
 
 
-class Moments:
-    """Accumulates the mean and standard deviation of one label. It subtracts the first value, for precision."""
+class Moments(NamedTuple):
+    mean: float
+    deviation: float
+
+
+class _Sums:
+    """Accumulates the `Moments` of one label. It subtracts the first value, for precision."""
 
     def __init__(self) -> None:
-        self._origin, self._count, self._sum, self._squares = 0.0, 0, 0.0, 0.0
+        self._origin, self.weight, self._sum, self._squares = 0.0, 0.0, 0.0, 0.0
 
-    def add(self, labels: np.ndarray) -> None:
-        if not self._count and len(labels):
+    def add(self, labels: np.ndarray, weights: np.ndarray) -> None:
+        labels, weights = labels[known := ~np.isnan(labels) & (weights > 0)], weights[known]
+        if not self.weight and len(labels):
             self._origin = float(labels[0])
         centred = labels.astype(np.float64) - self._origin
-        self._count += len(labels)
-        self._sum += float(centred.sum())
-        self._squares += float(np.square(centred).sum())
+        self.weight += float(weights.sum())
+        self._sum += float((weights * centred).sum())
+        self._squares += float((weights * np.square(centred)).sum())
 
     @property
-    def mean(self) -> float:
-        return self._origin + self._sum / self._count
-
-    @property
-    def deviation(self) -> float:
-        return float(np.sqrt(max(0.0, self._squares / self._count - (self._sum / self._count) ** 2)))
+    def moments(self) -> Moments:
+        mean, squares = (x / (self.weight or 1) for x in (self._sum, self._squares))
+        return Moments(self._origin + mean, float(np.sqrt(max(0.0, squares - mean**2))))
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,21 @@ class Dataset:
     summaries: list[dict[str, Any]]  # of each column, as the results show it
     train: ShuffledStore
     valid: Spool[Examples]
-    moments: list[Moments]  # of each label, over the training rows
+    moments: list[Moments]  # of each label, over the training rows. A model that is continued keeps its own
     fingerprint: str  # the checksum that `--resume` compares: of the training rows, and those of validation files
     values: kept_values.Arrays | None
+    waiting: dict[str, np.ndarray]  # by table: see `Fitted`
+    mean_weight: float
+    label_weights: list[float]  # of all the training rows that have each label, in units of `mean_weight`
+    means: list[float]  # of each label in these training rows
+
+    def weights_of(self, examples: Examples) -> np.ndarray | None:
+        """Return each label's weight in the loss, in the shape of the labels, or None if all are 1."""
+        labels, weights, _ = self.encoder.unpack(examples.labels)
+        weights = None if weights is None else weights / self.mean_weight
+        if labels.ndim == 2:
+            weights = ~np.isnan(labels) * (1 if weights is None else weights[:, None])
+        return None if weights is None else weights.astype(np.float32)
 
 
 def prepare(
@@ -67,46 +82,66 @@ def prepare(
     *,
     seed: int,
     advance: Advance = lambda share: None,
-    earlier: Schema | None = None,
+    earlier: Earlier | None = None,
+    holds_out: bool = True,
 ) -> Dataset:
     """Fit an encoder to `train`, and encode both sources. `advance` follows the work that comes after parsing."""
-    encoder, summaries, survey, values = fit_encoder(train, choices, earlier, holds_out=valid is None, seed=seed)
+    holds_out = holds_out and valid is None
+    encoder, summaries, survey, values = fit_encoder(train, choices, earlier, holds_out=holds_out, seed=seed)
+    width = len(encoder.labels) + sum(map(bool, encoder.asides))  # which leaves out the time
 
     def narrowed(examples: Examples) -> Examples:
-        return (
-            replace(examples, labels=examples.labels.astype(np.float32)) if encoder.rules is Rules.FIRST else examples
-        )
+        is_narrow = encoder.rules is Rules.FIRST and width == 1
+        return replace(examples, labels=examples.labels.astype(np.float32)) if is_narrow else examples
 
     lists = sum(column.kind.is_list for column in encoder.used)
     items = (_LIST_IDS - 1) * lists * survey.train_rows if encoder.rules is Rules.FIRST else survey.items
-    words = (len(encoder.labels) + len(encoder.features)) * survey.train_rows + items
+    words = (2 * width - 1 + len(encoder.features)) * survey.train_rows + items
     store, held_out = ShuffledStore(4 * words, seed + 1), Spool[Examples]()
 
     def split(index: int) -> tuple[Examples, Dealt, Examples]:
         kept, names = survey.spool[index], [column.name for column in encoder.used]
         ids = encode([kept.columns[name] for name in names], [survey.fitted[name].encode for name in names])
-        examples, held = (Examples.from_columns(kept.labels, ids, np.flatnonzero(x)) for x in (~kept.held, kept.held))
+        examples, held = (
+            Examples.from_columns(kept.labels[:, :width], ids, np.flatnonzero(x)) for x in (~kept.held, kept.held)
+        )
         return narrowed(examples), store.deal(narrowed(examples), kept.start), narrowed(held)
 
-    checksums, moments = [0, 0, 0, 0], [Moments() for _ in encoder.labels]
+    checksums, sums, weight = [0, 0, 0, 0], [_Sums() for _ in encoder.labels], 0.0
     for done, (examples, dealt, held) in enumerate(map_ahead(split, range(len(survey.spool))), 1):
         if held:
             held_out.append(held)
         store.add(dealt)
-        checksums = _extend_checksums(checksums, examples)
-        for moment, labels in zip(moments, examples.labels.T, strict=True):
-            moment.add(labels)
+        checksums, weights = _extend_checksums(checksums, examples), encoder.unpack(examples.labels)[1]
+        weights = np.ones(len(examples)) if weights is None else weights
+        for own, labels in zip(sums, examples.labels.T, strict=False):
+            own.add(labels, weights)
+        weight += float(weights.sum())
         advance(done / len(survey.spool))
     store.flush()
     threading.Thread(target=survey.spool.close).start()  # freeing a large file takes a while
-    for label, moment in zip(encoder.labels, moments, strict=True):
-        if moment.deviation == 0:
-            raise InvalidArgumentError(f"{train}: {_constant(label, moment.mean)}, so there is nothing to learn.")
+    if not weight:
+        raise InvalidArgumentError(f"{train}: --weight is 0 in every training row, so there is nothing to learn.")
+    moments = [Moments(*x) for x in earlier.moments] if earlier and earlier.moments else [own.moments for own in sums]
+    for label, own, (mean, deviation) in zip(encoder.labels, sums, moments, strict=True):
+        if deviation == 0:
+            cause = _constant(label, mean) if own.weight else f"no training row has the label {quote(label.name)}"
+            raise InvalidArgumentError(f"{train}: {cause}, so there is nothing to learn.")
     if valid is not None:
         held_out = spool_labelled(valid, encoder)
         for examples in held_out:
             checksums = _extend_checksums(checksums, narrowed(examples))
-    return Dataset(encoder, summaries, store, held_out, moments, "".join(f"{crc:08x}" for crc in checksums), values)
+    if holds_out or valid:
+        _check_validates(held_out, encoder)
+    fingerprint, mean_weight = "".join(f"{crc:08x}" for crc in checksums), weight / len(store)
+    waiting = {c.table: rare for c in encoder.used if (rare := survey.fitted[c.name].waiting) is not None}
+    totals = [own.weight / mean_weight for own in sums], [own.moments.mean for own in sums]
+    return Dataset(encoder, summaries, store, held_out, moments, fingerprint, values, waiting, mean_weight, *totals)
+
+
+def _check_validates(valid: Spool[Examples], encoder: Encoder) -> None:
+    if encoder.asides.weight and not any(np.any(encoder.unpack(examples.labels)[1]) for examples in valid):
+        raise InvalidArgumentError("--weight is 0 in every validation row. Give --valid rows that count.")
 
 
 def _constant(label: Label, value: float) -> str:

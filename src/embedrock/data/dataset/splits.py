@@ -8,6 +8,8 @@ import numpy as np
 
 from embedrock.data.columns.encoder import Rows
 from embedrock.data.columns.hashing import hash_rows
+from embedrock.data.messages import Warn
+from embedrock.errors import InvalidArgumentError
 
 Split = Callable[[Iterable[Rows], int], Iterator[tuple[Rows, np.ndarray]]]
 """Takes consecutive parts of the data and a seed, and yields each part with the mask of its validation rows."""
@@ -42,3 +44,17 @@ def hold_by_content(hashes: Iterable[np.ndarray], sample: np.ndarray) -> Split:
         return ((part, hash_rows(own, seed) < limit) for part, own in zip(parts, hashes, strict=True))
 
     return split
+
+
+def hold_latest(times: np.ndarray, warn: Warn) -> Split:
+    """Hold out the latest moments, as near to a tenth of the rows as they come. A row's time is its last aside."""
+    moments, counts = np.unique(times, return_counts=True)
+    if len(moments) == 1:
+        raise InvalidArgumentError("--time: all rows have the same time, so none are later. Give --valid.")
+    shares = 1 - np.cumsum(counts[:-1]) / len(times)
+    best = np.abs(np.log(shares * TENTH)).argmin()
+    if not 1 / 4 < shares[best] * TENTH < 4:
+        warn(
+            f"--time: so many rows share a moment that {shares[best]:.1%} of them validate. --valid can choose others."
+        )
+    return lambda parts, seed: ((part, part.labels[:, -1] > moments[best]) for part in parts)

@@ -1,13 +1,13 @@
 """Makes the one pass over the training data: it keeps the tokens on disk, and counts and samples them on the way."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embedrock.data.columns.encoder import Rows, Schema
 from embedrock.data.columns.hashing import hash_columns, hash_rows
-from embedrock.data.columns.kinds.base import Fitted, Tokens
+from embedrock.data.columns.kinds.base import Fitted, Past, Tokens
 from embedrock.data.columns.sampling import Sample, sample_size
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.dataset.splits import Split
@@ -19,6 +19,7 @@ from embedrock.dtypes import uint64
 from embedrock.errors import InvalidArgumentError
 
 _TOKEN_CELLS = 4_000_000  # it decides the edges of buckets, so a run that is resumed needs the same
+_TIMES = 10_000_000
 _COPY_SAMPLE = 50_000  # rows
 _TELLING_COLUMNS = 8  # those with the most values, which are enough to choose rows at random
 
@@ -35,13 +36,15 @@ class Kept(NamedTuple):
 class Survey:
     """Reads chunks as `schema` says. That may be a wrong guess, so a value that it cannot read only sets `error`."""
 
-    def __init__(self, chunks: Iterable[Chunk], schema: Schema, split: Split, seed: int) -> None:
+    def __init__(
+        self, chunks: Iterable[Chunk], schema: Schema, split: Split, seed: int, past: Mapping[str, Past]
+    ) -> None:
         self.schema = schema
         self.error: InvalidArgumentError | None = None
         self.spool, self.findings = Spool[Kept](), Findings()
         self.items = 0  # in all lists
         self.fitted: dict[str, Fitted] = {}
-        self._fitters = {column.name: column.kind.fitter(column) for column in schema.used}
+        self._fitters = {column.name: column.kind.fitter(column, past.get(column.table)) for column in schema.used}
         self._sample = Sample[Any](sample_size(len(schema.labels) + len(schema.columns), _TOKEN_CELLS), _take)
         for rows, held in split(self._read(chunks), seed):
             self._add(rows, held)
@@ -63,6 +66,10 @@ class Survey:
         """Return the first label and each column's `Tokens.by_row`, for an even sample of the training rows."""
         labels, *columns = np.concatenate(self._sample.parts()).T.copy()
         return labels.view(np.float64), dict(zip(self._fitters, columns, strict=True))
+
+    def times(self) -> np.ndarray:
+        """Return the times of the rows, or of an even part of them if there are very many."""
+        return np.concatenate([kept.labels[:: self.train_rows // _TIMES + 1, -1].copy() for kept in self.spool])
 
     def hashes(self, names: Sequence[str]) -> Iterator[np.ndarray]:
         """Yield a hash of these columns for each row, a chunk at a time."""

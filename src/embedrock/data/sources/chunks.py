@@ -80,6 +80,7 @@ class Selection:
     trained: Collection[str] = ()  # all the columns of the training data, used or not
     order: Sequence[str] = ()  # the same in their order there, if it is known
     decimal: str | None = None  # for data that does not show its own decimal mark
+    names_new: bool = False  # whether to warn of the columns that are not among `trained`
 
 
 @dataclass(frozen=True)

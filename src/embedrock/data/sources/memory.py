@@ -43,7 +43,7 @@ class InMemory:
         data, converter = self._data, Converter(request)
         if self._is_rows or _has_columns(data):
             arrays = (
-                [*converter.rows(data)] if self._is_rows else [x for c in self._columns() for x in converter.column(*c)]
+                [*converter.rows(data)] if self._is_rows else [x for c in self.columns() for x in converter.column(*c)]
             )
             if not arrays:
                 raise InvalidArgumentError(f"{self.path} has no columns.")
@@ -54,7 +54,7 @@ class InMemory:
         )
         yield reader, lambda chunk: chunk.places[-1] / len(data) if self.is_repeatable else 0
 
-    def _columns(self) -> list[tuple[str, Any]]:
+    def columns(self) -> list[tuple[str, Any]]:
         """List the columns of a frame or a dict, and check that they make a table."""
         data = self._data
         columns = list((data.to_dict() if _is(data, "polars", "DataFrame") else data).items())

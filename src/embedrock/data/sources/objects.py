@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import decimal
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from embedrock.errors import InvalidArgumentError
 
 _TYPED = (int, float, str, bytes, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta, np.generic)
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
+_MOST_SPELLINGS = 10
 _NAMED_KEYS = 100  # of those that are not read, so many are listed, for messages
 
 Columns = Iterator[tuple[str, pa.Array | pa.ChunkedArray]]
@@ -34,6 +36,10 @@ class Converter:
     def rows(self, rows: Sequence[Mapping[Any, Any]], prefix: str = "") -> Columns:
         where = self._request.path + (f", column {quote(prefix[:-1])}" if prefix else "")
         keys = common_keys(rows, where, self._request.warn if self._names is None else None)
+        if self._names is not None and len(keys) > _NAMED_KEYS:  # each spelling of a name would become a column
+            spellings = Counter(fold(name) for key in keys if self._is_wanted(name := f"{prefix}{key}"))
+            for name in (name for name, count in spellings.items() if count > _MOST_SPELLINGS):
+                raise InvalidArgumentError(f"{where}: {spellings[name]:,} keys could be the column {quote(name)}.")
         for index, key in enumerate(keys):
             if self._is_wanted(name := f"{prefix}{key}"):
                 yield from self.column(name, [row.get(key) for row in rows])
@@ -44,7 +50,7 @@ class Converter:
         try:
             array = _as_typed(values) if self._is_wanted(name) else pa.nulls(len(values))
             yield from self._objects(name, list(values)) if array is None else [(name, array)]
-        except (UnicodeEncodeError, RecursionError, TypeError) as error:
+        except (UnicodeError, RecursionError, TypeError) as error:
             raise InvalidArgumentError(
                 f"{self._request.path}: column {quote(name)} cannot be read: {error}."
             ) from error

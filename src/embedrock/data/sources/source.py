@@ -79,6 +79,11 @@ class Source:
         found = {name: reader.names[at] for name, at in match_names([*label, *names], reader.names, path).items()}
         if selection.names is not None:
             _check_positions(reader, path, selection)
+            known = (
+                match_names([*selection.trained, *names], reader.names, path).values() if selection.names_new else ()
+            )
+            if known and (new := [name for at, name in enumerate(reader.names) if at not in known]):
+                self.warn(f"{path}: ignored {quote_all(new)}, which the model that is continued does not have.")
         elif extra := [name for name in reader.names if name not in found.values()]:
             self.warn(f"{path}: ignored {quote_all(extra)}, which {self.parts[0].path} does not have.")
         if absent := [name for name in names if name not in found and name not in skipped]:

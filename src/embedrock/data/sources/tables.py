@@ -42,7 +42,7 @@ class TableReader:
             for wanted in (request.selection.names or (), request.selection.skipped)
         )
         for leaf in (leaf for leaf, _ in leaves if leaf.name not in self._fields):
-            problem = f"column {quote(leaf.name)}, whose type is {leaf.type}"
+            problem = f"column {quote(leaf.name)}, whose type is {leaf.type!s:.100}"
             if leaf.name in needed:
                 raise InvalidArgumentError(f"{self._path}: cannot use {problem}.")
             if leaf.name in skipped:

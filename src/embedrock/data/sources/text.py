@@ -11,6 +11,7 @@ ITEM_END = "\x03"
 
 MISSING_WORDS = "NA na N/A n/a #N/A <NA> NaN nan NAN NaT NULL Null null None \\N".split()  # noqa: SIM905
 _MISSING = pa.array(["", *MISSING_WORDS])
+_MOST_MARKS = 100  # in a row. No language has more than 30
 _NO_TEXT = pa.scalar(None, pa.string())
 
 
@@ -30,7 +31,7 @@ class TextColumn:
         encoded = pc.dictionary_encode(keys, null_encoding="encode")
         values = to_text(array.dictionary.take(encoded.dictionary) if is_dictionary else encoded.dictionary)
         if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
-            values = pc.utf8_normalize(values, "NFKC")  # one spelling for accents, odd spaces and wide digits
+            values = _normalised(values)
         values = pc.utf8_trim_whitespace(values)
         values = pc.if_else(pc.is_in(values, _MISSING), _NO_TEXT, values)
         return cls(values, encoded.indices.to_numpy())
@@ -53,6 +54,14 @@ class TextColumn:
     def texts(self) -> pa.StringArray:
         """Return each row's text."""
         return self.values.take(self.codes)
+
+
+def _normalised(values: pa.StringArray) -> pa.StringArray:
+    """Give accents, odd spaces and wide digits one spelling. Ordering a run of marks takes the square of its length."""
+    if pc.max(pc.binary_length(values)).as_py() < 2 * _MOST_MARKS:
+        return pc.utf8_normalize(values, "NFKC")
+    is_absurd = pc.match_substring_regex(values, rf"[\pM\x{{FF9E}}\x{{FF9F}}]{{{_MOST_MARKS}}}")
+    return pc.if_else(is_absurd, values, pc.utf8_normalize(pc.if_else(is_absurd, "", values), "NFKC"))
 
 
 def to_text(array: pa.Array) -> pa.StringArray:

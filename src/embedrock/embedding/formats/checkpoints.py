@@ -120,6 +120,19 @@ def read(
     return state
 
 
+def read_into_first_rows(reader: checkpoint.Reader, state: EngineState) -> None:
+    """Load a checkpoint's rows, slots and step counts into tables of the same names, which may have more rows."""
+    with _refusing_malformed(reader):
+        section, tables = reader.section(SECTION), []
+        forms, entries = _decode({}, **section)[1], {entry["config"]["name"]: entry for entry in section["tables"]}
+        for name, table in state.tables.items():
+            tables.append(
+                forms[name].read(reader, table, keys_only=False)._replace(step_count=entries[name]["step_count"])
+            )
+        rates = np.array([entries[name]["latest_learning_rate"] for name in state.tables], np.float32)
+    state.load(Snapshot(tables, rates))
+
+
 def _describe(spec: EngineSpec, snapshot: Snapshot, forms: Mapping[str, StoredTable]) -> dict[str, Any]:
     """Build the checkpoint's section, which holds everything but the rows."""
     used = (type(form.config.optimizer) for form in forms.values() if form.config.optimizer)

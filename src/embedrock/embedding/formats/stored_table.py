@@ -58,7 +58,8 @@ class StoredTable:
 
     def read(self, reader: checkpoint.Reader, table: TableState, *, keys_only: bool) -> TableSnapshot:
         """Check the stored arrays against `table`, and return a snapshot that reads the rows which it holds."""
-        rows, keys, widths = table.held, {}, {} if keys_only else table.widths
+        rows = range(table.held.start, min(table.held.stop, self.config.vocabulary_size))  # it may have grown
+        keys, widths = {}, {} if keys_only else table.widths
         needed, prefix = [*table.widths, *self._key_arrays], self._name("")
         stored = [array.removeprefix(prefix) for array in reader.arrays if array.rpartition("/")[0] + "/" == prefix]
         if not keys_only and set(stored) != set(needed):  # then the optimizer is not the one that was saved

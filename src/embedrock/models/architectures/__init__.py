@@ -15,9 +15,9 @@ class Architecture:
     options: Set[str]
     """The settings that it reads, among those that not every architecture does."""
 
-    def lookups(self, dim: int) -> dict[str, int]:
+    def lookups(self, dim: int, labels: int = 1) -> dict[str, int]:
         """Return the groups of tables that it reads, each with its dim. A group has a table for every column."""
-        groups = [("vectors", dim, _VECTORS), ("weights", 1, _WEIGHTS)]
+        groups = [("vectors", dim, _VECTORS), ("weights", labels, _WEIGHTS)]
         return {group: width for group, width, options in groups if options <= self.options}
 
     @property

@@ -26,7 +26,8 @@ class Builder:
         self._names = (name for number in itertools.count() if (name := f"t{number}") not in reserved)
 
     def input(self, name: str, dtype: Any) -> str:
-        self._graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows"]))
+        if all(name != other.name for other in self._graph.input):  # a time has two features
+            self._graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows"]))
         return name
 
     def output(self, name: str, x: str, dtype: Any) -> None:

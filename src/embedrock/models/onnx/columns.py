@@ -9,6 +9,7 @@ import pyarrow as pa
 from embedrock.backends.quantized import Quantized
 from embedrock.data.columns import dates, kept_values
 from embedrock.data.columns.kinds.base import Codec
+from embedrock.data.columns.kinds.clock import Cycle
 from embedrock.data.columns.kinds.date import DATE
 from embedrock.data.columns.kinds.number import NUMBER
 from embedrock.data.columns.rules import Rules
@@ -22,6 +23,10 @@ from embedrock.models.onnx.builder import Builder
 def read_ids(add: Builder, codec: Codec, values: kept_values.Arrays) -> str:
     """Add a column's input, and return its ids: [rows], or for lists [rows, items], padded with `MISSING`."""
     column = codec.column
+    if isinstance(cycle := column.kind, Cycle):
+        x = add.input(column.source, np.float64)
+        parts = add.cast(add("Floor", add("Div", x, float(cycle.seconds))), np.int64)
+        return add("Where", add("IsNaN", x), MISSING, add("Add", add("Mod", parts, cycle.count), FIRST_VALUE))
     if column.kind is NUMBER:
         x = add.input(column.name, np.float64)
         above = add("Greater", add("Unsqueeze", x, [1]), codec.lookup)
@@ -36,6 +41,11 @@ def read_ids(add: Builder, codec: Codec, values: kept_values.Arrays) -> str:
         return add("Where", add("IsNaN", x), MISSING, ids)
     x = add.input(column.name, object)
     if column.kind.is_list:
+        if any(column.separator and column.separator in word for word in MISSING_WORDS):  # as "/" is in "N/A"
+            is_word = add(
+                "LabelEncoder", x, keys_strings=MISSING_WORDS, values_int64s=[1] * len(MISSING_WORDS), default_int64=0
+            )
+            x = add("Where", add.cast(is_word, bool), np.array("", object), x)
         x = add("StringSplit", x, delimiter=column.separator or "|", outputs=2)
     texts = pa.concat_arrays([texts, pa.array(["", *MISSING_WORDS, *BOOLEANS])]).unique()
     rows = kept_values.rows_of(codec, texts)

@@ -17,7 +17,7 @@ from embedrock.models.onnx import columns
 from embedrock.models.onnx.builder import Builder
 from embedrock.models.onnx.ops import translate
 from embedrock.models.parts import ModelParts
-from embedrock.risc.graph import Graph, TensorType
+from embedrock.risc.graph import Graph, Tensor, TensorType
 from embedrock.risc.tracing import trace
 
 MOST_BYTES = 2**31 - 2**20  # of a Protocol Buffers message, less room for the nodes
@@ -29,7 +29,7 @@ def write(path: AnyPath, parts: ModelParts, dtype: str) -> None:
     path = as_folder(path)
     with storage_errors(f"Cannot export to {path}"):
         if path.exists() and not (path.is_file() and path.suffix == ".onnx"):
-            raise InvalidArgumentError(f"{path} exists, and is no .onnx file. Choose another name.")
+            raise InvalidArgumentError(f"{path} exists, and only a file named *.onnx is replaced. Choose another name.")
         message = _build(parts, dtype_name(dtype, EXPORT_DTYPES)).model.SerializeToString()
         create(path.parent)
         with tempfile.TemporaryDirectory(prefix=".embedrock-", dir=path.parent) as folder:
@@ -38,7 +38,9 @@ def write(path: AnyPath, parts: ModelParts, dtype: str) -> None:
 
 
 def _build(parts: ModelParts, dtype: str) -> Builder:
-    codecs, state, label = parts.encoder.features, parts.engine.state, parts.encoder.labels[0].name
+    codecs, state, labels = parts.encoder.features, parts.engine.state, [x.name for x in parts.encoder.labels]
+    if "" in (*labels, *parts.encoder.inputs):
+        raise InvalidArgumentError("A column of the model has an empty name, which ONNX does not allow.")
     if parts.values is None and any(isinstance(codec.column.kind, Category) for codec in codecs):
         raise InvalidArgumentError(
             "An ONNX file needs the text of the categories' values, and this model holds only their hashes. Train it "
@@ -60,7 +62,7 @@ def _build(parts: ModelParts, dtype: str) -> Builder:
                 f"The ONNX file would have about {size:,} bytes, and the format's limit is 2 GiB. Choose a smaller "
                 "--dtype, train with a higher --min-count, or deploy the model with `embedrock serve`."
             )
-        add = Builder([label, *(codec.column.name for codec in codecs)])
+        add = Builder([*labels, *parts.encoder.inputs])
         ids, activations = [columns.read_ids(add, codec, values) for codec in codecs], []
         for place, feature in enumerate(parts.engine.features.values()):
             stream, own = streams[feature.table.name], ids[place % len(codecs)]
@@ -68,11 +70,15 @@ def _build(parts: ModelParts, dtype: str) -> Builder:
             activations.append(columns.mean_of_items(add, own, rows) if feature.table.combiner == "mean" else rows)
 
     def link(rows: int) -> Graph:
-        return trace(lambda x: [parts.task.predict(x, risc)], TensorType(float32, (rows,)))
+        def by_label(x: Tensor) -> list[Tensor]:
+            return [parts.task.predict(x, risc).reshape(rows, len(labels))[:, i] for i in range(len(labels))]
+
+        return trace(by_label, TensorType(float32, (rows, *parts.output_shape)))
 
     inputs = [*map(add.constant, variables), add("Concat", *activations, axis=1)]
     inputs += [columns.label_counts(add, counts, ids) for counts in parts.counts]
-    rows = add("Shape", codecs[0].column.name)
+    rows = add("Shape", codecs[0].column.source)
     outputs = translate(add, lambda rows: parts.dense.trace(rows)[1], inputs, rows)
-    add.output(label, translate(add, link, outputs, rows)[0], np.float64)
+    for label, predictions in zip(labels, translate(add, link, outputs, rows), strict=True):
+        add.output(label, predictions, np.float64)
     return add

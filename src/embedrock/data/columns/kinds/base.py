@@ -28,6 +28,8 @@ class Role(enum.StrEnum):
 
     FEATURE = "feature"
     IGNORED = "ignored"
+    TIME = "time"
+    WEIGHT = "weight"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class Column:
     role: Role = Role.FEATURE
     date_order: str | None = None  # that the training rows showed
     rules: Rules = LATEST
+    derived_from: str | None = None
+
+    @property
+    def source(self) -> str:
+        """The name of the column in the data."""
+        return self.derived_from or self.name
 
     @property
     def table(self) -> str:
@@ -50,8 +58,8 @@ class Column:
     def to_stored(self) -> dict[str, Any]:
         """Describe the column for JSON. A column that is not a feature is stored with its role as its kind."""
         kind = self.kind.name if self.role is Role.FEATURE else self.role.value
-        order = {"date_order": self.date_order} if self.date_order else {}
-        return {"name": self.name, "kind": kind, "reason": self.reason, "separator": self.separator, **order}
+        more = {name: value for name in ("date_order", "derived_from") if (value := getattr(self, name))}
+        return {"name": self.name, "kind": kind, "reason": self.reason, "separator": self.separator, **more}
 
 
 @dataclass
@@ -78,7 +86,9 @@ class Codec(ABC):
 
     def __init__(self, column: Column, lookup: np.ndarray) -> None:
         self.column = column
-        self.lookup = lookup  # the array that is saved with the model: bucket edges, or sorted keys
+        self.lookup = (
+            lookup  # the array that is saved with the model: bucket edges, or the keys in the order of their rows
+        )
 
     @property
     def table_size(self) -> int:
@@ -97,6 +107,13 @@ Encode = Callable[[np.ndarray, np.ndarray, Tasks], None]
 """Works as `Codec.encode` does."""
 
 
+class Past(NamedTuple):
+    """Holds what an earlier model has learned of a column."""
+
+    lookup: np.ndarray
+    waiting: np.ndarray | None = None  # as in `Fitted`
+
+
 class Fitted(NamedTuple):
     """Holds what a `Fitter` has learned."""
 
@@ -106,6 +123,7 @@ class Fitted(NamedTuple):
     rare: float = 0.0  # the share of values that have no row of their own
     unseen: float = 0.0  # the share of later values that will have none, if they are like these
     is_identifier: bool = False  # nearly every row has a value of its own, so the model could learn nothing from it
+    waiting: np.ndarray | None = None  # uint64 [values, 2]: the key and the count of each that is still too rare
 
 
 class Fitter(Protocol):
@@ -128,6 +146,6 @@ class ColumnKind(Protocol):
     def read(self, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
         """Read the column's values. Several threads may call this at once."""
 
-    def fitter(self, column: Column) -> Fitter: ...
+    def fitter(self, column: Column, past: Past | None) -> Fitter: ...
 
     def codec(self, column: Column, lookup: np.ndarray) -> Codec: ...

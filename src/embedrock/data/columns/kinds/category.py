@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
 from embedrock.data.columns.hashing import Spell, read_keys
-from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Tokens
+from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Past, Tokens
 from embedrock.data.columns.python_cells import Form
 from embedrock.data.columns.rules import Rules
 from embedrock.data.columns.spelling import spell, standardise
@@ -19,6 +19,7 @@ from embedrock.dtypes import DType, int32, uint8, uint16, uint32
 from embedrock.locks import Lock
 
 _NEARLY_ALL = 0.98  # a column with this many distinct values for each row is an identifier
+_MOST_WAITING = 10_000_000  # rare values that a column remembers. The newest stay
 _EXACT_BITS = {pa.float32(): 24, pa.float64(): 53}
 _lock = Lock()
 
@@ -48,8 +49,8 @@ class Category:
     def spelling(self, rules: Rules, decimal: str | None) -> Spell:
         return functools.partial(spell, rules=rules, is_id=self is INTEGER_ID, decimal=decimal)
 
-    def fitter(self, column: Column) -> Fitter:
-        return _Counter(column)
+    def fitter(self, column: Column, past: Past | None) -> Fitter:
+        return _Counter(column, past)
 
     def codec(self, column: Column, lookup: np.ndarray) -> Codec:
         return _Vocabulary(column, lookup)
@@ -58,8 +59,8 @@ class Category:
 class _Counter:
     """Keeps each key's number in its place, in as few bytes as the keys so far allow."""
 
-    def __init__(self, column: Column) -> None:
-        self._is_list, self._counts, self._filled_lists = column.kind.is_list, KeyMap(), 0
+    def __init__(self, column: Column, past: Past | None) -> None:
+        self._is_list, self._counts, self._filled_lists, self._past = column.kind.is_list, KeyMap(), 0, past
 
     def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
         if tokens.lengths is not None:
@@ -76,19 +77,29 @@ class _Counter:
     def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
         keys, counts = self._counts.items()
         self._counts, total = KeyMap(), int(counts.sum())
-        frequent = np.flatnonzero(counts >= min_count)
+        old, waiting = self._past or (np.empty(0, np.uint64), None)
+        row_of, so_far = np.full(len(keys), RARE, np.int32) if self._past is None else KeyMap.of(old).find(keys), counts
+        if waiting is not None:
+            places = KeyMap.of(waiting[:, 0]).find(keys) - FIRST_VALUE
+            so_far = counts + np.append(0, waiting[:, 1].astype(np.int64))[np.maximum(places + 1, 0)]
+            waiting = np.delete(waiting, places[places >= 0], axis=0)
+        row_of[0] = MISSING
+        is_new = row_of == RARE
+        frequent = np.flatnonzero(is_new & (so_far >= min_count))
         frequent = frequent[np.argsort(keys[frequent])]
-        row_of = np.full(len(keys), RARE, np.int32)
-        row_of[0], row_of[frequent] = MISSING, FIRST_VALUE + np.arange(len(frequent))
+        row_of[frequent] = FIRST_VALUE + len(old) + np.arange(len(frequent))
+        short = np.flatnonzero((row_of == RARE) & (so_far > 0))
+        latest = np.stack([keys[short], so_far[short].astype(np.uint64)], axis=1)
         # Were one value left out of the count, those at the limit would be rare too: Good and Turing's estimate.
-        rare, unseen = (int(counts @ (counts < limit)) / max(1, total) for limit in (min_count, min_count + 1))
+        rare, unseen = (int(counts @ (is_new & (so_far < x))) / max(1, total) for x in (min_count, min_count + 1))
         return Fitted(
-            keys[frequent],
+            np.concatenate([old, keys[frequent]]),
             lambda numbers, ids, tasks: tasks.add(_look_up(), row_of, numbers, numbers.itemsize, ids, len(ids)),
             missing=(rows - (self._filled_lists if self._is_list else total)) / rows,
             rare=rare,
             unseen=unseen,
             is_identifier=not self._is_list and int(np.count_nonzero(counts)) >= _NEARLY_ALL * rows,
+            waiting=(latest if waiting is None else np.concatenate([waiting, latest]))[-_MOST_WAITING:],
         )
 
 
@@ -100,7 +111,7 @@ def _look_up(k: Kernel, rows: Expr, numbers: Expr, width: Expr, ids: Expr, count
 
 
 class _Vocabulary(Codec):
-    """Gives the sorted keys consecutive rows."""
+    """Gives the keys consecutive rows."""
 
     _rows: KeyMap | None = None  # made on first use, since a training run may never need it
 

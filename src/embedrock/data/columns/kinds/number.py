@@ -3,7 +3,7 @@
 import numpy as np
 
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
-from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Tokens
+from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Past, Tokens
 from embedrock.data.columns.numbers import read_numbers
 from embedrock.data.columns.python_cells import Form
 from embedrock.data.columns.rules import Rules
@@ -29,18 +29,18 @@ class Number:
         tokens.values = read_numbers(chunk, column.name, tasks, column.rules, note_strays)
         return tokens
 
-    def fitter(self, column: Column) -> Fitter:
-        return _Quantiles(column)
+    def fitter(self, column: Column, past: Past | None) -> Fitter:
+        return _Quantiles(column, past)
 
     def codec(self, column: Column, lookup: np.ndarray) -> Codec:
         return _Buckets(column, np.ascontiguousarray(lookup, np.float64))
 
 
 class _Quantiles:
-    """Finds the edges of the buckets from the sampled rows."""
+    """Finds the edges of the buckets from the sampled rows, unless they are known."""
 
-    def __init__(self, column: Column) -> None:
-        self._column, self._filled, self._strays = column, 0, 0
+    def __init__(self, column: Column, past: Past | None) -> None:
+        self._column, self._filled, self._strays, self._past = column, 0, 0, past
 
     def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
         """Keep the numbers as float32, if that loses nothing."""
@@ -57,9 +57,11 @@ class _Quantiles:
 
     def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
         if self._strays and not self._filled:
-            raise InvalidArgumentError(f"--numeric: column {quote(self._column.name)} holds words, not numbers.")
+            flag = "--init-model" if self._past else "--numeric"
+            raise InvalidArgumentError(f"{flag}: column {quote(self._column.name)} holds words, not numbers.")
         numbers = sample.view(np.float64)
-        codec = _Buckets(self._column, _bucket_edges(np.nan_to_num(numbers[~np.isnan(numbers)]), self._column.rules))
+        numbers = np.nan_to_num(numbers[~np.isnan(numbers)])
+        codec = _Buckets(self._column, self._past.lookup if self._past else _bucket_edges(numbers, self._column.rules))
         return Fitted(codec.lookup, codec.encode, missing=(rows - self._filled) / rows)
 
 

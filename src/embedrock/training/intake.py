@@ -1,0 +1,83 @@
+"""Reads and encodes all the data of a run, before any training."""
+
+import dataclasses
+import functools
+
+from embedrock.data.columns.labels import BinaryLabel
+from embedrock.data.dataset.encoding import spool_labelled
+from embedrock.data.dataset.examples import Examples
+from embedrock.data.dataset.fitting import Earlier
+from embedrock.data.dataset.preparation import Dataset, prepare
+from embedrock.data.dataset.storage import Spool
+from embedrock.data.messages import Warn, once
+from embedrock.data.sources.options import FileOptions
+from embedrock.data.sources.source import Source, open_source
+from embedrock.errors import InvalidArgumentError
+from embedrock.models.listener import Listener
+from embedrock.training.options import Job
+from embedrock.training.start import Start
+
+
+class Intake:
+    """Holds the `dataset`, the `whole` of it and the validation rows if there is to be a refit, and the test rows."""
+
+    def __init__(self, job: Job, start: Start, listener: Listener) -> None:
+        settings, choices, warn = start.settings, start.choices, once(listener.warn)
+        reading, encoding = (functools.partial(listener.progress, stage) for stage in ("reading", "encoding"))
+        open_data = functools.partial(open_source, options=FileOptions(**start.reading), warn=warn, advance=reading)
+        train = open_data(job.files)
+        valid, test = (None if data is None else open_data(data) for data in (job.valid, job.test))
+        self.paths = {"train": train.paths, "valid": valid.paths if valid else [], "test": test.paths if test else []}
+        _warn_of_leaks(train, valid, test, warn)
+        both = dataclasses.replace(train, parts=train.parts + (valid.parts if valid else []))
+        if settings.refit and not all(part.is_repeatable for part in both.parts + (test.parts if test else [])):
+            raise InvalidArgumentError("--refit reads the data twice, so that cannot come from a pipe or a stream.")
+
+        prepared = functools.partial(prepare, choices=choices, seed=settings.seed, advance=encoding)
+        self.dataset, self.whole = prepared(train, valid, earlier=start.earlier), None
+        encoder = self.dataset.encoder
+        self.negative_weight = _negative_weight(self.dataset, settings.negative_rate, not (valid or choices.time))
+        self.test = None if test is None else spool_labelled(test, encoder)
+        self._final_test = self.test
+        if settings.refit:
+            earlier = start.earlier if start.predecessor else Earlier(encoder, moments=self.dataset.moments)
+            quiet = dataclasses.replace(both, warn=lambda message: None)  # all has been said
+            self.whole = prepared(quiet, None, earlier=earlier, holds_out=False)
+            if test:
+                self._final_test = spool_labelled(dataclasses.replace(test, warn=quiet.warn), self.whole.encoder)
+        self.rows = {"train": len(self.dataset.train), "valid": sum(map(len, self.dataset.valid))}
+        self.rows["test"] = sum(map(len, self.test or ()))
+        listener.columns(encoder.describe_labels(), self.dataset.summaries)
+        listener.splits(self.paths, self.rows)
+
+    def measured(self, dataset: Dataset) -> tuple[Spool[Examples], float]:
+        """Return the test rows, or else the validation rows, as `dataset` encodes them. Add the negatives' weight."""
+        test = self._final_test if dataset is self.whole else self.test
+        return (test, 1) if test else (dataset.valid, self.negative_weight)
+
+
+def _negative_weight(dataset: Dataset, rate: float | None, is_random: bool) -> float:
+    """Return how many negatives of the full stream each one in the validation rows stands for."""
+    encoder = dataset.encoder
+    if rate is None or rate == 1:
+        return 1
+    if encoder.has_several_labels or not isinstance(encoder.labels[0], BinaryLabel):
+        raise InvalidArgumentError("--negative-rate needs a single label that is binary.")
+    # Rows that were held out at random have more or fewer positives by chance, and calibration would copy that.
+    positives, rows = 0.0, 0.0
+    for examples in dataset.valid if is_random and not encoder.asides.weight else ():
+        positives, rows = positives + float(examples.labels[:, 0].sum()), rows + len(examples)
+    if not 0 < positives < rows:
+        return 1 / rate
+    mean = (positives + dataset.means[0] * len(dataset.train)) / (rows + len(dataset.train))
+    return positives / (rows - positives) * (1 - mean) / mean / rate
+
+
+def _warn_of_leaks(train: Source, valid: Source | None, test: Source | None, warn: Warn) -> None:
+    trained_on = set()
+    for part in train.parts:
+        if part.identity in trained_on and valid is None:
+            warn(f"{part.path} is given twice, so the rows that are held out are also trained on.")
+        trained_on.add(part.identity)
+    for part in (part for source in (valid, test) if source for part in source.parts if part.identity in trained_on):
+        warn(f"{part.path} is also a training file, so what is measured on it is too good.")
