@@ -13,9 +13,8 @@ from typing import Any
 from embedrock.errors import InvalidArgumentError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_VALUE = (
-    rf"{_QUOTED}|-?\d[\d.e-]*(?<!\.)|VALUE|[.,](?= )|(?<=order )[dmy]{{3}}|(?:(?<=--model )|(?<=optimizer ))(?!must)\w+"
-)
+_WORD = r"(?:(?<=--model )|(?<=optimizer ))(?!must)[\w-]+"
+_VALUE = rf"{_QUOTED}|-?\d[\d.e-]*(?<!\.)|VALUE|[.,](?= )|(?<=order )[dmy]{{3}}|{_WORD}"
 _FLAG = re.compile(rf"(?<!\S)--([a-z][a-z\d-]+)(?: ({_VALUE}))?")
 
 
@@ -48,9 +47,9 @@ def as_keywords(message: str) -> str:
 
     def keyword(found: re.Match[str]) -> str:
         name, value = found[1].replace("-", "_"), found[2] or ""
-        if name in ("numeric", "categorical", "ignore", "labels") and value:
+        if name in ("numeric", "categorical", "ignore", "labels", "item_features") and value:
             value = "[]" if value == "''" else f"[{value}]"
-        elif name == "multi" and value:
+        elif name in ("multi", "sequence") and value:
             value = "{" + value.replace("=", "': '") + "}"
         elif name in ("decimal", "date_order", "positive", "model", "optimizer") and value[:1] not in "'\"V":
             value = repr(value)

@@ -10,18 +10,20 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_consistent_length, check_is_fitted, column_or_1d, validate_data
 
+from embedrock import checkpoint
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.dataset.splits import TENTH
 from embedrock.data.sources.memory import InMemory
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.model import Model
 from embedrock.models.settings import Settings
+from embedrock.models.stored import read_section
 from embedrock.training.run import train
 
 __all__ = ["Classifier", "Regressor"]
 
 _LABEL, _WEIGHT = "(y)", "(sample_weight)"
-_FROM_FIT = {"label", "labels", "positive", "weight"}
+_FROM_FIT = {"label", "labels", "positive", "weight", "item", "item_features"}
 _OPTIONS = [field.name for options in (Settings, ColumnChoices) for field in dataclasses.fields(options)]
 _KEYWORDS = [*(name for name in _OPTIONS if name not in _FROM_FIT), "decimal", "date_order", "device"]
 _KEYWORDS += ["out", "init_model", "callback", "progress"]
@@ -34,9 +36,12 @@ _Keywords: Any = dataclasses.make_dataclass(
 class _Estimator(_Keywords, BaseEstimator):  # type: ignore[misc]
     model_: Model
 
-    def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, numeric: list[str]) -> Self:
-        columns = self._columns(X, reset=True) | {_LABEL: y}
-        options = {name: value for name, value in self.get_params().items() if value is not None}
+    def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, *, is_numeric: bool) -> Self:
+        options, label = {name: value for name, value in self.get_params().items() if value is not None}, _LABEL
+        if self.init_model is not None:
+            with checkpoint.reading(self.init_model) as reader:
+                label, options["weight"] = read_section(reader)["label"]["name"], ""
+        columns = self._columns(X, reset=True) | {label: y}
         if sample_weight is not None:
             columns[_WEIGHT] = column_or_1d(check_array(sample_weight, ensure_2d=False, input_name="sample_weight"))
             options["weight"] = _WEIGHT
@@ -46,8 +51,9 @@ class _Estimator(_Keywords, BaseEstimator):  # type: ignore[misc]
         if len(y) < TENTH:
             raise InvalidArgumentError(f"A tenth of the rows validates, so fit needs {TENTH}, but n_samples={len(y)}.")
         given = options.get("numeric", ())
-        options["numeric"] = [*([given] if isinstance(given, str) else given), *numeric]
-        self.model_ = train(columns, label=_LABEL, **options)
+        if is_numeric and self.init_model is None:
+            options["numeric"] = [*([given] if isinstance(given, str) else given), label]
+        self.model_ = train(columns, label=label, **options)
         return self
 
     def _predict(self, X: Any) -> np.ndarray:
@@ -77,7 +83,8 @@ class _Estimator(_Keywords, BaseEstimator):  # type: ignore[misc]
 class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """Predicts one of two classes. `X` is a frame with columns of any kind, or an array.
 
-    It takes the keywords of `er.train`, except those for files and for the label. None leaves one at its default.
+    It takes the keywords of `er.train`, except `valid`, `test`, `resume` and those for files and for the label.
+    None leaves one at its default.
 
     Attributes:
         model_: The `er.Model`, once it is fitted.
@@ -93,7 +100,7 @@ class Classifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             raise InvalidArgumentError(f"Only binary classification is supported. y has {found}.")
         if (weights := np.asarray(sample_weight)).shape == labels.shape and len(set(labels[weights > 0])) == 1:
             raise InvalidArgumentError("Only one class has sample weights above zero, so there is nothing to learn.")
-        return self._fit(X, labels, sample_weight, [])
+        return self._fit(X, labels, sample_weight, is_numeric=False)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return `[rows, 2]`: the probability of each class."""
@@ -120,7 +127,7 @@ class Regressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train on `X` and `y`, of which a tenth validates. Return the estimator."""
-        return self._fit(X, _vector(y, dtype=np.float64), sample_weight, [_LABEL])
+        return self._fit(X, _vector(y, dtype=np.float64), sample_weight, is_numeric=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """Return a float64 for each row."""

@@ -218,8 +218,8 @@ def test_a_name_that_is_run_together_still_shows_an_id(name, kind):
     ("name", "values", "words"),
     [
         ("user_id", [np.float32(2**24 + index) for index in range(40)], ["rounded", "float32"]),
-        ("x", [list(random.normal(size=4)) for _ in range(40)], ["lists of floats"]),
-        ("x", [str(random.normal(size=30)) for _ in range(40)], ["lists of floats"]),
+        ("x", [list(random.normal(size=4 + i % 3)) for i in range(40)], ["lists of floats"]),
+        ("x", [str(random.normal(size=30 + i % 3)) for i in range(40)], ["lists of floats"]),
         ("x", [str(np.arange(index, index + 1100)) for index in range(40)], ["cut short"]),
     ],
 )

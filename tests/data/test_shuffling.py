@@ -13,7 +13,9 @@ def numbered(start, stop):
     rows = np.arange(start, stop, dtype=np.int32)
     lengths = np.stack([rows % 3, rows % 2], axis=1)
     items = np.repeat(np.stack([rows, -rows], axis=1).ravel(), lengths.ravel())
-    return Examples(rows[:, None].astype(np.float32), rows[:, None], lengths, items)
+    return Examples(
+        rows[:, None].astype(np.float32), rows[:, None], lengths, items, np.empty((len(rows), 0), np.float32)
+    )
 
 
 def check_bags(examples):

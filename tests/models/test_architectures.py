@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as functional
 
 from embedrock.models.architectures import ARCHITECTURES
-from embedrock.models.dense import DenseVariables, Pace
+from embedrock.models.dense import DenseVariables
+from embedrock.models.functions import Pace
 from embedrock.models.layers import Network
+from embedrock.models.layout import Signature
 from embedrock.models.settings import Settings
 from embedrock.models.tasks import from_stored
 
@@ -50,10 +52,13 @@ def torch_logits(model, p, statistics, activations, training):
     return weights.sum(1) + pairs + (linear("head", mlp(flat))[:, 0] if model == "deepfm" else 0)
 
 
-@pytest.mark.parametrize(("model", "task"), [*itertools.product(ARCHITECTURES, ["binary"]), ("deepfm", "regression")])
+PLAIN = [name for name, each in ARCHITECTURES.items() if not each.is_ordered]
+
+
+@pytest.mark.parametrize(("model", "task"), [*itertools.product(PLAIN, ["binary"]), ("deepfm", "regression")])
 def test_a_step_and_a_prediction_match_torch(model, task):
     dense = DenseVariables(
-        Settings(model=model, dim=DIM, layers=(6, 5), batch_norm=True), from_stored(task), FEATURES, "cpu"
+        Settings(model=model, dim=DIM, layers=(6, 5), batch_norm=True), from_stored(task), [Signature(FEATURES)], "cpu"
     )
     width = FEATURES * sum(ARCHITECTURES[model].lookups(DIM).values())
     random = np.random.default_rng(0)
@@ -72,7 +77,7 @@ def test_a_step_and_a_prediction_match_torch(model, task):
     expected.backward()
     torch.optim.Adam(parameters.values(), lr=0.01).step()
 
-    loss, gradient = dense.step(activations, [], [targets], Pace(np.int64(1), np.float32(0.01), np.float32(0)))
+    loss, (gradient,) = dense.step([activations], [[]], [targets], Pace(np.int64(1), np.float32(0.01), np.float32(0)))
     close = {"rtol": 1e-4, "atol": 1e-4}  # float32 sums in another order
     np.testing.assert_allclose(loss, expected.item(), **close)
     np.testing.assert_allclose(gradient, inputs.grad, **close)

@@ -86,6 +86,12 @@ def test_in_place_the_old_model_stays_whole_and_a_job_can_always_pass_resume(mon
         er.train(TUESDAY, init_model=folder, epochs=1)
 
 
+def test_a_day_with_the_same_labels_as_the_last_is_still_trained(monday, tmp_path):
+    job = {"init_model": shutil.copytree(monday, tmp_path / "run"), "out": tmp_path / "run", "resume": True}
+    er.train(TUESDAY, epochs=1, **job)
+    assert er.train(wednesday := TUESDAY.assign(item="x" + TUESDAY["item"]), **job).evaluate(wednesday)["unseen"] == {}
+
+
 def test_resuming_remembers_the_model_and_notices_another(monday, tmp_path):
     first = shutil.copytree(monday, tmp_path / "first")
     with interrupted(after=15):
@@ -118,6 +124,7 @@ def test_what_cannot_be_continued_is_refused(monday, tmp_path):
         "has dim=4, not 8": {"dim": 8},
         "click, not share. Leave the flag out, or leave init_model= out": {"label": "share"},
         "is a feature of": {"weight": "price"},
+        "'price' is a feature": {"ignore": ["price"]},
         "is an export": {"init_model": tmp_path / "export"},
         "has not finished": {"init_model": tmp_path / "unfinished"},
         "no such folder": {"init_model": tmp_path / "nothing"},

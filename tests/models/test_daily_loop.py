@@ -52,9 +52,10 @@ def test_the_hour_and_the_weekday_are_learned_for_times_that_training_never_met(
     assert model.predict([{"when": "2031-03-08T15:00:00Z"}])[0] > 0.5 > model.predict([{"when": "2031-03-09 15:00"}])[0]
 
 
-def test_a_counter_only_orders_the_rows():
+@pytest.mark.parametrize("times", [np.arange(3000) * 50, 202503010000 + np.arange(3000) // 150 * 100])
+def test_a_counter_only_orders_the_rows(times):
     with pytest.warns(UserWarning, match="only give the rows' order"):
-        model = train(log := LOG.assign(when=np.arange(3000) * 50), time="when", epochs=1)
+        model = train(log := LOG.assign(when=times), time="when", epochs=1)
     assert model.evaluate(log[-300:].drop(columns="when"))["auc"] == pytest.approx(model.results["valid"]["auc"])
 
 
@@ -77,6 +78,22 @@ def test_a_refit_learns_the_validation_rows_and_keeps_their_metrics_from_before(
     with pytest.warns(UserWarning, match="has finished"):
         again = train(log, test=TEST, out=tmp_path / "True", resume=True)
     np.testing.assert_array_equal(again.predict(probe), refit.predict(probe))
+
+
+@pytest.mark.parametrize("refit", [False, True])
+@pytest.mark.parametrize("change", ["late hours", "new items"])
+def test_what_is_special_to_the_latest_rows_does_not_skew_the_mean_prediction(change, refit):
+    def at_night(seed):
+        log = make_log(30_000, seed, bias=-2).assign(when=START // 86_400 * 86_400 + np.arange(30_000) * 2.88)
+        return pd.concat([log[:27_500], make_log(2500, seed, bias=-1).assign(when=log["when"].to_numpy()[27_500:])])
+
+    if change == "late hours":
+        log, test, expected = at_night(0), at_night(1), 1 if refit else 0.92  # which has not seen the night
+    else:
+        late, test = (make_log(n, seed=n, day=7, bias=-1.2, items=range(44, 84)) for n in (3000, 20_000))
+        log, expected = pd.concat([make_log(27_000, bias=-2), late]), 1
+    model = train(log, time="when", refit=refit, epochs=4)
+    assert model.predict(test).mean() / test["click"].mean() == pytest.approx(expected, abs=0.07)
 
 
 def test_groups_and_weights_reach_every_metric(tmp_path):

@@ -58,7 +58,7 @@ def test_the_counts_of_a_training_row_do_not_predict_a_random_label(values, monk
     monkeypatch.setattr("embedrock.training.learner.choose", lambda dataset: [(0, 1)])
     monkeypatch.setattr(Learner, "step", lambda *given, real=Learner.step: seen.append(given[1]) or real(*given))
     er.train(data, **SMALL | {"epochs": 1})
-    labels, numbers = np.concatenate([x.targets[0] for x in seen]), np.concatenate([x.counts[0] for x in seen])
+    labels, numbers = np.concatenate([x.targets[0] for x in seen]), np.concatenate([x.extras[0][0] for x in seen])
     assert [roc_auc_score(labels, column) for column in numbers.T] == pytest.approx([0.5, 0.5], abs=0.03)
     assert numbers.std(axis=0).min() > 0
 

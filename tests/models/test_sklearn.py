@@ -31,6 +31,11 @@ def test_it_is_the_model_that_train_gives():
     np.testing.assert_array_equal(found, model.predict(X))
 
 
+def test_it_continues_a_model_of_train(tmp_path):
+    er.train(LOG[[*X, "click", "w"]], weight="w", model="lr", out=tmp_path)
+    assert Classifier(init_model=tmp_path).fit(X[::-1], LOG["click"][::-1]).score(X, LOG["click"]) > 0.7
+
+
 def test_pipelines_cross_validation_and_searches():
     columns = make_column_transformer((StandardScaler(), ["price"]), remainder="passthrough")
     pipeline = make_pipeline(columns, Classifier(model="lr"))

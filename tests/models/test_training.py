@@ -18,7 +18,7 @@ def trained(log, tmp_path_factory):
     return er.train(log["train"], valid=log["valid"], test=log["test"], out=out, batch_norm=True, **SMALL), out
 
 
-@pytest.mark.parametrize("model", ARCHITECTURES)
+@pytest.mark.parametrize("model", [name for name, each in ARCHITECTURES.items() if not each.is_ordered])
 def test_every_model_learns(log, peer_auc, model):
     assert er.train(log["train"], test=log["test"], model=model).results["test"]["auc"] > peer_auc - SHORTFALL
 

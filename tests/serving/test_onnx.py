@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import event_logs
 import numpy as np
 import onnx
 import onnxruntime
@@ -22,7 +23,13 @@ ROWS = make_rows(200, seed=1, users=50)
 
 
 def text(value):
-    return "|".join(value) if isinstance(value, list) else "" if value is None else str(value).replace("True", "true")
+    return (
+        "|".join(map(text, value))
+        if isinstance(value, list)
+        else ""
+        if value is None
+        else str(value).replace("True", "true")
+    )
 
 
 def run(path, rows):
@@ -52,7 +59,7 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [name for name, each in ARCHITECTURES.items() if not each.is_ordered])
 def test_every_architecture(name, tmp_path):
     check(train(model=name, keep_values=True, learning_rate=0.03, epochs=4), tmp_path)
 
@@ -87,6 +94,26 @@ def test_a_time_and_several_labels_in_a_model_that_was_continued(tmp_path):
     feeds = {name: x.to_numpy(float if name in ("when", "price") else object) for name, x in rows.items()}
     found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["click", "spend"], feeds)
     np.testing.assert_allclose(np.transpose(found), model.predict(rows), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["din", "deepfm", "two-tower"])
+def test_sequences_and_float_vectors(name, tmp_path):
+    log = event_logs.events(60).assign(mood=lambda x: x["look"].sample(frac=1, random_state=0).to_numpy())
+    options = (
+        {"item": "item", "item_features": ["shelf", "tags", "look"]} if name == "two-tower" else {"label": "click"}
+    )
+    log = log if "item" in options else log.assign(click=log["item"] % 3 == 0)
+    model = er.train(log, model=name, sequence={"history": "item"}, max_length=4, keep_values=True, epochs=3, **options)
+    model.export(tmp_path / "model.onnx", format="onnx")
+    session, rows = onnxruntime.InferenceSession(tmp_path / "model.onnx"), log[:50].to_dict("records")
+    rows += [rows[9] | {"history": x, "mood": [np.nan] * 3} for x in ([], ["new", None, rows[9]["item"], None])]
+    for some in rows, rows[-2:-1]:
+        feeds = {each.name: [row[each.name] for row in some] for each in session.get_inputs()}
+        feeds = {
+            x: np.float32(cells) if x in ("mood", "look") else np.array([*map(text, cells)], object)
+            for x, cells in feeds.items()
+        }
+        np.testing.assert_allclose(session.run(None, feeds)[0], model.predict(some), atol=1e-5)
 
 
 def test_a_later_architecture_needs_no_code_of_its_own(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import event_logs
 import pandas as pd
 import pytest
 import timed_logs
@@ -264,6 +265,19 @@ def test_a_time_and_several_labels(tmp_path):
     with Server(tmp_path / "run", tmp_path) as server:
         assert server.predict(rows.to_dict("records")) == expected.to_dict("records")
         assert server.ask(PREDICT, {"inputs": rows.to_dict("list")})[1] == {"outputs": expected.to_dict("list")}
+
+
+def test_a_two_tower_model(tmp_path):
+    log = event_logs.events(40)[["user", "history", "item"]]
+    model = er.train(log, model="two-tower", item="item", sequence={"history": "item"}, epochs=1, out=tmp_path / "run")
+    queries = log[["user", "history"]][:2]
+    items, scores = (x.tolist() for x in model.recommend(queries, top=3))
+    with Server(tmp_path / "run", tmp_path, "--top", "3") as server:
+        assert server.predict(queries.to_dict("records"))[1] == {"items": items[1], "scores": scores[1]}
+        assert server.ask(PREDICT, {"inputs": queries.to_dict("list")})[1]["outputs"] == {
+            "items": items,
+            "scores": scores,
+        }
 
 
 def test_a_folder_without_a_model_is_refused(tmp_path):

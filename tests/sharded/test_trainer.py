@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import event_logs
 import numpy as np
 import pytest
 import timed_logs
@@ -64,6 +65,13 @@ def test_ranks_continue_a_model_of_several_labels_as_one_process_does(tmp_path):
             alone.results["diagnostics"]["previous"]["loss"]
         )
     np.testing.assert_allclose(er.Model.load(tmp_path / "new").predict(test), alone.predict(test), atol=1e-4)
+
+
+def test_ranks_train_two_towers(tmp_path):
+    log, options = event_logs.events()[["history", "item"]], {"item": "item", "sequence": {"history": "item"}}
+    first, second = in_threads(2, Job(log, test=log[::9], out=tmp_path, options=options | {"model": "two-tower"}))
+    assert first["test"] == second["test"]
+    assert er.Model.load(tmp_path).evaluate(log[::9])["recall"] == first["test"]["recall"] > 0.6
 
 
 def test_ranks_keep_the_same_batch_norm_statistics(data):

@@ -6,6 +6,7 @@ import fcntl
 import os
 import re
 import secrets
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
@@ -108,3 +109,18 @@ def _where_supported() -> Iterator[None]:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
+
+
+@contextlib.contextmanager
+def replacing(given: AnyPath, suffix: str) -> Iterator[Path]:
+    """Yield where to write a file, which then replaces `given` in one step, unless that is of another type."""
+    path = as_folder(given)
+    with storage_errors(f"Cannot write {path}"):
+        if path.exists() and not (path.is_file() and path.suffix == suffix):
+            raise InvalidArgumentError(
+                f"{path} exists, and only a file named *{suffix} is replaced. Choose another name."
+            )
+        create(path.parent)
+        with tempfile.TemporaryDirectory(prefix=".embedrock-", dir=path.parent) as folder:
+            yield (draft := Path(folder, path.name))
+            draft.replace(path)

@@ -1,7 +1,6 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import contextlib
-import io
 import os
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from embedrock import lazy
 from embedrock.cli.flags import check_one_word_a_flag, names, read_options, with_flags
 from embedrock.cli.terminal import Terminal, print_json, print_results, say
 from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.messages import plural, quote_all
+from embedrock.data.messages import plural
 from embedrock.data.sources.options import FileOptions
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.settings import Settings
@@ -142,16 +141,54 @@ def predict(
     from embedrock.cli.predictions import write_predictions
     from embedrock.models.model import load_model, parts_of, stream_predictions
 
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8")  # which can hold any kept value
     is_brief = all(map(os.path.isfile, files)) and sum(map(os.path.getsize, files)) <= _BRIEF_BYTES
     has_bar = not sys.stdout.isatty()  # it would get among the predictions
     with Terminal(bar=has_bar) as terminal, brief_work() if is_brief else contextlib.nullcontext():
         model, kept = load_model(folder, device, terminal), names(keep or ()) or []
-        header = [*kept, *parts_of(model).task.prediction_names]
-        if len(set(header)) < len(header):
-            raise InvalidArgumentError(f"--keep: the output would have two columns of one name: {quote_all(header)}.")
+        header = [*kept, *parts_of(model).prediction_names]
         write_predictions(sys.stdout, header, stream_predictions(model, files, flags, kept), terminal.warn)
+
+
+@app.command()
+@with_flags(FileOptions)
+def recommend(
+    folder: Folder,
+    files: Data,
+    top: Annotated[int, typer.Option(min=1, help="Items for each row.")] = 10,
+    seen: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Leave out the items that it pairs with the row's --group.")
+    ] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to copy to the output.")] = None,
+    device: Device = "cpu",
+    **flags: Any,
+) -> None:
+    """Write a two-tower model's best items for each row, as CSV on standard output."""
+    from embedrock.cli.predictions import recommendations, write_predictions
+    from embedrock.models.model import load_model, retriever_of, stream_recommendations
+
+    check_one_word_a_flag(sys.argv, files)
+    with Terminal(bar=not sys.stdout.isatty()) as terminal:
+        model, kept = load_model(folder, device, terminal), names(keep or ()) or []
+        found = stream_recommendations(model, files, top, seen or None, flags, kept)
+        parts = recommendations(found, retriever_of(model).names)
+        write_predictions(sys.stdout, [*kept, "row", "rank", "item", "score"], parts, terminal.warn)
+
+
+@app.command()
+def vectors(
+    folder: Folder,
+    column: Annotated[str, typer.Argument(metavar="COLUMN", help="A category, or a two-tower model's item.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A Parquet file, with the columns value and vector.")],
+) -> None:
+    """Write a column's values and their vectors, for a nearest-neighbour index."""
+    from embedrock.cli.predictions import write_vectors
+    from embedrock.models.model import load_model, parts_of
+    from embedrock.models.retrieval import scorer_of, vectors_of
+
+    with Terminal() as terminal:
+        parts = parts_of(load_model(folder, "cpu", terminal))
+        write_vectors(out, *(found := vectors_of(parts, scorer_of(parts), column)))
+    say(f"Wrote {plural(len(found[0]), 'vector')} to {out}.")
 
 
 @app.command()
@@ -186,9 +223,10 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8501,
     name: Annotated[str, typer.Option(help="The model's name in URLs.")] = "model",
     workers: Annotated[int, typer.Option(min=1, max=256, help="Processes, which share one copy of the tables.")] = 1,
+    top: Annotated[int, typer.Option(min=1, max=1000, help="A two-tower model's items for each query.")] = 10,
 ) -> None:
     """Answer requests over HTTP, as TensorFlow Serving does, with the newest model in DIR."""
-    lazy.extra("serve", "embedrock.serving.server").serve(folder, host, port, name, workers)
+    lazy.extra("serve", "embedrock.serving.server").serve(folder, host, port, name, workers, top)
 
 
 @app.command()

@@ -31,9 +31,9 @@ def names(values: Iterable[str]) -> list[str] | None:
     return list(filter(None, found)) or None
 
 
-def _separators(values: Iterable[str]) -> dict[str, str] | None:
+def _pairs(values: Iterable[str], default: str = "|") -> dict[str, str] | None:
     parts = (value.partition("=") for value in values)
-    return {name: separator if equals else "|" for name, equals, separator in parts} or None
+    return {name: separator if equals else default for name, equals, separator in parts} or None
 
 
 def _widths(text: str) -> list[int]:
@@ -45,7 +45,7 @@ def _widths(text: str) -> list[int]:
 
 _AS_TEXT: dict[Any, tuple[Any, str, Callable[[Any], Any]]] = {
     Sequence[str]: (list[str], "A,B", names),
-    Mapping[str, str]: (list[str], "'A=|'", _separators),
+    Mapping[str, str]: (list[str], "'A=B'", _pairs),
     Sequence[int]: (str, "N,N", _widths),
 }
 """For an option's type that Typer cannot read: the type that it reads instead, a placeholder, and a parser."""
@@ -84,7 +84,8 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
 def read_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Convert the flags that were given to the options of `er.train`."""
     given = {name: value for name, value in flags.items() if value is not None}
-    return given | {name: form[2](given[name]) for name in given if (form := _AS_TEXT.get(_FIELDS[name].type))}
+    read = {name: form[2](given[name]) for name in given if (form := _AS_TEXT.get(_FIELDS[name].type))}
+    return given | read | {"sequence": _pairs(given.get("sequence", ()), default="")}
 
 
 def check_one_word_a_flag(words: list[str], files: list[str]) -> None:
@@ -93,12 +94,23 @@ def check_one_word_a_flag(words: list[str], files: list[str]) -> None:
     for name, _, following in zip(words, words[1:], words[2:], strict=False):
         if len(files) == 1 or following not in files:
             continue
+        if name == "--seen":
+            raise InvalidArgumentError(
+                f"--seen takes one file or folder, so {following} would be queries. Repeat it for each."
+            )
         if name in ("--valid", "--test"):
             raise InvalidArgumentError(
                 f"{name} takes one file or folder, so {following} would be trained on. Repeat {name} for each file, "
                 "or name all training files before it."
             )
-        if name in ("--numeric", "--categorical", "--ignore", "--labels", "--layers") and not os.path.exists(following):
+        if name in (
+            "--numeric",
+            "--categorical",
+            "--ignore",
+            "--labels",
+            "--item-features",
+            "--layers",
+        ) and not os.path.exists(following):
             raise InvalidArgumentError(
                 f"{following} does not exist. If it belongs to {name}, join the values with commas and no spaces."
             )

@@ -1,16 +1,19 @@
-"""Writes predictions as CSV, after any columns of the input that the user keeps."""
+"""Writes predictions and recommendations as CSV, after any columns that the user keeps, and vectors as Parquet."""
 
-from collections.abc import Iterable, Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from embedrock.checkpoint.folder import replacing
 from embedrock.data.columns.spelling import standardise
-from embedrock.data.messages import Warn, once, quote
+from embedrock.data.messages import Warn, once, quote, quote_all
 from embedrock.data.parallel import map_ahead
 from embedrock.data.sources.text import ITEM_END, to_text
+from embedrock.errors import InvalidArgumentError
 
 # A spreadsheet would compute these. A negative number, or an id such as `-x7` or `@ann`, can call nothing.
 _FORMULA = r"^\s*(=|[-+@].*([(!|&*/^]|[^eE]\+|\d-\d*$))"
@@ -20,6 +23,10 @@ def write_predictions(
     out: TextIO, names: Sequence[str], parts: Iterable[tuple[Sequence[pa.Array], np.ndarray]], warn: Warn
 ) -> None:
     """Write a header of `names`, and a line for each row of each part: its kept columns, and then its predictions."""
+    if len(set(names)) < len(names):
+        raise InvalidArgumentError(f"--keep: the output would have two columns of one name: {quote_all(names)}.")
+    if isinstance(out, io.TextIOWrapper) and not out.isatty():
+        out.reconfigure(encoding="utf-8")  # which can hold any kept value
     warn = once(warn)
 
     def cells(name: str, column: pa.Array) -> pa.StringArray:
@@ -29,7 +36,7 @@ def write_predictions(
         column = standardise(column) if is_id else column
         texts = pc.replace_substring(pc.utf8_rtrim(to_text(column), ITEM_END), ITEM_END, "|").fill_null("")
         if pc.any(formulas := pc.match_substring_regex(texts, _FORMULA)).as_py():
-            warn(f"--keep: values of {quote(name)} that a spreadsheet would take for formulas now start with a '.")
+            warn(f"Values of {quote(name)} that a spreadsheet would take for formulas now start with a '.")
             texts = pc.if_else(formulas, pc.binary_join_element_wise("'", texts, ""), texts)
         quoted = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
         return pc.if_else(pc.match_substring_regex(texts, '[",\r\n]'), quoted, texts)
@@ -45,3 +52,24 @@ def write_predictions(
         out.writelines([header, text, "\n"])
         header = ""
     print(header, end="", file=out, flush=True)
+
+
+def recommendations(
+    found: Iterable[tuple[Sequence[pa.Array], np.ndarray, np.ndarray]], names: np.ndarray
+) -> Iterator[tuple[Sequence[pa.Array], np.ndarray]]:
+    """Make a line of each item that was found: the kept columns, its row, its rank and its text, and its score."""
+    start = 0
+    for kept, best, scores in found:
+        rows, places = np.nonzero(~np.isnan(scores))
+        if len(rows):
+            own = [start + rows, places + 1, names[best[rows, places]]]
+            yield [*(column.take(rows) for column in kept), *map(pa.array, own)], scores[rows, places]
+        start += len(best)
+
+
+def write_vectors(path: str, values: np.ndarray, vectors: np.ndarray) -> None:
+    import pyarrow.parquet
+
+    lists = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+    with replacing(path, ".parquet") as draft:
+        pyarrow.parquet.write_table(pa.table({"value": pa.array(values, pa.string()), "vector": lists}), draft)

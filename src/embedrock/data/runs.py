@@ -13,9 +13,13 @@ from embedrock.dtypes import DType, int32
 def take_runs(values: np.ndarray, lengths: np.ndarray, runs: np.ndarray) -> np.ndarray:
     """Return the runs of the int32 `values` at the positions `runs`, end to end."""
     bounds = np.r_[0, np.cumsum(lengths, dtype=np.int64)]
-    values, starts, stops = np.ascontiguousarray(values, np.int32), bounds[runs], bounds[runs + 1]
+    return take_spans(values, bounds[runs], bounds[runs + 1])
+
+
+def take_spans(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    values = np.ascontiguousarray(values, np.int32)
     if (out := np.empty((stops - starts).sum(), np.int32)).size:
-        _copy_runs().call(*map(address_of, (values, starts, stops, out)), len(runs))
+        _copy_runs().call(*map(address_of, (values, starts, stops, out)), len(starts))
     return out
 
 

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,15 @@ _NORM_MOMENTUM = 0.1
 _NORM_EPSILON = 1e-5
 
 
+class History(NamedTuple):
+    """Holds a sequence, with the latest item first."""
+
+    vectors: Tensor  # [batch, length, dim], with zeros after the last item
+    present: Tensor  # [batch, length]: 1 for an item, and 0 after the last
+    matches: Tensor  # [batch, length]: 1 for an item that is the row's own
+    field: int | None  # where the row's own item is among the features, if it is
+
+
 @dataclass(frozen=True)
 class ModelInputs:
     """Holds a batch's activations, as an architecture reads them."""
@@ -23,6 +32,7 @@ class ModelInputs:
     flat: Tensor  # [batch, features * dim]: the vectors, side by side
     weights: Tensor  # [batch, features]: the linear terms
     features: int
+    histories: Sequence[History] = ()  # only for an architecture that reads them in order. They are then no features
 
     @property
     def vectors(self) -> Tensor:
@@ -33,8 +43,8 @@ class ModelInputs:
 class Network:
     """Runs one pass through a model. A layer creates its variables on first use, so an architecture is one function.
 
-    `key` numbers the training step, for dropout. Without one, the pass is for prediction. `counts` are the batch's
-    label counts, which the first layer of every perceptron gets.
+    `key` numbers the training step, for dropout. Without one, the pass is for prediction. `numbers` are the batch's
+    label counts and float vectors, which the first layer of every perceptron gets.
     """
 
     def __init__(
@@ -43,12 +53,12 @@ class Network:
         parameters: Mapping[str, Tensor],
         statistics: Mapping[str, Tensor],
         key: Tensor = None,
-        counts: Sequence[Tensor] = (),
     ) -> None:
         self.settings = settings  # a `Settings`, whose module imports the architectures
         self.parameters = dict(parameters)
         self.statistics = dict(statistics)  # batch norm's running moments; training replaces them
-        self._key, self._counts = key, counts
+        self._key = key
+        self.numbers: Sequence[Tensor] = ()
         self.scope = ""  # goes before the name of every variable
 
     def parameter(self, name: str, initial: Callable[[np.random.Generator], np.ndarray]) -> Tensor:
@@ -69,16 +79,16 @@ class Network:
     def mlp(self, x: Tensor, prefix: str = "") -> Tensor:
         for index, width in enumerate(self.settings.layers):
             x = self.linear(f"{prefix}mlp{index}", x, width)
-            if index == 0 and self._counts:  # joining them to the vectors would copy those
+            if index == 0 and self.numbers:  # joining them to the vectors would copy those
                 x = x + self._from_counts(f"{prefix}counts/kernel", width)
             if self.settings.batch_norm:
                 x = self._batch_norm(f"{prefix}norm{index}", x)
-            x = self._dropout(f"{prefix}dropout{index}", risc.relu(x))
+            x = self.dropout(f"{prefix}dropout{index}", risc.relu(x))
         return x
 
     def _from_counts(self, name: str, width: int) -> Tensor:
-        """Project the label counts. The kernel starts at zero, or they would drown the vectors, which start small."""
-        counts = risc.concatenate(self._counts, axis=1)
+        """Project the numbers. The kernel starts at zero, or they would drown the vectors, which start small."""
+        counts = risc.concatenate(self.numbers, axis=1)
         return counts @ self.parameter(name, lambda _: np.zeros((counts.shape[1], width)))
 
     def _batch_norm(self, name: str, x: Tensor) -> Tensor:
@@ -94,7 +104,7 @@ class Network:
         scale = self.parameter(f"{name}/scale", lambda _: np.ones(width)) * risc.rsqrt(variance + _NORM_EPSILON)
         return (x - mean) * scale + self.parameter(f"{name}/shift", lambda _: np.zeros(width))
 
-    def _dropout(self, name: str, x: Tensor) -> Tensor:
+    def dropout(self, name: str, x: Tensor) -> Tensor:
         rate = self.settings.dropout
         if self._key is None or rate == 0:
             return x

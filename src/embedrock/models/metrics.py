@@ -8,7 +8,7 @@ import numpy as np
 Metrics = dict[str, Any]
 """Each metric by its name. With several labels these are means, and "labels" has each label's own."""
 
-TOP = 10  # of a group's rows, that NDCG looks at
+TOP = 10  # the places that NDCG and recall look at
 
 
 class Scored(NamedTuple):
@@ -123,6 +123,17 @@ def ndcg(scored: Scored) -> float | None:
     return float(np.average(found / best, weights=weights / rows))
 
 
+def recall(scored: Scored) -> float:
+    """Return the share of rows whose label is among the items of their prediction."""
+    return scored.mean((scored.predictions == scored.labels[:, None]).any(axis=1))
+
+
+def ndcg_of_items(scored: Scored) -> float:
+    return scored.mean(
+        (scored.predictions == scored.labels[:, None]) @ (1 / np.log2(np.arange(scored.predictions.shape[1]) + 2))
+    )
+
+
 def calibration(scored: Scored, bins: int = 10) -> tuple[np.ndarray, np.ndarray]:
     """Average the predictions and the labels in groups of equal size, from the lowest predictions up."""
     parts = [*map(scored.take, np.array_split(np.argsort(scored.predictions), min(bins, len(scored.labels))))]
@@ -139,6 +150,7 @@ LOGLOSS = Metric("logloss", "logloss", False, logloss)
 RMSE = Metric("rmse", "RMSE", False, rmse)
 GAUC = Metric("gauc", "GAUC", True, gauc, needs_groups=True)
 NDCG = Metric("ndcg", f"NDCG@{TOP}", True, ndcg, needs_groups=True)
+RECALL, ITEM_NDCG = Metric("recall", f"recall@{TOP}", True, recall), Metric(NDCG.name, NDCG.title, True, ndcg_of_items)
 RATIO = Metric("calibration_ratio", "calibration ratio", False, ratio)
-METRICS = {metric.name: metric for metric in (AUC, LOGLOSS, RMSE, GAUC, NDCG, RATIO)}
+METRICS = {metric.name: metric for metric in (AUC, LOGLOSS, RMSE, GAUC, RECALL, NDCG, RATIO)}
 TITLES = {name: metric.title for name, metric in METRICS.items()} | {"loss": "loss"}  # the last is of several labels

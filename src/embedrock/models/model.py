@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from embedrock import arguments, lazy
+from embedrock import arguments, lazy, machine
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.columns.encoder import Encoder
 from embedrock.data.dataset.encoding import read_examples
@@ -20,12 +20,14 @@ from embedrock.data.sources.memory import InMemory
 from embedrock.data.sources.options import FILE_OPTIONS, Data, FileOptions
 from embedrock.data.sources.source import Source, open_source
 from embedrock.embedding.site import Site
+from embedrock.errors import InvalidArgumentError
 from embedrock.models import diagnostics, folder, pickles, stored
 from embedrock.models.listener import Listener
 from embedrock.models.parts import ModelParts
-from embedrock.models.scorer import Scorer
+from embedrock.models.retrieval import Retriever, scorer_of, vectors_of
 from embedrock.options import check_known, naming_keywords
 
+MOST_TOP = 10_000_000
 _COUNTED_REQUESTS = 10  # later ones get one fixed warning, since Python prints and remembers each new text
 
 
@@ -54,7 +56,7 @@ class Model:
 
     def __init__(self, learner: ModelParts, results: dict[str, Any], listener: Listener) -> None:
         self._parts, self._listener = learner, listener
-        self.results, self._scorer, self._requests_with_unseen = results, Scorer(learner), itertools.count()
+        self.results, self._scorer, self._requests_with_unseen = results, scorer_of(learner), itertools.count()
         learner.engine.stop_training()
 
     @classmethod
@@ -85,7 +87,7 @@ class Model:
             **reading: `encoding`, `separator`, `header` and `date_order`, as for `train`.
         Returns:
             A float64 for each row, in order: the probability of a 1, or the value of a numeric label. A model of
-            several `labels` gives `[rows, labels]`.
+            several `labels` gives `[rows, labels]`, and a two-tower model each query's float32 vector.
         Raises:
             InvalidArgumentError: The data cannot be read, or lacks a column.
         Example:
@@ -102,11 +104,14 @@ class Model:
                     return predictions
             parts = stream_predictions(self, files, reading | {"decimal": decimal})
             return np.concatenate(
-                [np.empty((0, *self._parts.output_shape)), *(predictions for _, predictions in parts)]
+                [
+                    np.empty((0, *self._parts.output_shape), np.float32 if self._parts.catalogue else float),
+                    *(predictions for _, predictions in parts),
+                ]
             )
 
     def _warn_of_request(self, data: Data, findings: Findings) -> None:
-        encoder, warn = self._parts.encoder, self._listener.warn
+        encoder, warn = self._parts.encoder.for_queries, self._listener.warn
         findings.warn_of_changes(InMemory.name_of(data), encoder, warn)
         if np.count_nonzero(findings.tally[:, 1]):
             if next(self._requests_with_unseen) < _COUNTED_REQUESTS:
@@ -163,6 +168,66 @@ class Model:
             encoder, examples = _read_labelled(self, files, reading, Findings(), "", weight)
             return diagnostics.importance(self._parts, encoder, examples, diagnostics.MOST_ROWS)
 
+    def recommend(
+        self, queries: Data, top: int = 10, *, seen: Data = None, **reading: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Find the items with the highest scores for each row, exactly. It needs a two-tower model.
+
+        Args:
+            queries: Data as for `predict`. It needs no columns of the item.
+            top: How many items each query gets.
+            seen: Rows that pair values of the model's `group` column with items. A query gets none of its group's.
+            **reading: As for `predict`.
+        Returns:
+            The items' text and their float32 scores, both `[queries, top]` with the best first. Where the items run
+            out, they are None and NaN.
+        Raises:
+            InvalidArgumentError: The model has no towers, or the data cannot be read or lacks a column.
+        Example:
+            >>> events = [{"user": f"u{i % 4}", "item": f"i{i % 4}"} for i in range(400)]
+            >>> towers = er.train(events, model="two-tower", item="item")
+            >>> towers.recommend([{"user": "u2"}], top=1)[0].tolist()
+            [['i2']]
+        """
+        with naming_keywords():
+            retriever, top = retriever_of(self), arguments.integer("--top", top, at_least=1, at_most=MOST_TOP)
+            if (
+                seen is None
+                and not reading
+                and (vectors := retriever.predict_request(queries, findings := Findings())) is not None
+            ):
+                self._warn_of_request(queries, findings)
+                parts = list(retriever.search(vectors, top))
+            else:
+                parts = [part[1:] for part in stream_recommendations(self, queries, top, seen, reading)]
+            machine.check_fits(shape := (sum(len(best) for best, _ in parts), top), 12, "--top")
+            items, scores = np.full(shape, None), np.full(shape, np.nan, np.float32)
+            if parts:
+                best, found = map(np.concatenate, zip(*parts, strict=True))
+                items[:, : best.shape[1]], scores[:, : best.shape[1]] = retriever.names[best], found
+            return items, scores
+
+    def vectors(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return the values of a column that have rows of their own, and their vectors.
+
+        For a two-tower model's item, they are the item tower's outputs, and `predict` gives those of the queries. Any
+        other column needs a model that was trained with `keep_values=True`.
+
+        Args:
+            column: The name of a category, an id, a list or a date.
+        Returns:
+            The text of each value, and a float32 matrix with a row for each.
+        Raises:
+            InvalidArgumentError: There is no such column, or the model has no vectors or no text for it.
+        Example:
+            >>> values, vectors = er.train("clicks.csv", dim=4, keep_values=True).vectors("site")
+            >>> sorted(values), vectors.shape
+            (['site0', 'site1', 'site2', 'site3'], (4, 4))
+        """
+        with naming_keywords():
+            arguments.instance("The column", column, str, "a name")
+            return vectors_of(self._parts, self._scorer, column)
+
     def export(self, path: str | os.PathLike[str], *, dtype: str = _NOT_GIVEN, format: str = "embedrock") -> None:
         """Write a small copy of the model, which `load` opens but training cannot resume. Or write it as ONNX.
 
@@ -211,9 +276,22 @@ def stream_predictions(
 ) -> Iterator[tuple[Sequence[pa.Array], np.ndarray]]:
     """Yield the columns `kept` and the predictions, a chunk at a time, for data of any size."""
     findings, parts, source = Findings(), parts_of(model), _open(model, data, reading)
-    for chunk, examples in read_examples(source, parts.encoder, findings, labelled=False, copied=kept):
-        yield chunk.copied, Scorer(parts).predict(examples)
-    findings.warn_of_unseen(parts.encoder, source.warn)
+    for chunk, examples in read_examples(source, parts.encoder.for_queries, findings, labelled=False, copied=kept):
+        yield chunk.copied, scorer_of(parts).predict(examples)
+    findings.warn_of_unseen(parts.encoder.for_queries, source.warn)
+
+
+def retriever_of(model: Model) -> Retriever:
+    if not isinstance(scorer := model._scorer, Retriever):  # noqa: SLF001
+        raise InvalidArgumentError(f"Only a two-tower model recommends, and this is {parts_of(model).settings.model}.")
+    return scorer
+
+
+def stream_recommendations(
+    model: Model, queries: Data, top: int, seen: Data, reading: dict[str, Any], kept: Sequence[str] = ()
+) -> Iterator[Any]:
+    sources = _open(model, queries, reading), None if seen is None else _open(model, seen, reading)
+    return retriever_of(model).recommend(sources[0], top, sources[1], kept)
 
 
 def measure(model: Model, data: Data, reading: dict[str, Any], group: str | None, weight: str | None) -> dict[str, Any]:
@@ -221,7 +299,7 @@ def measure(model: Model, data: Data, reading: dict[str, Any], group: str | None
     if group is None and parts.encoder.asides.group in parts.encoder.inputs:
         group = parts.encoder.asides.group
     encoder, examples = _read_labelled(model, data, reading, findings, group, weight)
-    scored = Scorer(parts).score(examples, encoder)
+    scored = scorer_of(parts).score(examples, encoder)
     return {**parts.task.measure(scored), "rows": len(scored.labels), "unseen": findings.unseen(encoder)}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from embedrock.data.columns.encoder import Encoder
 from embedrock.data.dataset.examples import Examples
 from embedrock.embedding.batch import Batch
 from embedrock.embedding.step.interface import Engine
+from embedrock.models.catalogue import Catalogue
 from embedrock.models.counts import LabelCounts
 from embedrock.models.dense import DenseVariables
-from embedrock.models.layout import TableLayout
+from embedrock.models.layout import TableLayout, towers
 from embedrock.models.settings import Settings
 from embedrock.models.tasks import Task
 
@@ -21,9 +22,9 @@ from embedrock.models.tasks import Task
 class Inputs(NamedTuple):
     """Holds this rank's part of a batch."""
 
-    batch: Batch
-    counts: list[np.ndarray]
-    targets: list[np.ndarray]  # as `DenseVariables.step` takes them
+    batches: list[Batch]  # these three as `DenseVariables.step` takes them
+    extras: list[list[np.ndarray]]
+    targets: list[Any]
     whole_size: int  # of all ranks' parts
 
 
@@ -36,17 +37,29 @@ class ModelParts:
     task: Task
     counts: Sequence[LabelCounts]
     dense: DenseVariables
+    catalogue: Catalogue | None  # of a two-tower model
     engine: Engine
     values: Callable[[], kept_values.Arrays] | None = None  # reads the text of the values, if it was kept
 
     def __post_init__(self) -> None:
-        self.layout = TableLayout(self.encoder, self.settings)
-        self.num_parameters = self.layout.num_parameters + sum(map(np.size, self.dense.groups["parameters"].values()))
+        self.towers = towers(self.encoder, self.settings, len(self.counts))
+        self.num_parameters = TableLayout(self.encoder, self.settings).num_parameters + sum(
+            map(np.size, self.dense.groups["parameters"].values())
+        )
 
     @property
     def output_shape(self) -> tuple[int, ...]:
         """The shape of one row's prediction."""
+        if self.catalogue:
+            return (self.settings.dim,)
         return (len(self.encoder.labels),) * self.encoder.has_several_labels
+
+    @property
+    def prediction_names(self) -> list[str]:
+        """The headings of the columns of predictions."""
+        if self.catalogue:
+            return [f"{self.task.prediction_name}{index}" for index in range(self.settings.dim)]
+        return [label.name for label in self.encoder.labels] if self.output_shape else [self.task.prediction_name]
 
     @property
     def counted_columns(self) -> list[list[str]]:
@@ -57,9 +70,3 @@ class ModelParts:
         rank, size = self.engine.exchange.rank, self.engine.exchange.size
         start, stop = (len(examples) * r // size for r in (rank, rank + 1))
         return examples if size == 1 else next(examples.cut([start, stop])), slice(start, stop)
-
-    def inputs(self, examples: Examples, counts: Sequence[np.ndarray], weights: np.ndarray | None) -> Inputs:
-        """Make this rank's inputs from a whole batch, with its label counts and weights."""
-        own, rows = self.share(examples)
-        targets = [self.task.targets(self.encoder.unpack(own.labels)[0]), *([] if weights is None else [weights[rows]])]
-        return Inputs(self.layout.batch(own), [numbers[rows] for numbers in counts], targets, len(examples))

@@ -29,11 +29,12 @@ class Scorer:
 
     def predict(self, examples: Examples) -> np.ndarray:
         """Return a float64 for each example, and each of several labels."""
+        return np.asarray(self._parts.task.predict(self.tower_outputs(examples)))
+
+    def tower_outputs(self, examples: Examples, tower: int = 0) -> np.ndarray:
         if len(examples) <= MOST_ROWS and self._parts.engine.exchange.size == 1:
-            outputs = self._outputs(examples)
-        else:
-            outputs = np.concatenate([outputs for _, outputs in self._batches([examples])])
-        return np.asarray(self._parts.task.predict(outputs))
+            return self._outputs(examples, tower)
+        return np.concatenate([outputs for _, outputs in self._batches([examples], tower)])
 
     def predict_request(self, data: Data, findings: Findings) -> np.ndarray | None:
         """Predict for a few rows in memory, from their raw values. Return None if they need the general reader."""
@@ -48,7 +49,7 @@ class Scorer:
     @lazy.attribute
     def _direct(self) -> DirectEncoder:
         self._parts.dense.compile_every_size()  # so that no later request waits
-        return DirectEncoder(self._parts.encoder)
+        return DirectEncoder(self._parts.encoder.for_queries)
 
     def score(self, examples: Iterable[Examples], schema: Schema | None = None) -> Scored:
         """Score examples whose labels were read by `schema`, which is the model's unless it is given."""
@@ -61,20 +62,19 @@ class Scorer:
         labels, weights, groups = (schema or self._parts.encoder).unpack(matrix)
         return Scored(labels, outputs, weights, groups)
 
-    def _batches(self, examples: Iterable[Examples]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _batches(self, examples: Iterable[Examples], tower: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         parts, exchange = self._parts, self._parts.engine.exchange
         for batch in in_batches(examples, MOST_ROWS * exchange.size):
-            own = self._outputs(parts.share(batch)[0])
+            own = self._outputs(parts.share(batch)[0], tower)
             outputs = np.concatenate(deliver(exchange, Call.AGREEMENT, [own.ravel()] * exchange.size))
-            yield (
-                batch.labels.copy(),
-                outputs.reshape(-1, *parts.output_shape),
-            )  # a view of the labels would keep their whole chunk alive
+            # A view of the labels would keep their whole chunk alive.
+            yield batch.labels.copy(), outputs.reshape(-1, *parts.output_shape)
 
-    def _outputs(self, examples: Examples) -> np.ndarray:
-        parts, engine = self._parts, self._parts.engine
-        prepared, counts = engine.prepare(parts.layout.batch(examples)), [x.numbers(examples.ids) for x in parts.counts]
+    def _outputs(self, examples: Examples, tower: int) -> np.ndarray:
+        parts, engine, rows = self._parts, self._parts.engine, len(examples)
+        batch, extras = parts.towers[tower].inputs(examples)
+        prepared, extras = engine.prepare(batch), [counts.numbers(examples.ids) for counts in parts.counts] + extras
         if isinstance(engine, LocalEngine) and engine.state.device == "cpu":
-            return parts.dense.outputs_after(functools.partial(engine.lookup_then, prepared), len(examples), counts)
+            return parts.dense.outputs_after(functools.partial(engine.lookup_then, prepared), rows, extras, tower)
         activations = engine.lookup(prepared)  # a rank with no rows must still answer the others
-        return parts.dense.outputs(activations, counts) if len(examples) else np.empty(0, np.float32)
+        return parts.dense.outputs(activations, extras, tower) if rows else np.empty(0, np.float32)

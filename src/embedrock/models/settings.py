@@ -44,7 +44,9 @@ def _choice(default: str | None, help: str, names: Collection[str], shown: str =
 
     def check(flag: str, value: Any) -> str:
         spelled = str(value).lower().replace("-", "").replace("_", "")
-        return arguments.choice(flag, next((name for name in names if name.lower() == spelled), value), names)
+        return arguments.choice(
+            flag, next((name for name in names if name.lower().replace("-", "") == spelled), value), names
+        )
 
     return option(default, f"{help}: {', '.join(names)}.", check, shown)
 

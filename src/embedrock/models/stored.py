@@ -14,8 +14,10 @@ from embedrock.data.columns.rules import Rules
 from embedrock.embedding.formats import checkpoints
 from embedrock.embedding.site import Site
 from embedrock.models import tasks
+from embedrock.models.catalogue import Catalogue
 from embedrock.models.counts import LabelCounts
 from embedrock.models.dense import DenseVariables
+from embedrock.models.layout import towers
 from embedrock.models.parts import ModelParts
 from embedrock.models.settings import Settings
 from embedrock.models.tasks import Task
@@ -24,7 +26,7 @@ SECTION, RUN_SECTION = "model", "training"
 EXPORTED = "exported_as"  # the dtype, which is all that an export has in `RUN_SECTION`
 _VERSION = 2  # which adds the rules of reading. 0.1.0 must refuse such a model, since it would misread its data
 VALUES, RARE = "values/", "rare/"
-AllButTables = tuple[Encoder, Settings, Task, list[LabelCounts], DenseVariables]
+AllButTables = tuple[Encoder, Settings, Task, list[LabelCounts], DenseVariables, Catalogue | None]
 
 
 def save(path: AnyPath, parts: ModelParts, run: Mapping[str, Any], rare: Mapping[str, np.ndarray] = {}) -> None:
@@ -78,6 +80,8 @@ def describe(parts: ModelParts, *, slots: bool) -> tuple[dict[str, Any], dict[st
     section = {"version": _VERSION, **description, "settings": dataclasses.asdict(parts.settings), "output": output}
     arrays = {f"columns/{name}": array for name, array in lookups.items()}
     arrays |= {f"dense/{name}": np.asarray(buffer) for name, buffer in parts.dense.arrays(slots).items()}
+    if parts.catalogue:
+        arrays |= {f"catalogue/{name}": array for name, array in parts.catalogue.to_stored().items()}
     for number, counts in enumerate(parts.counts):
         arrays |= {f"counts/{number}/keys": counts.keys, f"counts/{number}/totals": counts.totals}
     return section | {"counts": parts.counted_columns}, arrays
@@ -92,12 +96,13 @@ def rebuild(section: Mapping[str, Any], read: Callable[[str], np.ndarray], devic
         LabelCounts([places[name] for name in names], read(f"counts/{number}/keys"), read(f"counts/{number}/totals"))
         for number, names in enumerate(section.get("counts", ()))
     ]
-    dense = DenseVariables(settings, task, len(encoder.features), device, len(counts))
+    dense = DenseVariables(settings, task, [x.signature for x in towers(encoder, settings, len(counts))], device)
     for name, buffer in dense.arrays(slots).items():
         if (values := read(f"dense/{name}")).shape != buffer.shape:
             raise TypeError(f"array 'dense/{name}' has shape {list(values.shape)}, not {list(buffer.shape)}")
         dense.backend.upload(values, buffer)
-    return encoder, settings, task, counts, dense
+    catalogue = Catalogue.restore(lambda name: read(f"catalogue/{name}")) if encoder.item else None
+    return encoder, settings, task, counts, dense, catalogue
 
 
 def read_section(reader: checkpoint.Reader) -> Any:

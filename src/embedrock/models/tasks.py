@@ -10,9 +10,10 @@ import numpy as np
 
 from embedrock import risc
 from embedrock.models.layers import Tensor
-from embedrock.models.metrics import AUC, GAUC, LOGLOSS, METRICS, NDCG, RMSE, Metric, Metrics, Scored
+from embedrock.models.metrics import AUC, GAUC, ITEM_NDCG, LOGLOSS, METRICS, NDCG, RECALL, RMSE, Metric, Metrics, Scored
 
 _LARGEST_LOGIT = 30.0  # not far beyond it, a float64 probability rounds to 1
+_LARGEST_MARGIN = 60.0  # whose exponentials still have a sum in float32
 _PRIOR_PRECISION = 2.0  # keeps the calibration near the identity when there are few validation rows
 _SMALLEST_SCALE = 0.05  # a positive scale keeps the order of predictions, and so the AUC
 _NEWTON_STEPS = 50
@@ -40,11 +41,6 @@ class Task(abc.ABC):
     def unexplained(self, metrics: Metrics, means: Sequence[float]) -> float:
         """Divide the loss that `metrics` show by that of always predicting each label's mean."""
 
-    @property
-    def prediction_names(self) -> list[str]:
-        """The headings of the columns of predictions."""
-        return [self.prediction_name]
-
     def in_label_units(self, loss: float) -> float:
         return loss
 
@@ -58,6 +54,10 @@ class Task(abc.ABC):
 
     def calibrated(self, outputs: Scored, offset: float = 0) -> "Task":
         """Return this task fitted to validation rows, given the network's `outputs` and the offset to expect."""
+        return self
+
+    def centred(self, outputs: Scored) -> "Task":
+        """Return this task with the offset at which its mean prediction for some rows is their mean label."""
         return self
 
     def measure(self, scored: Scored, metrics: Sequence[Metric] | None = None) -> Metrics:
@@ -122,7 +122,7 @@ class Binary(Task):
         """Apply Platt scaling, since the epoch with the best AUC is often overconfident or underconfident."""
         labels, x, weights, _ = outputs.counted()
         if not np.isfinite(x).all() or len(np.unique(labels)) < 2:
-            return Binary(offset)
+            return self
         x, weights = x.astype(np.float64) + offset, np.ones(len(x)) if weights is None else weights / weights.mean()
         identity, fit = np.array([0.0, 1.0]), np.zeros(2)  # from zero, Newton's method does not overshoot
         for _ in range(_NEWTON_STEPS):
@@ -137,6 +137,16 @@ class Binary(Task):
         scale = max(float(fit[1]), _SMALLEST_SCALE)
         return Binary(float(fit[0]) + scale * offset, scale)
 
+    def centred(self, outputs: Scored) -> Task:
+        task, outputs = self, outputs.counted()
+        for _ in range(_NEWTON_STEPS * (len(np.unique(outputs.labels)) == 2)):
+            chances = task.predict(outputs.predictions)
+            step = outputs.mean(outputs.labels - chances) / outputs.mean(chances * (1 - chances))
+            task = Binary(task.offset + min(max(step, -1), 1), self.scale)
+            if abs(step) < 1e-6:
+                break
+        return task
+
 
 @dataclass(frozen=True, kw_only=True)
 class Several(Task):
@@ -144,10 +154,6 @@ class Several(Task):
 
     name, metrics = "several", ()
     tasks: dict[str, Task]  # by label
-
-    @property
-    def prediction_names(self) -> list[str]:
-        return list(self.tasks)
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
         return risc.stack([task.loss(x[:, i], targets[:, i]) for i, task in enumerate(self.tasks.values())], axis=1)
@@ -171,6 +177,9 @@ class Several(Task):
         return Several(
             tasks={x: task.calibrated(outputs.of_label(i)) for i, (x, task) in enumerate(self.tasks.items())}
         )
+
+    def centred(self, outputs: Scored) -> Task:
+        return Several(tasks={x: task.centred(outputs.of_label(i)) for i, (x, task) in enumerate(self.tasks.items())})
 
     def measure(self, scored: Scored, metrics: Sequence[Metric] | None = None) -> Metrics:
         each = {x: task.measure(scored.of_label(i), metrics) for i, (x, task) in enumerate(self.tasks.items())}
@@ -200,15 +209,41 @@ class Several(Task):
         return {"task": self.name, "tasks": [[name, task.to_stored()] for name, task in self.tasks.items()]}
 
 
+class Retrieval(Task):
+    """Predicts a query's vector. It learns by a softmax over sampled items, the first of which are the rows' own."""
+
+    name, prediction_name, metrics = "retrieval", "query", (ITEM_NDCG, RECALL)
+
+    def loss(self, x: Tensor, targets: Tensor) -> Tensor:
+        """The targets are the items' ids, and the logarithm of how often each is expected among them."""
+        (queries, items), (ids, corrections), rows = x, targets, x[0].shape[0]
+        margins = queries @ items.T - corrections - risc.sum(queries * items[:rows], axis=1, keepdims=True)
+        others = risc.where(ids[:rows, None] == ids, 0.0, risc.exp(risc.minimum(margins, _LARGEST_MARGIN)))
+        return risc.log1p(risc.sum(others, axis=1))
+
+    def training_metrics(self, loss: float) -> Metrics:
+        return {"loss": loss}
+
+    def unexplained(self, metrics: Metrics, means: Sequence[float]) -> float:
+        return float(1 - metrics[ITEM_NDCG.name])
+
+    def measured_loss(self, scored: Scored) -> float | None:
+        return self.unexplained(self.measure(scored), [])
+
+    def predict(self, x: Tensor, xp: Any = np) -> Tensor:
+        return x
+
+
 def from_stored(task: str, **fields: Any) -> Task:
     if task == Several.name:
         return Several(tasks={name: from_stored(**own) for name, own in fields["tasks"]})
-    return {"binary": Binary, "regression": Regression}[task](**fields)
+    kinds: dict[str, type[Task]] = {kind.name: kind for kind in (Binary, Regression, Retrieval)}
+    return kinds[task](**fields)
 
 
-def initial(task: str, mean: float, deviation: float) -> tuple[Task, float]:
+def initial(task: str, mean: float, deviation: float, offset: float) -> tuple[Task, float]:
     """Return the task for a label with these moments, and the network's output that predicts their mean."""
-    return (Binary(), math.log(mean / (1 - mean))) if task == Binary.name else (Regression(mean, deviation), 0)
+    return (Binary(offset), math.log(mean / (1 - mean))) if task == Binary.name else (Regression(mean, deviation), 0)
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

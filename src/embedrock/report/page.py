@@ -95,7 +95,11 @@ def _closer_look(results: Mapping[str, Any], split: str) -> list[Element]:
 def _headlines(results: Mapping[str, Any], split: str) -> list[tuple[str, str]]:
     return [
         *((f"{split} {TITLES[name]}", show_metric(value)) for name, value in results[split].items() if name in TITLES),
-        (RATIO.title, show_metric(results["diagnostics"]["calibration"][RATIO.name])),
+        *(
+            [(RATIO.title, show_metric(ratios[RATIO.name]))]
+            if (ratios := results["diagnostics"]["calibration"])
+            else []
+        ),
         ("epoch kept", f"{results['best_epoch']} of {results['epochs']}"),
         ("parameters", f"{results['parameters']:,}"),
         ("examples a second", f"{results['examples_per_second']:,.0f}"),

@@ -18,6 +18,11 @@ _ROC_POINTS, _MOST_DOTS = 400, 40
 def draw_charts(results: Mapping[str, Any], scored: Scored, split: str) -> dict[str, bytes]:
     """Return the charts by title. `scored` holds the rows of `split`."""
     (loss,) = results["history"][0]["train"]
+    if results["label"]["task"] == "retrieval":
+        charts = {"Loss by epoch": _by_epoch(results, loss, {"train": _SECOND})}
+        return charts | {
+            f"Validation {TITLES[x]} by epoch": _by_epoch(results, x, {"valid": _MAIN}) for x in results["valid"]
+        }
     charts = {"Loss by epoch": _by_epoch(results, loss, {"train": _SECOND, "valid": _MAIN})}
     if results["valid"].get(AUC.name) is not None:
         charts["Validation AUC by epoch"] = _by_epoch(results, AUC.name, {"valid": _MAIN})

@@ -64,7 +64,7 @@ def show_column(column: Mapping[str, Any]) -> list[str]:
         column["reason"],
         f"{column['table_rows']:,}" if used else "",
         _show_share(column["missing"]) if used or column["missing"] else "",
-        _show_share(column["rare"]) if used and column["kind"] not in ("number", "hour", "weekday") else "",
+        _show_share(column["rare"]) if used and column["kind"] not in ("number", "hour", "weekday", "vector") else "",
         ", ".join(column["commonest"]),
     ]
     return [printable(cell) for cell in cells]

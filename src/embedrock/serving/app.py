@@ -26,7 +26,8 @@ _SMALL_BYTES = 256 << 10  # a larger request is answered on another thread, so t
 
 
 class _Worker:
-    def __init__(self, store: str, name: str, keeper: int) -> None:
+    def __init__(self, store: str, name: str, top: int, keeper: int) -> None:
+        self._top = top
         self._store, self._name, self._keeper, self._tallies = Path(store), name, keeper, metrics.Tallies()
         self._model = Version(newest(self._store))
         metrics.VERSION.set(int(self._model.number))
@@ -66,10 +67,10 @@ class _Worker:
 
     async def predict(self, request: Request) -> Response:
         start, model, body = time.perf_counter(), self._chosen(request), await _read_body(request)
-        if len(body) <= _SMALL_BYTES:
-            answer, findings = protocol.answer(model, body)
+        if len(body) <= _SMALL_BYTES and not model.parts.catalogue:  # a search takes as long as the catalogue is
+            answer, findings = protocol.answer(model, body, self._top)
         else:
-            answer, findings = await asyncio.to_thread(protocol.answer, model, body)
+            answer, findings = await asyncio.to_thread(protocol.answer, model, body, self._top)
         self._tallies.add(model, findings.tally)
         metrics.ROWS.inc(findings.rows)
         metrics.SECONDS.observe(time.perf_counter() - start)

@@ -11,6 +11,7 @@ import numpy as np
 from embedrock.data.columns.kinds.clock import CYCLES
 from embedrock.data.columns.kinds.date import DATE
 from embedrock.data.columns.kinds.number import NUMBER
+from embedrock.data.columns.kinds.vector import VECTOR
 from embedrock.data.dataset.encoding import read_examples
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.messages import quote_all
@@ -28,20 +29,25 @@ class TooLarge(InvalidArgumentError):
     pass
 
 
-def answer(model: Version, body: bytes) -> tuple[bytes, Findings]:
+def answer(model: Version, body: bytes, top: int) -> tuple[bytes, Findings]:
     """Return the answer to a request for predictions, and what was found in its rows."""
-    key, data = _read(body, list(model.parts.encoder.inputs))
+    key, data = _read(body, list(model.encoder.inputs))
     if (predictions := model.scorer.predict_request(data, findings := Findings())) is None:
         findings = Findings()
         source = Source([InMemory(data, "the request", omits_missing=False)], FileOptions(), model.warn)
-        parts = read_examples(source, model.parts.encoder, findings, labelled=False)
+        parts = read_examples(source, model.encoder, findings, labelled=False)
         predictions = np.concatenate([model.scorer.predict(examples) for _, examples in parts])
     findings.warn_of_values(model.warn)
-    values, labels = predictions.tolist(), [label.name for label in model.parts.encoder.labels]
-    if predictions.ndim == 2 and key == "outputs":
-        values = dict(zip(labels, predictions.T.tolist(), strict=True))
-    elif predictions.ndim == 2:
-        values = [dict(zip(labels, row, strict=True)) for row in values]
+    if model.parts.catalogue:
+        values: Any = model.recommend(predictions, top)
+    else:
+        values = (
+            dict(zip(model.parts.prediction_names, predictions.T.tolist(), strict=True))
+            if predictions.ndim == 2
+            else predictions.tolist()
+        )
+    if isinstance(values, dict) and key == "predictions":
+        values = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
     return json.dumps({key: values}, allow_nan=False).encode(), findings
 
 
@@ -103,9 +109,14 @@ def metadata(name: str, model: Version) -> dict[str, Any]:
 
     signature = {
         "inputs": {
-            x.source: tensor(x.source, x.kind in (NUMBER, DATE, *CYCLES), 1 + x.kind.is_list) for x in model.columns
+            x.source: tensor(
+                x.source, x.kind in (NUMBER, DATE, VECTOR, *CYCLES), 1 + (x.kind.is_list or x.kind is VECTOR)
+            )
+            for x in model.columns
         },
-        "outputs": {label.name: tensor(label.name, True) for label in model.parts.encoder.labels},
+        "outputs": {"items": tensor("items", False, 2), "scores": tensor("scores", True, 2)}
+        if model.parts.catalogue
+        else {label.name: tensor(label.name, True) for label in model.encoder.labels},
         "method_name": "tensorflow/serving/predict",
     }
     return {

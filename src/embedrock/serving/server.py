@@ -18,7 +18,7 @@ from embedrock.serving.versions import Keeper
 _LAST_SECONDS = 35  # for the requests in flight, which outlasts the wait for a body
 
 
-def serve(folder: str, host: str, port: int, name: str, workers: int) -> None:
+def serve(folder: str, host: str, port: int, name: str, workers: int, top: int) -> None:
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise InvalidArgumentError(
             f"--name is part of a URL, so it takes letters, digits, '_', '-' and '.', not {name!r}."
@@ -27,7 +27,7 @@ def serve(folder: str, host: str, port: int, name: str, workers: int) -> None:
     logging.config.dictConfig(uvicorn.config.LOGGING_CONFIG)
     with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="embedrock-") as store:
         # A worker is a new process, and Prometheus' client reads its setting when it is imported.
-        os.environ.update(EMBEDROCK_SERVING=json.dumps([store, name, os.getpid()]), PROMETHEUS_MULTIPROC_DIR=store)
+        os.environ.update(EMBEDROCK_SERVING=json.dumps([store, name, top, os.getpid()]), PROMETHEUS_MULTIPROC_DIR=store)
         with Keeper(as_folder(folder), Path(store)).watching():
             uvicorn.run(
                 "embedrock.serving.app:create",

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from embedrock.data.columns.hashing import hash_rows
-from embedrock.data.columns.kinds.number import Number
+from embedrock.data.columns.kinds.category import Category
 from embedrock.data.dataset.preparation import Dataset
 from embedrock.training.counting import Folds, Labelled, count, labelled
 
@@ -28,7 +28,7 @@ def choose(dataset: Dataset) -> list[Features]:
     """Add pairs greedily to the counts of the single columns, for as long as each gains enough."""
     kinds = [column.kind for column in dataset.encoder.used if not column.kind.is_list]
     # Counts of buckets would make a smooth effect ragged.
-    pairable = {feature for feature, kind in enumerate(kinds) if not isinstance(kind, Number)}
+    pairable = {feature for feature, kind in enumerate(kinds) if isinstance(kind, Category)}
     if len(pairable) < 2:
         return []
     size = min(_MOST_ROWS, _SAMPLE_CELLS // len(kinds))

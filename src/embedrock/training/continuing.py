@@ -20,7 +20,7 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.models import stored
 from embedrock.models.metrics import Metrics
 from embedrock.models.parts import ModelParts
-from embedrock.models.scorer import Scorer
+from embedrock.models.retrieval import scorer_of
 from embedrock.training.recipe import Lineage
 
 
@@ -66,5 +66,5 @@ class Predecessor:
             ids, items = np.where(part.ids < singles, part.ids, RARE), np.where(part.items < limits, part.items, RARE)
             return dataclasses.replace(part, ids=ids, items=items)
 
-        scored = Scorer(parts).score(map(as_before, examples), schema)
+        scored = scorer_of(parts).score(map(as_before, examples), schema)
         return parts.task.measure(scored.with_negatives_times(negative_weight))

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from embedrock.data.columns.vocabulary import RARE
+from embedrock.data.columns.vocabulary import FIRST_VALUE, RARE
 from embedrock.data.dataset.examples import Examples, in_batches
 from embedrock.data.dataset.preparation import Dataset
 from embedrock.data.parallel import map_ahead
+from embedrock.models.catalogue import Catalogue
 from embedrock.models.parts import Inputs
 from embedrock.training.counting import Folds, labelled
 from embedrock.training.learner import Learner
@@ -20,7 +21,7 @@ _EXAMPLES_A_TASK = 1 << 14  # handing over each batch alone would cost more than
 
 def feed(dataset: Dataset, learner: Learner, history: Sequence[Mapping[str, Any]]) -> Iterator[Inputs]:
     """Yield the inputs of every step of the epoch that follows those in `history`."""
-    parts, size, epoch = learner.parts, learner.recipe.batch_size, len(history) + 1
+    parts, encoder, size, epoch = learner.parts, dataset.encoder, learner.recipe.batch_size, len(history) + 1
     folds = [Folds(counts, labelled(dataset.train.epoch(epoch), dataset)) for counts in parts.counts]
     rate = parts.settings.negative_rate  # the metrics are those of the full stream
     means = [mean / (mean + (1 - mean) / rate) if rate and rate < 1 else mean for mean, _ in dataset.moments]
@@ -29,15 +30,32 @@ def feed(dataset: Dataset, learner: Learner, history: Sequence[Mapping[str, Any]
     random = np.random.default_rng([parts.settings.seed, epoch])
 
     def prepare(step: int, examples: Examples) -> Inputs:
-        numbers = [each.numbers(examples.ids, step * size) for each in folds]
-        return parts.inputs(
-            _dropped(examples, dropout, random) if dropout else examples, numbers, dataset.weights_of(examples)
-        )
+        own, rows = parts.share(_dropped(examples, dropout, random) if dropout else examples)
+        weights = [] if (found := dataset.weights_of(examples)) is None else [found[rows]]
+        batch, extras = parts.towers[0].inputs(own.narrowed(encoder, encoder.for_queries) if encoder.item else own)
+        extras = [each.numbers(examples.ids, step * size)[rows] for each in folds] + extras
+        if not parts.catalogue:
+            return Inputs(
+                [batch], [extras], [parts.task.targets(encoder.unpack(own.labels)[0]), *weights], len(examples)
+            )
+        positives = examples.ids[rows, encoder.item_place] - FIRST_VALUE
+        items, corrections = _sample(parts.catalogue, positives, len(dataset.train), size, random)
+        item_batch, item_extras = parts.towers[1].inputs(parts.catalogue.take(items))
+        return Inputs([batch, item_batch], [extras, item_extras], [(items, corrections), *weights], len(examples))
 
     batches = enumerate(in_batches(dataset.train.epoch(epoch), size))
     tasks = iter(lambda: list(itertools.islice(batches, _EXAMPLES_A_TASK // size + 1)), [])
     for prepared in map_ahead(lambda task: list(itertools.starmap(prepare, task)), tasks, most_threads=1):
         yield from prepared
+
+
+def _sample(
+    catalogue: Catalogue, positives: np.ndarray, rows: int, uniform: int, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Add `uniform` random items to a batch's own. Return them, and the logarithm of how often each is expected."""
+    items = np.concatenate([positives, random.integers(len(catalogue), size=uniform, dtype=np.int32)])
+    expected = len(positives) * catalogue.counts[items] / rows + uniform / len(catalogue)
+    return items, np.log(expected, dtype=np.float32)
 
 
 def _dropped(examples: Examples, rate: float, random: np.random.Generator) -> Examples:

@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 
+import numpy as np
+
+from embedrock.data.columns.kinds.clock import HOUR
 from embedrock.data.columns.labels import BinaryLabel
 from embedrock.data.dataset.encoding import spool_labelled
 from embedrock.data.dataset.examples import Examples
@@ -14,6 +17,7 @@ from embedrock.data.sources.options import FileOptions
 from embedrock.data.sources.source import Source, open_source
 from embedrock.errors import InvalidArgumentError
 from embedrock.models.listener import Listener
+from embedrock.training.learner import Validation
 from embedrock.training.options import Job
 from embedrock.training.start import Start
 
@@ -36,13 +40,22 @@ class Intake:
         prepared = functools.partial(prepare, choices=choices, seed=settings.seed, advance=encoding)
         self.dataset, self.whole = prepared(train, valid, earlier=start.earlier), None
         encoder = self.dataset.encoder
-        self.negative_weight = _negative_weight(self.dataset, settings.negative_rate, not (valid or choices.time))
+        rate, is_random = settings.negative_rate or 1, not (valid or choices.time)
+        if rate < 1 and (encoder.has_several_labels or not isinstance(encoder.labels[0], BinaryLabel)):
+            raise InvalidArgumentError("--negative-rate needs a single label that is binary.")
+        luck = _luck(self.dataset) if rate < 1 and is_random and not encoder.asides.weight else 1
+        has_new_hours = _has_new_hours(self.dataset)
+        self.validation = Validation(luck / rate, centres_on_training=has_new_hours, is_random=is_random)
+        if has_new_hours and not (settings.refit or valid):
+            warn("--time: the last hours of the day are all held out, so the model does not learn them. Pass --refit.")
         self.test = None if test is None else spool_labelled(test, encoder)
         self._final_test = self.test
         if settings.refit:
             earlier = start.earlier if start.predecessor else Earlier(encoder, moments=self.dataset.moments)
             quiet = dataclasses.replace(both, warn=lambda message: None)  # all has been said
-            self.whole = prepared(quiet, None, earlier=earlier, holds_out=False)
+            self.whole = prepared(
+                quiet, valid and dataclasses.replace(valid, warn=quiet.warn), earlier=earlier, trains_on_all=True
+            )
             if test:
                 self._final_test = spool_labelled(dataclasses.replace(test, warn=quiet.warn), self.whole.encoder)
         self.rows = {"train": len(self.dataset.train), "valid": sum(map(len, self.dataset.valid))}
@@ -53,24 +66,26 @@ class Intake:
     def measured(self, dataset: Dataset) -> tuple[Spool[Examples], float]:
         """Return the test rows, or else the validation rows, as `dataset` encodes them. Add the negatives' weight."""
         test = self._final_test if dataset is self.whole else self.test
-        return (test, 1) if test else (dataset.valid, self.negative_weight)
+        return (test, 1) if test else (dataset.valid, self.validation.negative_weight)
 
 
-def _negative_weight(dataset: Dataset, rate: float | None, is_random: bool) -> float:
-    """Return how many negatives of the full stream each one in the validation rows stands for."""
-    encoder = dataset.encoder
-    if rate is None or rate == 1:
-        return 1
-    if encoder.has_several_labels or not isinstance(encoder.labels[0], BinaryLabel):
-        raise InvalidArgumentError("--negative-rate needs a single label that is binary.")
-    # Rows that were held out at random have more or fewer positives by chance, and calibration would copy that.
-    positives, rows = 0.0, 0.0
-    for examples in dataset.valid if is_random and not encoder.asides.weight else ():
-        positives, rows = positives + float(examples.labels[:, 0].sum()), rows + len(examples)
-    if not 0 < positives < rows:
-        return 1 / rate
+def _luck(dataset: Dataset) -> float:
+    """Return the odds of a positive in the rows that were held out at random, over those in all rows.
+
+    Calibration would copy that chance, so their negatives are weighted to undo it.
+    """
+    positives, rows = sum(float(x.labels[:, 0].sum()) for x in dataset.valid), sum(map(len, dataset.valid))
     mean = (positives + dataset.means[0] * len(dataset.train)) / (rows + len(dataset.train))
-    return positives / (rows - positives) * (1 - mean) / mean / rate
+    return positives / (rows - positives) * (1 - mean) / mean if 0 < positives < rows else 1
+
+
+def _has_new_hours(dataset: Dataset) -> bool:
+    """Tell whether most validation rows are from hours of the day that training lacks, as those of one day are."""
+    for place, column in enumerate(dataset.encoder.used):
+        if column.kind is HOUR:
+            known = next(dataset.train.epoch(0)).ids[:, place]  # a sample
+            return bool(np.mean(np.concatenate([~np.isin(x.ids[:, place], known) for x in dataset.valid])) > 0.5)
+    return False
 
 
 def _warn_of_leaks(train: Source, valid: Source | None, test: Source | None, warn: Warn) -> None:

@@ -16,7 +16,7 @@ from embedrock.models.listener import Listener
 from embedrock.models.metrics import Metrics
 from embedrock.models.settings import Settings
 from embedrock.training.feed import feed
-from embedrock.training.learner import Learner
+from embedrock.training.learner import Learner, Validation
 from embedrock.training.ranks import from_first
 
 
@@ -58,13 +58,13 @@ class Loop:
     checkpoint_every: float | None  # seconds; None keeps no checkpoint but that of the best epoch
 
     def run(
-        self, learner: Learner, progress: Progress, negative_weight: float, stops: Callable[..., Any] | None
+        self, learner: Learner, progress: Progress, validation: Validation, stops: Callable[..., Any] | None
     ) -> None:
         """Train until the epochs or the patience run out, or `stops` says so. The best epoch is in `folder.best`."""
         while not progress.limits_reached(learner.recipe.settings):
             self._train_epoch(learner, progress)
             epoch, task = len(progress.history) + 1, learner.parts.task
-            scored = learner.validate(self.dataset.valid, negative_weight)
+            scored = learner.validate(self.dataset, validation)
             _check_finite(scored.predictions.sum(), epoch, learner)
             train = task.training_metrics(progress.epoch_loss / sum(self.dataset.label_weights))
             _end_epoch(learner, progress, {"epoch": epoch, "train": train, "valid": task.measure(scored)})

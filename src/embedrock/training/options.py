@@ -18,7 +18,7 @@ CHECKPOINT_EVERY = 300  # seconds
 _COLUMN_OPTIONS = {field.name for field in dataclasses.fields(ColumnChoices)}
 _SETTINGS = {field.name for field in dataclasses.fields(Settings)}
 _LIMITS = {"epochs", "patience", "keep_values"}
-_OF_THE_ROWS = {"time", "group", "weight", "negative_rate", "min_count", "refit", "seed"}
+_OF_THE_ROWS = {"time", "group", "weight", "negative_rate", "min_count", "ignore", "refit", "seed"}
 _MAY_CHANGE = {
     "--resume": _LIMITS,
     "--init-model": _LIMITS | _OF_THE_ROWS | {"batch_size", "learning_rate", "table_rate", "linear_rate"},
@@ -44,7 +44,14 @@ class Job:
 def split_options(options: Mapping[str, Any]) -> tuple[ColumnChoices, Settings]:
     check_known(options, _COLUMN_OPTIONS | _SETTINGS | FILE_OPTIONS)
     choices = ColumnChoices(**{name: value for name, value in options.items() if name in _COLUMN_OPTIONS})
-    return choices, Settings(**{name: value for name, value in options.items() if name in _SETTINGS})
+    given = {name: value for name, value in options.items() if name in _SETTINGS}
+    architecture = ARCHITECTURES[Settings(model=given.get("model", "lr")).model]
+    settings = Settings(**{**architecture.defaults, **given})
+    if bool(architecture.items) != bool(choices.item):
+        raise InvalidArgumentError("--model two-tower and --item go together: the second names the column to retrieve.")
+    if settings.model == "din" and not choices.sequence:
+        raise InvalidArgumentError("--model din attends over a sequence. Name one, as in --sequence 'history=item'.")
+    return choices, settings
 
 
 def explain_settings(given: Mapping[str, Any], settings: Settings, warn: Warn, tell: Callable[[str], None]) -> None:

@@ -47,8 +47,11 @@ class Recipe(abc.ABC):
     def __init__(self, given: Settings, rows: int, features: int, lineage: Lineage) -> None:
         self._rows, self._features, self.lineage = rows, features, lineage
         self._groups = list(ARCHITECTURES[given.model].lookups(given.dim))
+        largest = _LARGEST_BATCH
+        if ARCHITECTURES[given.model].items:  # whose columns form no pairs, and whose step grows with its rows squared
+            self._features, largest = 1, _LARGEST_BATCH // 2
         fitting = 2 ** int(math.log2(max(1, rows // _STEPS_AN_EPOCH)))
-        self.batch_size = given.batch_size or min(_LARGEST_BATCH, max(_SMALLEST_BATCH, fitting))
+        self.batch_size = given.batch_size or min(largest, max(_SMALLEST_BATCH, fitting))
         self.settings = dataclasses.replace(given, batch_size=self.batch_size, **self._defaults(given))
 
     @staticmethod

@@ -22,7 +22,7 @@ from embedrock.models.folder import RunFolder
 from embedrock.models.listener import Listener, Silent
 from embedrock.models.metrics import AUC, Metrics, Scored
 from embedrock.models.model import Model
-from embedrock.models.scorer import Scorer
+from embedrock.models.retrieval import scorer_of
 from embedrock.models.settings import Settings
 from embedrock.models.tasks import Task
 from embedrock.options import flag, naming_keywords
@@ -148,7 +148,7 @@ class _Run:
         if self._job.out is not None:
             page = render_report(results, scored) if self._exchange.rank == 0 else None
             rows = learner.recipe.lineage.rows + len(dataset.train)
-            last = {"results": results, "rows": rows, "moments": dataset.moments}
+            last = {"results": results, "rows": rows, "moments": dataset.moments, "digest": self._data.dataset.digest}
             self._save(self._folder.path, learner, progress, dataset.waiting, **last)
             if page is not None:
                 self._folder.write_report(page)
@@ -158,9 +158,8 @@ class _Run:
     def _is_done(self) -> bool:
         """Tell whether `--resume` has found a finished run that cannot go on. Refuse rows other than its own."""
         start, path, fingerprint = self._start, self._folder.path, self._data.dataset.fingerprint
-        # Ids depend on the model that is continued, so only the checksum of the labels can show its own rows.
-        repeats = start.predecessor and start.predecessor.run["fingerprint"][:8] == fingerprint[:8]
-        is_own = self._job.resume and start.is_in_place and not start.source
+        repeats = start.predecessor and start.predecessor.run.get("digest") == self._data.dataset.digest
+        is_own = self._job.resume and start.is_in_place and not start.source  # it may be this very run's result
         if start.run.get("fingerprint", fingerprint) != fingerprint or (
             is_own and not (repeats or self._job.init_model)
         ):
@@ -184,7 +183,7 @@ class _Run:
     def _look_at(self, learner: Learner, dataset: Dataset) -> tuple[Scored, dict[str, Any]]:
         """Score the test rows, or else the validation rows. Columns are shuffled only for a report."""
         examples, factor = self._data.measured(dataset)
-        scored = Scorer(learner.parts).score(examples).with_negatives_times(factor)
+        scored = scorer_of(learner.parts).score(examples).with_negatives_times(factor)
         return scored, diagnose(learner.parts, examples, scored, factor, shuffles=self._job.out is not None)
 
     def _train(self) -> tuple[Learner, Progress]:
@@ -192,25 +191,27 @@ class _Run:
         learner, progress = self._begin() if self._start.source is None else self._resume(self._start.source)
         every = None if self._job.out is None else self._job.checkpoint_every
         loop = Loop(self._data.dataset, self._folder, self._listener, self._save, every)
-        loop.run(learner, progress, self._data.negative_weight, self._job.callback)
+        loop.run(learner, progress, self._data.validation, self._job.callback)
         if progress.stalls or progress.epoch_steps:
             del learner  # two sets of tables may not fit in memory
             learner = self._load(self._folder.best)
         return learner, progress
 
     def _refit(self, dataset: Dataset, task: Task, pairs: list[Features], progress: Progress) -> Learner:
-        """Train again on all the rows. There are none left to calibrate on, so the first model's `task` stays."""
+        """Train again on all the rows. None are left to show overconfidence, so the first `task`'s scale stays."""
         self._listener.tell(f"Training again with the validation rows, for {plural(progress.best_epoch, 'epoch')}.")
         recipe = self._recipe_for(self._settings, dataset)
         learner = Learner.new(dataset, recipe, self._site, self._start.predecessor, pairs, task)
         Loop(dataset, self._folder, self._listener, self._save, None).repeat(learner, progress)
+        learner.centre(dataset, self._data.validation)
         return learner
 
     def _warn_of_validation(self, metrics: Metrics) -> None:
         for name, own in metrics.get("labels", {"": metrics}).items():
             if own.get(AUC.name, 1) is None:
+                which = name and f" {quote(name)}, or lack it"
                 self._warn(
-                    f"The validation rows all have the same label{name and ' ' + quote(name)}, so they say little "
+                    f"The validation rows all have the same label{which}, so they say little "
                     "about which epoch is best, and probabilities are not calibrated. Give --valid rows of both labels."
                 )
 
@@ -233,9 +234,9 @@ class _Run:
                 flags = " and ".join(map(flag, limits))
                 self._warn(f"The run in {source} has finished, so nothing is trained. Raise {flags} to continue it.")
         elif progress.history and not checkpoint.exists(self._folder.best):  # it was damaged, so this takes its place
-            progress.best_epoch, valid = len(progress.history), self._data.dataset.valid
+            progress.best_epoch = len(progress.history)
             progress.history[-1]["valid"] = learner.parts.task.measure(
-                learner.validate(valid, self._data.negative_weight)
+                learner.validate(self._data.dataset, self._data.validation)
             )
             self._save(self._folder.best, learner, progress)
         return learner, progress

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from embedrock.data.columns.hashing import NO_VALUE
 from embedrock.data.columns.kinds.base import Column
@@ -25,7 +26,7 @@ class Asides(NamedTuple):
     time: str | None = None  # only while the latest rows are being held out
 
     def read(self, chunk: Chunk, columns: Sequence[Column]) -> Iterator[np.ndarray]:
-        """Yield a float64 for each row. A group is 53 bits of its key, or NaN."""
+        """Yield a float64 for each row."""
         if self.weight:
             with Tasks() as tasks:
                 weights = read_numbers(chunk, self.weight, tasks)
@@ -33,9 +34,7 @@ class Asides(NamedTuple):
                 raise InvalidArgumentError(f"{found}, but --weight needs a number from 0 to 1e30 in every row.")
             yield weights
         if self.group:
-            with Tasks() as tasks:
-                keys = CATEGORY.read(chunk, Column(self.group, CATEGORY, ""), tasks).values
-            yield np.where(keys == NO_VALUE, np.nan, keys >> 11)
+            yield group_keys(chunk, chunk.columns[self.group])
         if self.time:
             times = read_order(
                 chunk, next((x for x in columns if x.name == self.time), Column(self.time, CATEGORY, ""))
@@ -43,3 +42,10 @@ class Asides(NamedTuple):
             if found := chunk.find(self.time, np.isnan(times)):
                 raise InvalidArgumentError(f"{found}, but --time needs a time or a number in every row.")
             yield times
+
+
+def group_keys(chunk: Chunk, values: pa.Array) -> np.ndarray:
+    """Return 53 bits of each value's key, or NaN."""
+    with Tasks() as tasks:
+        keys = CATEGORY.keys(values, chunk, Column("--group", CATEGORY, ""), tasks).values
+    return np.where(keys == NO_VALUE, np.nan, keys >> 11)

@@ -34,6 +34,16 @@ def _separators(flag: str, value: Any) -> dict[str, str]:
     return dict(value)
 
 
+def _sequences(flag: str, value: Any) -> dict[str, str]:
+    arguments.instance(flag, value, Mapping, "a dict from a list's column to that of its items")
+    for name in _names(flag, [*value]):
+        if not _name(f"Each column in {flag}", value[name]):
+            raise InvalidArgumentError(
+                f"--sequence: say whose values {quote(name)} lists, as in --sequence 'history=item'."
+            )
+    return dict(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ColumnChoices(Options):
     """Says which column is the label, and overrides the kinds of others. Whatever is left open is inferred."""
@@ -45,6 +55,12 @@ class ColumnChoices(Options):
     categorical: Sequence[str] = option((), "Columns that are categories or ids.", _names)
     ignore: Sequence[str] = option((), "Columns to leave out.", _names)
     multi: Mapping[str, str] = option({}, "A list column and its separator.", _separators)
+    sequence: Mapping[str, str] = option({}, "An ordered list, and the column whose values it lists.", _sequences)
+    max_length: int = option(
+        50, "A sequence keeps so many of its latest items.", arguments.integer, at_least=1, at_most=10_000
+    )
+    item: str | None = option(None, "For two-tower: the column to retrieve.", _name)
+    item_features: Sequence[str] = option((), "For two-tower: the columns that describe the item.", _names)
     min_count: int = option(2, "Values seen fewer times share one row.", arguments.integer, at_least=1)
     time: str | None = option(None, "When each row happened. The latest rows validate.", _name)
     group: str | None = option(None, "The user, session or query, for GAUC and NDCG.", _name)
@@ -61,3 +77,9 @@ class ColumnChoices(Options):
             raise InvalidArgumentError(
                 "--label and --positive are for a single label, so they do not go with --labels."
             )
+        if self.item and (self.labels or self.label is not None or self.positive is not None):
+            raise InvalidArgumentError(
+                "With --item, every row is a positive, so there is no --label. Keep only those rows."
+            )
+        if self.item_features and not self.item:
+            raise InvalidArgumentError("--item-features needs --item.")

@@ -1,12 +1,13 @@
 """Defines the `Schema`, which says how columns are read, and the `Encoder`, which is saved with a model."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from embedrock import lazy
 from embedrock.data.columns import flags
 from embedrock.data.columns.asides import Asides
 from embedrock.data.columns.kinds.base import Codec, Column, ColumnKind, Role, Tokens
@@ -15,14 +16,18 @@ from embedrock.data.columns.kinds.clock import CYCLES
 from embedrock.data.columns.kinds.date import DATE
 from embedrock.data.columns.kinds.lists import LIST
 from embedrock.data.columns.kinds.number import NUMBER
-from embedrock.data.columns.labels import LABELS, Label
+from embedrock.data.columns.kinds.sequence import SEQUENCE
+from embedrock.data.columns.kinds.vector import VECTOR
+from embedrock.data.columns.labels import LABELS, ItemLabel, Label
 from embedrock.data.columns.rules import Rules
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk, Selection
 from embedrock.data.sources.names import match_names
 from embedrock.errors import InvalidArgumentError
 
-KINDS: dict[str, ColumnKind] = {kind.name: kind for kind in (CATEGORY, INTEGER_ID, NUMBER, LIST, DATE, *CYCLES)}
+KINDS: dict[str, ColumnKind] = {
+    kind.name: kind for kind in (CATEGORY, INTEGER_ID, NUMBER, LIST, DATE, SEQUENCE, VECTOR, *CYCLES)
+}
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,29 @@ class Schema:
 
     @property
     def used(self) -> list[Column]:
-        """The columns in use, in the order of `Examples`: those with one id, and then the lists."""
-        return sorted((c for c in self.columns if c.role is Role.FEATURE), key=lambda column: column.kind.is_list)
+        """The columns in use, in the order of `Examples`: those with one id, the lists, and then the sequences."""
+        return sorted(
+            (c for c in self.columns if c.role is Role.FEATURE), key=lambda c: (c.kind.is_list, bool(c.shares))
+        )
 
     @property
     def inputs(self) -> dict[str, Column]:
         """The data's columns that the model reads, each with one of its features."""
         return {column.source: column for column in self.used}
+
+    @property
+    def float_widths(self) -> list[int]:
+        """How many columns of `Examples.floats` each column in use has."""
+        return [(column.length or 0) * (column.kind is VECTOR) for column in self.used]
+
+    @property
+    def item(self) -> str | None:
+        """The column that a two-tower model retrieves."""
+        return self.labels[0].name if isinstance(self.labels[0], ItemLabel) else None
+
+    @property
+    def item_place(self) -> int:
+        return [column.name for column in self.used].index(self.labels[0].name)
 
     @property
     def has_several_labels(self) -> bool:
@@ -125,10 +146,26 @@ class Encoder(Schema):
             names=list(dict.fromkeys([*self.inputs, *[*labels, *filter(None, self.asides)] * labelled])),
             copied=more,
             label=labels[0],
-            trained=labels + [column.name for column in self.columns if not column.derived_from],
+            trained={*labels, *(column.name for column in self.columns if not column.derived_from)},
             order=self.order,
             decimal=self.decimal,
         )
+
+    @property
+    def for_queries(self) -> "Encoder":
+        """The encoder of what a prediction needs: all columns but an item's."""
+        return self._without_items if self.item else self
+
+    @lazy.attribute
+    def _without_items(self) -> "Encoder":
+        return self.only([column.name for column in self.used if not column.of_item])
+
+    @lazy.attribute
+    def for_items(self) -> "Encoder":
+        return self.only([column.name for column in self.used if column.of_item])
+
+    def only(self, names: Collection[str]) -> "Encoder":
+        return replace(self, columns=[c if c.name in names else replace(c, role=Role.IGNORED) for c in self.columns])
 
     def with_asides(self, named: Mapping[str, str | None]) -> "Encoder":
         """Return a copy with the asides that flags name, which may be columns that training did not have."""

@@ -7,11 +7,13 @@ import numpy as np
 
 from embedrock.data.columns.asides import Asides
 from embedrock.data.columns.choices import ColumnChoices
+from embedrock.data.columns.inference import as_vector, find_separator
 from embedrock.data.columns.kinds.base import Column, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
 from embedrock.data.columns.kinds.date import DATE
 from embedrock.data.columns.kinds.lists import LIST, list_items
 from embedrock.data.columns.kinds.number import NUMBER
+from embedrock.data.columns.kinds.sequence import SEQUENCE
 from embedrock.data.columns.labels import BinaryLabel, Label, NumericLabel, infer_label
 from embedrock.data.columns.numbers import guess_numbers
 from embedrock.data.columns.time_inference import as_dates
@@ -21,6 +23,7 @@ from embedrock.data.sources.names import fold, match_names
 from embedrock.data.sources.text import TextColumn
 from embedrock.errors import InvalidArgumentError
 
+_BY_FLAG = "set by a flag"
 _USUAL_LABELS = (("label",), ("click", "clicked", "is_click", "target"), ("y",))  # in order of preference
 
 
@@ -44,8 +47,33 @@ def flagged_columns(choices: ColumnChoices, chunk: Chunk) -> dict[str, Column]:
             ):
                 made = earlier.to_stored()["kind"]
                 raise InvalidArgumentError(f"{flag}: another flag has already made {quote(name)} {made}.")
-            columns[name] = Column(name, kind, "set by a flag", separator, role)
+            columns[name] = Column(name, kind, _BY_FLAG, separator, role)
+    listed = {_resolve("--sequence", x, chunk): _resolve("--sequence", y, chunk) for x, y in choices.sequence.items()}
+    for flag, name in [
+        *(("--sequence", name) for name in listed.values()),
+        *[("--item", choices.item or "")] * bool(choices.item),
+    ]:
+        column = columns.setdefault(name := _resolve(flag, name, chunk), Column(name, CATEGORY, f"set by {flag}"))
+        if (column.kind, column.role) != (CATEGORY, Role.FEATURE) or name in listed:
+            raise InvalidArgumentError(f"{flag}: {quote(name)} must be a category, with one value in each row.")
+    for name, owner in listed.items():
+        if (column := columns.get(name, Column(name, LIST, ""))).kind is not LIST:
+            raise InvalidArgumentError(
+                f"--sequence: another flag has already made {quote(name)} {column.to_stored()['kind']}."
+            )
+        columns[name] = replace(
+            column, kind=SEQUENCE, reason=f"lists {quote(owner)}", shares=owner, length=choices.max_length
+        )
     return columns
+
+
+def with_items(columns: list[Column], choices: ColumnChoices, path: str) -> list[Column]:
+    """Mark the columns of --item and --item-features."""
+    names = [column.name for column in columns]
+    marked = {_among("--item-features", name, names, path) for name in (*choices.item_features, str(choices.item))}
+    if unfit := [c.name for c in columns if c.name in marked and (c.shares or c.role in (Role.TIME, Role.WEIGHT))]:
+        raise InvalidArgumentError(f"--item-features: {quote(unfit[0])} describes an event, and not its item.")
+    return [replace(column, of_item=column.name in marked) for column in columns]
 
 
 def _is_refined(earlier: Column, role: Role) -> bool:
@@ -54,9 +82,16 @@ def _is_refined(earlier: Column, role: Role) -> bool:
 
 
 def refine(column: Column, sample: TextColumn, date_order: str | None, warn: Warn) -> Column:
-    """Make a flagged category a date or an integer id if it is one, and warn of a separator that splits nothing."""
+    """Make a flagged category a date or an integer id if it is one, and warn of a separator that splits nothing.
+
+    Flagged numbers are a vector if they come in lists.
+    """
+    if column.shares and not column.separator:
+        return replace(column, separator=find_separator(sample) or "|")
+    if column.kind is NUMBER and column.role is Role.FEATURE and (separator := find_separator(sample, "|;")):
+        return as_vector(replace(column, separator=separator), sample) or column
     if column.kind is CATEGORY and column.role is Role.FEATURE:
-        if found := as_dates(column.name, sample, date_order, warn):
+        if column.reason == _BY_FLAG and (found := as_dates(column.name, sample, date_order, warn)):
             return replace(found[0], reason=column.reason)
         numbers = guess_numbers(sample.values.drop_null())
         if np.all(numbers == np.rint(numbers)):
@@ -83,6 +118,8 @@ def asides(named: Mapping[str, str | None], labels: Sequence[str], names: Sequen
 
 def label_names(choices: ColumnChoices, chunk: Chunk) -> list[str]:
     """Return the columns that --label or --labels names, or else the one that has a label's usual name."""
+    if choices.item:
+        return [_resolve("--item", choices.item, chunk)]
     if len(set(names := [_resolve("--labels", name, chunk) for name in choices.labels])) < len(names):
         raise InvalidArgumentError(f"--labels names a column twice: {quote_all(names)}.")
     if names or choices.label is not None:

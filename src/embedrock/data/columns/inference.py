@@ -1,6 +1,7 @@
 """Infers a column's kind from its name and a sample of its rows."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from embedrock.data.columns.kinds.base import Column, ColumnKind, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
 from embedrock.data.columns.kinds.lists import LIST, list_items
 from embedrock.data.columns.kinds.number import BUCKETS, NUMBER
+from embedrock.data.columns.kinds.vector import VECTOR, read_items
 from embedrock.data.columns.numbers import INFINITY, guess_numbers
 from embedrock.data.columns.spelling import SCIENTIFIC
 from embedrock.data.columns.time_inference import as_dates, unless_a_time
@@ -40,7 +42,7 @@ def infer_column(name: str, sample: TextColumn, rows: int, date_order: str | Non
     if found := as_dates(name, sample, date_order, warn):
         return unless_a_time(*found, sample, warn)
     column = _infer_from_values(name, sample, warn)
-    if column.kind is not LIST and column.reason != _MEASUREMENT and _is_row_number(sample, rows):
+    if column.kind not in (LIST, VECTOR) and column.reason != _MEASUREMENT and _is_row_number(sample, rows):
         return Column(name, column.kind, ONE_PER_ROW, role=Role.IGNORED)
     return column
 
@@ -70,17 +72,34 @@ def _infer_from_values(name: str, sample: TextColumn, warn: Warn) -> Column:
 
 
 def _unless_a_vector(column: Column, sample: TextColumn, warn: Warn) -> Column:
-    """Leave out lists of floats. With a row for each float, the model would learn nothing from their sizes."""
+    """With a row for each float of a list, the model would learn nothing from their sizes."""
     items = list_items(sample.values[:1000], column.separator or "|")[0]
     numbers = guess_numbers(items.values)[np.unique(items.codes)]
     if not len(numbers) or np.mean(np.isnan(numbers)) > 1 - MOSTLY or np.mean(numbers != np.rint(numbers)) < 0.25:
         return column
-    found = f"Column {quote(column.name)} has lists of floats, which cannot be read as a vector of numbers."
+    if vector := as_vector(replace(column, reason="equally long lists of floats"), sample):
+        return vector
+    found = f"Column {quote(column.name)} has lists of floats, which are no vector, since their lengths differ."
     if len(numbers) <= BUCKETS:
         warn(f"{found} Each float is read as a category.")
         return column
-    warn(f"{found} It is left out: give each position a column of its own.")
+    warn(f"{found} It is left out.")
     return Column(column.name, LIST, "lists of floats", role=Role.IGNORED)
+
+
+def as_vector(column: Column, sample: TextColumn) -> Column | None:
+    """Make a column a vector if nearly all its lists have one length. Reading it names the row of any other."""
+    lengths = np.bincount(read_items(sample.values[:1000], column.separator)[1])
+    shares = np.bincount(lengths[lengths > 0], sample.counts()[: len(lengths)][lengths > 0], minlength=1)
+    return replace(column, kind=VECTOR, length=int(shares.argmax())) if shares.max() > 0.8 * shares.sum() else None
+
+
+def find_separator(sample: TextColumn, separators: str = _LIST_SEPARATORS) -> str | None:
+    """Return the first separator that a good part of the values have, in a column that may be taken for lists."""
+    values = sample.values.drop_null()
+    if matches(values, rf"{ITEM_END}|^(\[|array\()").any():
+        return "|"
+    return next((x for x in separators if matches(values, re.escape(x)).sum() > len(values) / 10), None)
 
 
 def _warn_of_rounded_ids(name: str, sample: TextColumn, numbers: np.ndarray, warn: Warn) -> None:

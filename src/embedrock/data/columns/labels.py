@@ -18,7 +18,7 @@ from embedrock.data.sources.decimal_marks import MOSTLY
 from embedrock.data.sources.text import TextColumn, to_mask
 from embedrock.errors import InvalidArgumentError
 
-TaskName = Literal["binary", "regression"]
+TaskName = Literal["binary", "regression", "retrieval"]
 
 _YES = pa.array(["yes", "y", "true", "t"])
 _NO = pa.array(["no", "n", "false", "f"])
@@ -85,7 +85,19 @@ class NumericLabel(Label):
         return self._checked(chunk, numbers, "a finite number")
 
 
-LABELS: dict[str, type[Label]] = {label.task: label for label in (BinaryLabel, NumericLabel)}
+@dataclass(frozen=True)
+class ItemLabel(Label):
+    """Every row of a log of events is a positive. Its item is read as a feature."""
+
+    task: TaskName = "retrieval"
+
+    def read(self, chunk: Chunk) -> np.ndarray:
+        if found := chunk.find(self.name, is_missing(chunk.columns[self.name])):
+            raise InvalidArgumentError(f"{found}, and every row needs an item. Fill it in, or remove the row.")
+        return np.ones(len(chunk), np.float32)
+
+
+LABELS: dict[str, type[Label]] = {label.task: label for label in (BinaryLabel, NumericLabel, ItemLabel)}
 
 
 def infer_label(name: str, sample: TextColumn) -> Label:

@@ -12,6 +12,9 @@ _THINGS = (
     "member|merchant|movie|order|page|person|player|post|product|publisher|query|seller|session|shop|site|store|user|video"
 )
 _RUN_TOGETHER = re.compile(rf"\b({_THINGS}) ?(id|no|nr|number)$|(code|sku)$")
+_THE_TIME = re.compile(
+    r"(event|click|log|request|impression|view)?(time|date|datetime|timestamp|ts|dt)|(created|clicked|viewed|shown)at"
+)
 _TIME = re.compile(
     r"\b((date|event|click|start|end|created?|updated?|unix|log)?(time|date)|\w*timestamp|epoch|unix|ts|dt|day|at|when"
     r"|created|updated|modified)\b(?!.*\b(id|key)$)"
@@ -48,9 +51,7 @@ def is_a_time(name: str) -> bool:
 
 def is_the_time(name: str) -> bool:
     """Tell whether a name is that of the event's own time, and not of a birthday, say."""
-    return bool(
-        re.fullmatch(r"(event|click|log|request)?(time|date|datetime|timestamp|ts|dt)|createdat", "".join(_words(name)))
-    )
+    return bool(_THE_TIME.fullmatch("".join(_words(name))))
 
 
 def is_a_timestamp(name: str) -> bool:

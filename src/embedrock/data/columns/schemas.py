@@ -11,6 +11,7 @@ from embedrock.data.columns.inference import infer_column
 from embedrock.data.columns.kinds.base import Column, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
 from embedrock.data.columns.kinds.number import NUMBER
+from embedrock.data.columns.labels import ItemLabel
 from embedrock.data.columns.sampling import TextSample
 from embedrock.data.columns.time_inference import as_the_time
 from embedrock.data.messages import Warn, quote
@@ -56,21 +57,27 @@ class SchemaFinder:
                 return [flags.refine(flagged[name], sample, self._date_order, warnings.append)], warnings
             return [infer_column(name, sample, self.sample.rows, self._date_order, warnings.append)], warnings
 
-        labels = [flags.choose_label(x, sample_of(x), flagged.get(x), self._choices.positive) for x in self._labels]
+        apart, choices = [] if self._choices.item else self._labels, self._choices  # an item is a feature too
+        labels = [flags.choose_label(x, sample_of(x), flagged.get(x), choices.positive) for x in apart]
         columns = []
-        for found, warnings in map_ahead(infer, [name for name in self.names if name not in self._labels]):
+        for found, warnings in map_ahead(infer, [name for name in self.names if name not in apart]):
             columns += found
             for warning in warnings:
                 warn(warning)
+        if choices.item:
+            labels, columns = [ItemLabel(self._labels[0])], flags.with_items(columns, choices, self._path)
         check_some_are_used(columns, self._path)
-        check_distinct([*self._labels, *(column.name for column in columns)], f"{self._path}, with --time")
+        check_distinct([*apart, *(column.name for column in columns)], f"{self._path}, with --time")
         return Schema([replace(x, optional=bool(self._choices.labels)) for x in labels], columns, asides=self._asides)
 
 
 def check_some_are_used(columns: list[Column], path: str) -> None:
-    if all(column.role is not Role.FEATURE for column in columns):
-        reasons = "".join(f"; {quote(column.name)} is ignored ({column.reason})" for column in columns[:10])
-        raise InvalidArgumentError(f"{path} has no column to learn from, other than the label{reasons}.")
+    if all(column.role is not Role.FEATURE or column.of_item for column in columns):
+        reasons = "".join(
+            f"; {quote(column.name)} is ignored ({column.reason})" for column in columns[:10] if not column.of_item
+        )
+        target = "item" if any(column.of_item for column in columns) else "label"
+        raise InvalidArgumentError(f"{path} has no column to learn from, other than the {target}{reasons}.")
 
 
 def read_alike(one: Schema, other: Schema) -> bool:

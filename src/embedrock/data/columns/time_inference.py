@@ -16,6 +16,7 @@ from embedrock.data.sources.decimal_marks import MOSTLY
 from embedrock.data.sources.text import TextColumn, matches, to_mask
 
 _UNIX_SECONDS, _UNIX_FINER = "Unix seconds", "Unix times"
+_COMPACT = r"^(19|20)\d\d(0[1-9]|1[012])([012]\d|3[01])([01]\d|2[0-3])([0-5]\d){0,2}$"  # as 2025030114
 
 
 def as_dates(name: str, sample: TextColumn, given_order: str | None, warn: Warn) -> tuple[Column, np.ndarray] | None:
@@ -89,8 +90,9 @@ def as_the_time(column: Column, sample: TextColumn, given_order: str | None, war
     shown, numbers = dates.orders_shown(day_first, month_first), guess_numbers(sample.values)
     column = replace(column, date_order=shown.pop() if len(shown) == 1 else given_order)
     small = numbers[np.abs(numbers) < LEAST_UNIX_TIME]
-    if not np.all((small // 10_000 >= 1900) & (small // 10_000 < 2200) & (small // 100 % 100 <= 12)):
-        warn(f"--time: {quote(column.name)} has numbers that are no dates, so they only give the rows' order.")
+    is_compact = matches(sample.values.drop_null(), _COMPACT).all()  # which could not be told from a Unix time
+    if is_compact or not np.all((small // 10_000 >= 1900) & (small // 10_000 < 2200) & (small // 100 % 100 <= 12)):
+        warn(f"--time: {quote(column.name)} has no Unix times or days, so its numbers only give the rows' order.")
         return [column]
     derived = replace(column, reason="derived from the time", role=Role.FEATURE, derived_from=column.name)
     return [column, *(replace(derived, name=f"{column.name} ({kind.name})", kind=kind) for kind in CYCLES)]

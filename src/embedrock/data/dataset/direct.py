@@ -65,7 +65,13 @@ class DirectEncoder:
         ids, counts = np.empty((singles, rows), int32), np.empty((len(self._names), 3), int64)
         arrays = map(address_of, (self._columns, keys, cells.numbers, ids, counts))
         self._find_all.call_holding_gil(*arrays, singles, rows)
-        examples = Examples(np.zeros((rows, 1), np.float32), ids.T, np.empty((rows, 0), int32), np.empty(0, int32))
+        examples = Examples(
+            np.zeros((rows, 1), np.float32),
+            ids.T,
+            np.empty((rows, 0), int32),
+            np.empty(0, int32),
+            np.empty((rows, 0), np.float32),
+        )
         if OTHER in cells.found:
             others = [place for place, found in enumerate(cells.found) if found == OTHER]
             if (completed := self._with_others(data, others, examples, counts, findings)) is None:
@@ -112,8 +118,8 @@ class DirectEncoder:
         for place, column in zip(places, encoded, strict=True):
             if column.lengths is None:
                 examples.ids[:, place] = column.values
-        if lists := [column for column in encoded if column.lengths is not None]:
-            return replace(Examples.from_columns(examples.labels, lists, np.arange(len(examples))), ids=examples.ids)
+        if rest := [column for column in encoded if column.lengths is not None or column.floats is not None]:
+            return replace(Examples.from_columns(examples.labels, rest, np.arange(len(examples))), ids=examples.ids)
         return examples
 
 

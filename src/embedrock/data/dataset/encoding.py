@@ -17,7 +17,9 @@ from embedrock.errors import InvalidArgumentError
 
 def encode(tokens: Sequence[Tokens], encoders: Sequence[Encode]) -> list[Tokens]:
     """Replace each feature's tokens with ids. Several threads may call this at once."""
-    encoded = [Tokens(np.empty(len(column.values), np.int32), column.lengths) for column in tokens]
+    encoded = [
+        Tokens(np.empty(len(column.values), np.int32), column.lengths, floats=column.floats) for column in tokens
+    ]
     with Tasks() as tasks:
         for write, column, ids in zip(encoders, tokens, encoded, strict=True):
             write(column.values, ids.values, tasks)
@@ -25,7 +27,13 @@ def encode(tokens: Sequence[Tokens], encoders: Sequence[Encode]) -> list[Tokens]
 
 
 def read_examples(
-    source: Source, encoder: Encoder, findings: Findings, *, labelled: bool, copied: Sequence[str] = ()
+    source: Source,
+    encoder: Encoder,
+    findings: Findings,
+    *,
+    labelled: bool,
+    copied: Sequence[str] = (),
+    may_be_empty: bool = False,
 ) -> Iterator[tuple[Chunk, Examples]]:
     """Encode a source as it is read, and warn of how it differs from the training data."""
 
@@ -38,7 +46,7 @@ def read_examples(
         findings.add_rows(rows)
         findings.tally = findings.tally + tally(ids)
         yield chunk, examples
-    if labelled and not findings.rows:
+    if labelled and not (findings.rows or may_be_empty):
         raise InvalidArgumentError(f"{source} has no rows of data.")
     findings.warn_of_changes(source, encoder, source.warn)
 

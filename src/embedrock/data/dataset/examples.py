@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from embedrock.data.columns.encoder import Schema
 from embedrock.data.columns.kinds.base import Tokens
 from embedrock.data.runs import gather_rows, take_runs, transpose_runs
 from embedrock.dtypes import int32
@@ -19,13 +20,14 @@ class Examples:
     ids: np.ndarray  # int32 [examples, features with one id]
     lengths: np.ndarray  # int32 [examples, lists]
     items: np.ndarray  # int32: the lists' ids, example after example
+    floats: np.ndarray  # float32 [examples, the lengths of all vectors]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
-        return self.labels, self.ids, self.lengths, self.items
+        return self.labels, self.ids, self.lengths, self.items, self.floats
 
     @property
     def nbytes(self) -> int:
@@ -39,7 +41,10 @@ class Examples:
         lengths = np.array([column.lengths for column in lists], np.int32).reshape(len(lists), len(labels))
         items = np.concatenate([np.empty(0, np.int32), *(column.values for column in lists)])
         runs = (rows[:, None] + len(labels) * np.arange(len(lists))).ravel()
-        return cls(labels[rows], ids, lengths.T[rows], take_runs(items, lengths.ravel(), runs))
+        floats = np.hstack(
+            [np.empty((len(rows), 0), np.float32), *(x.floats[rows] for x in columns if x.floats is not None)]
+        )
+        return cls(labels[rows], ids, lengths.T[rows], take_runs(items, lengths.ravel(), runs), floats)
 
     @classmethod
     def join(cls, parts: Sequence["Examples"]) -> "Examples":
@@ -47,7 +52,23 @@ class Examples:
 
     def take(self, rows: np.ndarray) -> "Examples":
         items = take_runs(self.items, self.lengths.sum(axis=1), rows) if self.items.size else self.items
-        return Examples(self.labels[rows], self.ids.take(rows, axis=0), self.lengths.take(rows, axis=0), items)
+        return Examples(
+            self.labels[rows], self.ids.take(rows, axis=0), self.lengths.take(rows, axis=0), items, self.floats[rows]
+        )
+
+    def narrowed(self, whole: Schema, part: Schema) -> "Examples":
+        """Keep the features that `part` uses, of those of `whole`."""
+        names = {column.name for column in part.used}
+        kept = np.array([column.name in names for column in whole.used])
+        singles, lists = np.split(kept, [self.ids.shape[1]])
+        items = self.items if lists.all() else self.items[np.repeat(np.tile(lists, len(self)), self.lengths.ravel())]
+        return Examples(
+            self.labels,
+            self.ids[:, singles],
+            self.lengths[:, lists],
+            items,
+            self.floats[:, np.repeat(kept, whole.float_widths)],
+        )
 
     def cut(self, bounds: Sequence[int] | np.ndarray) -> Iterator["Examples"]:
         """Yield views of the rows between each bound and the next."""
@@ -55,7 +76,7 @@ class Examples:
         for start, stop in itertools.pairwise(bounds):
             rows = slice(start, stop)
             items = self.items[offsets[start] : offsets[stop]]
-            yield Examples(self.labels[rows], self.ids[rows], self.lengths[rows], items)
+            yield Examples(self.labels[rows], self.ids[rows], self.lengths[rows], items, self.floats[rows])
 
     def bags(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids and the length of every bag, feature after feature, as `er.Batch` takes them."""

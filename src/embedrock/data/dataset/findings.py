@@ -95,6 +95,7 @@ class Findings:
                 missing, self.rows, usual.missing
             ):
                 share = "every row" if is_empty else f"{missing / self.rows:.0%} of the rows"
+                name = codec.column.source
                 warn(f"{where}: column {quote(name)} is empty in {share}, but was in {usual.missing:.0%} in training.")
             margin = max(0.05, min(usual.unseen, 1 - usual.unseen) / 2)
             if (

@@ -5,8 +5,9 @@ guess, and the pass that draws the sample reads by that guess. If the sample pro
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,16 +18,17 @@ from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.columns.encoder import Encoder, Schema, Usual
 from embedrock.data.columns.inference import ONE_PER_ROW
 from embedrock.data.columns.kinds.base import Column, Fitted, Past, Role
+from embedrock.data.columns.kinds.vector import VECTOR
 from embedrock.data.columns.rules import Rules
 from embedrock.data.columns.schemas import SchemaFinder, check_some_are_used, read_alike
 from embedrock.data.dataset import leaks, splits
 from embedrock.data.dataset.findings import MOST_NEGATIVES
 from embedrock.data.dataset.storage import Spool
 from embedrock.data.dataset.survey import Survey
-from embedrock.data.messages import Warn, plural, quote
+from embedrock.data.messages import Warn, plural, quote, quote_all
 from embedrock.data.sources.chunks import Chunk, Selection
 from embedrock.data.sources.decimal_marks import ASK
-from embedrock.data.sources.names import fold
+from embedrock.data.sources.names import fold, match_names
 from embedrock.data.sources.source import Source
 from embedrock.data.sources.text import ITEM_END
 from embedrock.errors import InvalidArgumentError
@@ -69,26 +71,34 @@ class Fit(NamedTuple):
     values: kept_values.Arrays | None
 
 
-def fit_encoder(source: Source, choices: ColumnChoices, earlier: Earlier | None, *, holds_out: bool, seed: int) -> Fit:
+def fit_encoder(
+    source: Source, choices: ColumnChoices, earlier: Earlier | None, *, holds_out: bool, counts_held: bool, seed: int
+) -> Fit:
     warn, past, before = source.warn, earlier.past if earlier else {}, earlier and earlier.schema
+    survey_of = functools.partial(Survey, seed=seed, past=past, counts_held=counts_held)
     fixed = None
     if isinstance(before, Encoder):
         before = fixed = _with_asides(before, choices.asides | ({} if holds_out else {"time": None}), warn)
-        passes = _Passes(source, replace(fixed.selection(labelled=True), names_new=True))
+        selection = fixed.selection(labelled=True)
+        if needed := list(match_names(choices.ignore, [column.name for column in fixed.used], "The model")):
+            raise InvalidArgumentError(f"--ignore: {quote_all(needed)} is a feature of the model that is continued.")
+        passes = _Passes(source, replace(selection, trained={*selection.trained, *choices.ignore}, names_new=True))
     else:
-        needed = {fold(name) for name in choices.asides.values() if name}
-        skipped = [name for name in choices.ignore if fold(name) not in needed]
-        passes = _Passes(source, Selection(label=(*choices.labels, choices.label)[0], skipped=skipped))
-    finder, schema, survey = _survey(passes, choices, before, past, holds_out, seed)
+        asides = {fold(name) for name in choices.asides.values() if name}
+        skipped = [name for name in choices.ignore if fold(name) not in asides]
+        passes = _Passes(source, Selection(label=(*choices.labels, choices.item or choices.label)[0], skipped=skipped))
+    finder, schema, survey = _survey(passes, choices, before, survey_of, holds_out)
     if schema.asides.time:
-        survey = Survey(passes, schema, splits.hold_latest(survey.times(), warn), seed, past)
+        survey = survey_of(passes, schema, splits.hold_latest(survey.times(), warn))
     fitted = survey.fit(choices.min_count)
     columns = [c if c.name in finder.flagged else _unless_useless(c, fitted.get(c.name)) for c in schema.columns]
+    if not fixed:  # places that training never fills could not be learned
+        columns = [replace(c, length=survey.sharers[c.name].longest) if c.shares else c for c in columns]
     check_some_are_used(columns, source.paths[0])
     used, negatives = [column for column in columns if column.role is Role.FEATURE], survey.findings.negatives
-    may_move = holds_out and schema.rules is not Rules.FIRST and not schema.asides.time
+    may_move = holds_out and schema.rules is not Rules.FIRST and not (schema.asides.time or schema.item or counts_held)
     if may_move and (moved := leaks.split_for_copies(survey, [column.name for column in used], warn)):
-        survey = Survey(passes, replace(schema, columns=columns), moved, seed, past)
+        survey = survey_of(passes, replace(schema, columns=columns), moved)
         fitted = fitted | survey.fit(choices.min_count)
     encoder = Encoder(
         schema.labels,
@@ -105,12 +115,16 @@ def fit_encoder(source: Source, choices: ColumnChoices, earlier: Earlier | None,
     survey.findings.warn_of_negatives(
         schema.labels[0], fixed.negatives if fixed else encoder.negatives and in_first, warn
     )
-    leaks.warn_of_label_leaks(schema.labels[0], used, *survey.sample(), warn)
+    if schema.item:
+        leaks.warn_of_item_leaks(schema.item, used, survey.sample()[1], warn)
+    else:
+        leaks.warn_of_label_leaks(schema.labels[0], used, *survey.sample(), warn)
     sizes = {codec.column.name: codec.table_size for codec in encoder.features}
     summaries = [
         _summarize(c, fitted.get(c.name), finder.commonest.get(c.name, []), sizes.get(c.name, 0)) for c in columns
     ]
-    values = kept_values.collect(passes, encoder, earlier and earlier.values) if choices.keep_values else None
+    tables = list(encoder.lookups) if choices.keep_values else [*filter(None, [encoder.item])]
+    values = kept_values.collect(passes, encoder, tables, earlier and earlier.values) if tables else None
     return Fit(encoder, summaries, survey, values)
 
 
@@ -127,9 +141,8 @@ def _survey(
     passes: _Passes,
     choices: ColumnChoices,
     earlier: Schema | None,
-    past: Mapping[str, Past],
+    survey_of: Callable[..., Survey],
     holds_out: bool,
-    seed: int,
 ) -> tuple[SchemaFinder, Schema, Survey]:
     """Infer the schema, and survey the data by it: in one pass if the first chunk gives the right guess."""
     source = passes.source
@@ -148,7 +161,7 @@ def _survey(
     guess = None
     with contextlib.suppress(InvalidArgumentError):  # all the rows may tell otherwise
         guess = infer(lambda message: None)
-    survey = guess and Survey(sampled, guess, split, seed, past)
+    survey = guess and survey_of(sampled, guess, split)
     for _ in sampled:
         pass
     if holds_out and (rows := finder.sample.rows) < splits.TENTH:
@@ -159,7 +172,7 @@ def _survey(
     schema = infer(source.warn)
     if not (survey and read_alike(survey.schema, schema)):
         del survey
-        survey = Survey(passes, schema, split, seed, past)
+        survey = survey_of(passes, schema, split)
     if survey.error:
         raise survey.error
     return finder, schema, survey
@@ -176,6 +189,8 @@ def _summarize(column: Column, fitted: Fitted | None, commonest: list[str], size
     return column.to_stored() | {
         "missing": fitted.missing if fitted else 0.0,
         "rare": fitted.rare if fitted else 0.0,
-        "commonest": [text.strip(ITEM_END).replace(ITEM_END, "|")[:60] for text in commonest if size],
+        "commonest": [
+            text.strip(ITEM_END).replace(ITEM_END, "|")[:60] for text in commonest if size and column.kind is not VECTOR
+        ],
         "table_rows": size,
     }

@@ -41,6 +41,19 @@ def warn_of_label_leaks(
             )
 
 
+def warn_of_item_leaks(item: str, columns: list[Column], sample: Mapping[str, np.ndarray], warn: Warn) -> None:
+    """Warn of a query's column that follows from the item, and so gives it away."""
+    order = np.argsort(sample[item])
+    repeats = np.diff(sample[item][order]) == 0
+    for column in columns if repeats.sum() >= _FEWEST_ROWS else ():
+        same = np.diff(sample[column.name][order]) == 0
+        if not column.of_item and same[repeats].mean() >= _NEARLY_ALL and _chance_of_a_match(sample[column.name]) < 0.9:
+            warn(
+                f"Column {quote(column.name)} follows from the item, so in a query it gives the answer away. "
+                f"Pass --item-features {quote(column.name)}."
+            )
+
+
 def _marks_a_class(is_positive: np.ndarray, tokens: np.ndarray) -> bool:
     """Tell whether one value, or the lack of one, is in the rows of a class and in no others."""
     fewest = min(int(is_positive.sum()), int((~is_positive).sum()))

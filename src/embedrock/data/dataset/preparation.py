@@ -65,6 +65,7 @@ class Dataset:
     mean_weight: float
     label_weights: list[float]  # of all the training rows that have each label, in units of `mean_weight`
     means: list[float]  # of each label in these training rows
+    digest: int | None  # of the rows' own values, if a model is continued
 
     def weights_of(self, examples: Examples) -> np.ndarray | None:
         """Return each label's weight in the loss, in the shape of the labels, or None if all are 1."""
@@ -83,11 +84,15 @@ def prepare(
     seed: int,
     advance: Advance = lambda share: None,
     earlier: Earlier | None = None,
-    holds_out: bool = True,
+    trains_on_all: bool = False,
 ) -> Dataset:
-    """Fit an encoder to `train`, and encode both sources. `advance` follows the work that comes after parsing."""
-    holds_out = holds_out and valid is None
-    encoder, summaries, survey, values = fit_encoder(train, choices, earlier, holds_out=holds_out, seed=seed)
+    """Fit an encoder to `train`, and encode both sources. `advance` follows the work that comes after parsing.
+
+    With `trains_on_all`, the rows that are held out are training rows too.
+    """
+    encoder, summaries, survey, values = fit_encoder(
+        train, choices, earlier, holds_out=valid is None, counts_held=trains_on_all, seed=seed
+    )
     width = len(encoder.labels) + sum(map(bool, encoder.asides))  # which leaves out the time
 
     def narrowed(examples: Examples) -> Examples:
@@ -96,18 +101,19 @@ def prepare(
 
     lists = sum(column.kind.is_list for column in encoder.used)
     items = (_LIST_IDS - 1) * lists * survey.train_rows if encoder.rules is Rules.FIRST else survey.items
-    words = (2 * width - 1 + len(encoder.features)) * survey.train_rows + items
+    words = (2 * width - 1 + len(encoder.features) + sum(encoder.float_widths)) * survey.train_rows + items
     store, held_out = ShuffledStore(4 * words, seed + 1), Spool[Examples]()
 
     def split(index: int) -> tuple[Examples, Dealt, Examples]:
         kept, names = survey.spool[index], [column.name for column in encoder.used]
         ids = encode([kept.columns[name] for name in names], [survey.fitted[name].encode for name in names])
         examples, held = (
-            Examples.from_columns(kept.labels[:, :width], ids, np.flatnonzero(x)) for x in (~kept.held, kept.held)
+            Examples.from_columns(kept.labels[:, :width], ids, np.flatnonzero(x))
+            for x in (~kept.held | trains_on_all, kept.held)
         )
         return narrowed(examples), store.deal(narrowed(examples), kept.start), narrowed(held)
 
-    checksums, sums, weight = [0, 0, 0, 0], [_Sums() for _ in encoder.labels], 0.0
+    checksums, sums, weight = [0] * (4 + any(encoder.float_widths)), [_Sums() for _ in encoder.labels], 0.0
     for done, (examples, dealt, held) in enumerate(map_ahead(split, range(len(survey.spool))), 1):
         if held:
             held_out.append(held)
@@ -124,19 +130,20 @@ def prepare(
         raise InvalidArgumentError(f"{train}: --weight is 0 in every training row, so there is nothing to learn.")
     moments = [Moments(*x) for x in earlier.moments] if earlier and earlier.moments else [own.moments for own in sums]
     for label, own, (mean, deviation) in zip(encoder.labels, sums, moments, strict=True):
-        if deviation == 0:
+        if deviation == 0 and not encoder.item:
             cause = _constant(label, mean) if own.weight else f"no training row has the label {quote(label.name)}"
             raise InvalidArgumentError(f"{train}: {cause}, so there is nothing to learn.")
     if valid is not None:
         held_out = spool_labelled(valid, encoder)
         for examples in held_out:
             checksums = _extend_checksums(checksums, narrowed(examples))
-    if holds_out or valid:
-        _check_validates(held_out, encoder)
+    _check_validates(held_out, encoder)
     fingerprint, mean_weight = "".join(f"{crc:08x}" for crc in checksums), weight / len(store)
     waiting = {c.table: rare for c in encoder.used if (rare := survey.fitted[c.name].waiting) is not None}
     totals = [own.weight / mean_weight for own in sums], [own.moments.mean for own in sums]
-    return Dataset(encoder, summaries, store, held_out, moments, fingerprint, values, waiting, mean_weight, *totals)
+    return Dataset(
+        encoder, summaries, store, held_out, moments, fingerprint, values, waiting, mean_weight, *totals, survey.digest
+    )
 
 
 def _check_validates(valid: Spool[Examples], encoder: Encoder) -> None:
@@ -153,4 +160,4 @@ def _constant(label: Label, value: float) -> str:
 
 def _extend_checksums(checksums: list[int], examples: Examples) -> list[int]:
     """Continue the CRC of each array of `Examples`. The result does not depend on how rows were cut into parts."""
-    return [zlib.crc32(array.ravel().data, crc) for array, crc in zip(examples.arrays, checksums, strict=True)]
+    return [zlib.crc32(array.ravel().data, crc) for array, crc in zip(examples.arrays, checksums, strict=False)]

@@ -50,7 +50,9 @@ def hold_latest(times: np.ndarray, warn: Warn) -> Split:
     """Hold out the latest moments, as near to a tenth of the rows as they come. A row's time is its last aside."""
     moments, counts = np.unique(times, return_counts=True)
     if len(moments) == 1:
-        raise InvalidArgumentError("--time: all rows have the same time, so none are later. Give --valid.")
+        raise InvalidArgumentError(
+            "--time: all rows have the same time, so none are later. Give --valid, or --time '' for a random tenth."
+        )
     shares = 1 - np.cumsum(counts[:-1]) / len(times)
     best = np.abs(np.log(shares * TENTH)).argmin()
     if not 1 / 4 < shares[best] * TENTH < 4:

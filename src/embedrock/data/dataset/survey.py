@@ -8,6 +8,7 @@ import numpy as np
 from embedrock.data.columns.encoder import Rows, Schema
 from embedrock.data.columns.hashing import hash_columns, hash_rows
 from embedrock.data.columns.kinds.base import Fitted, Past, Tokens
+from embedrock.data.columns.kinds.category import Sharer
 from embedrock.data.columns.sampling import Sample, sample_size
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.dataset.splits import Split
@@ -37,14 +38,27 @@ class Survey:
     """Reads chunks as `schema` says. That may be a wrong guess, so a value that it cannot read only sets `error`."""
 
     def __init__(
-        self, chunks: Iterable[Chunk], schema: Schema, split: Split, seed: int, past: Mapping[str, Past]
+        self,
+        chunks: Iterable[Chunk],
+        schema: Schema,
+        split: Split,
+        seed: int,
+        past: Mapping[str, Past],
+        *,
+        counts_held: bool = False,
     ) -> None:
         self.schema = schema
         self.error: InvalidArgumentError | None = None
         self.spool, self.findings = Spool[Kept](), Findings()
+        self._counts_held, self.digest = counts_held, 0 if past else None  # of the values, whatever their ids
         self.items = 0  # in all lists
         self.fitted: dict[str, Fitted] = {}
-        self._fitters = {column.name: column.kind.fitter(column, past.get(column.table)) for column in schema.used}
+        self._fitters = {
+            column.name: column.kind.fitter(column, past.get(column.table))
+            for column in schema.used
+            if not column.shares
+        }
+        self.sharers = {column.name: Sharer(self._fitters[column.table]) for column in schema.used if column.shares}
         self._sample = Sample[Any](sample_size(len(schema.labels) + len(schema.columns), _TOKEN_CELLS), _take)
         for rows, held in split(self._read(chunks), seed):
             self._add(rows, held)
@@ -57,15 +71,18 @@ class Survey:
         _, sample = self.sample()
 
         def finish(name: str) -> Fitted:
-            return self._fitters[name].finish(sample[name], self.train_rows, min_count)
+            least = 1 if name == self.schema.item else min_count  # every item can be recommended
+            return self._fitters[name].finish(sample[name], self.train_rows, least)
 
         self.fitted = dict(zip(self._fitters, map_ahead(finish, self._fitters), strict=True))
+        for column in (column for column in self.schema.used if column.shares):
+            self.fitted[column.name] = self.sharers[column.name].finish(self.fitted[column.table], self.train_rows)
         return self.fitted
 
     def sample(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Return the first label and each column's `Tokens.by_row`, for an even sample of the training rows."""
         labels, *columns = np.concatenate(self._sample.parts()).T.copy()
-        return labels.view(np.float64), dict(zip(self._fitters, columns, strict=True))
+        return labels.view(np.float64), dict(zip((column.name for column in self.schema.used), columns, strict=True))
 
     def times(self) -> np.ndarray:
         """Return the times of the rows, or of an even part of them if there are very many."""
@@ -103,14 +120,20 @@ class Survey:
             yield rows
 
     def _add(self, rows: Rows, held: np.ndarray) -> None:
-        weights, labels = (~held).view(np.uint8), rows.labels[:, 0]
+        weights, labels = (~held | self._counts_held).view(np.uint8), rows.labels[:, 0]
         with Tasks() as tasks:
             kept = {name: fitter.add(rows.columns[name], weights, tasks) for name, fitter in self._fitters.items()}
+        for name, sharer in self.sharers.items():
+            with Tasks() as tasks:
+                kept[name] = sharer.add(rows.columns[name], weights, tasks)
         self.spool.append(Kept(rows.labels, kept, held, self.train_rows))
         self.findings.add_rows(rows)
-        self.items += sum(int(x.lengths[~held].sum()) for x in rows.columns.values() if x.lengths is not None)
+        self.items += sum(int((x.lengths * weights).sum()) for x in rows.columns.values() if x.lengths is not None)
         training = np.flatnonzero(weights)
         columns = [labels.astype(np.float64), *(tokens.by_row() for tokens in rows.columns.values())]
+        if self.digest is not None:
+            self.digest += int(hash_columns(columns, len(rows)).sum())
+            self.digest %= 2**64
         self._sample.add(columns, self._sample.next_hashes(len(training)), training)
 
 

@@ -25,14 +25,14 @@ class Builder:
         self._graph = self.model.graph
         self._names = (name for number in itertools.count() if (name := f"t{number}") not in reserved)
 
-    def input(self, name: str, dtype: Any) -> str:
+    def input(self, name: str, dtype: Any, *shape: int | None) -> str:
         if all(name != other.name for other in self._graph.input):  # a time has two features
-            self._graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows"]))
+            self._graph.input.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows", *shape]))
         return name
 
-    def output(self, name: str, x: str, dtype: Any) -> None:
+    def output(self, name: str, x: str, dtype: Any, *shape: int) -> None:
         self._graph.node.append(helper.make_node("Identity", [x], [name]))
-        self._graph.output.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows"]))
+        self._graph.output.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows", *shape]))
 
     def __call__(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> str:
         """Add a node, and return its first output. An input that is no name becomes a constant."""

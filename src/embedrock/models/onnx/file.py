@@ -1,14 +1,14 @@
 """Assembles a model's ONNX file, from raw column values to predictions."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from embedrock import risc
-from embedrock.checkpoint.folder import AnyPath, as_folder, create, storage_errors
+from embedrock.checkpoint.folder import AnyPath, replacing
+from embedrock.data.columns import kept_values
 from embedrock.data.columns.kinds.category import Category
+from embedrock.data.columns.kinds.vector import VECTOR
 from embedrock.dtypes import float32
 from embedrock.embedding.config import dtype_name
 from embedrock.embedding.formats.stored_table import EXPORT_DTYPES, StoredTable
@@ -25,60 +25,80 @@ _BYTES_A_KEY = 16  # at most, beside its text
 
 
 def write(path: AnyPath, parts: ModelParts, dtype: str) -> None:
-    """Write the file in one step, so that a failure leaves an earlier one whole."""
-    path = as_folder(path)
-    with storage_errors(f"Cannot export to {path}"):
-        if path.exists() and not (path.is_file() and path.suffix == ".onnx"):
-            raise InvalidArgumentError(f"{path} exists, and only a file named *.onnx is replaced. Choose another name.")
-        message = _build(parts, dtype_name(dtype, EXPORT_DTYPES)).model.SerializeToString()
-        create(path.parent)
-        with tempfile.TemporaryDirectory(prefix=".embedrock-", dir=path.parent) as folder:
-            (draft := Path(folder, path.name)).write_bytes(message)
-            draft.replace(path)
+    with replacing(path, ".onnx") as draft:
+        draft.write_bytes(_build(parts, dtype_name(dtype, EXPORT_DTYPES)).model.SerializeToString())
 
 
 def _build(parts: ModelParts, dtype: str) -> Builder:
-    codecs, state, labels = parts.encoder.features, parts.engine.state, [x.name for x in parts.encoder.labels]
-    if "" in (*labels, *parts.encoder.inputs):
+    encoder, values = parts.encoder.for_queries, parts.values() if parts.values else {}
+    outputs = [parts.task.prediction_name] if parts.catalogue else [label.name for label in encoder.labels]
+    while parts.catalogue and outputs[0] in encoder.inputs:
+        outputs[0] += "_vector"
+    if "" in (*outputs, *encoder.inputs):
         raise InvalidArgumentError("A column of the model has an empty name, which ONNX does not allow.")
-    if parts.values is None and any(isinstance(codec.column.kind, Category) for codec in codecs):
+    if not all(kept_values.has(values, column.table) for column in encoder.used if isinstance(column.kind, Category)):
         raise InvalidArgumentError(
-            "An ONNX file needs the text of the categories' values, and this model holds only their hashes. Train it "
-            "with --keep-values. Beside --resume and the same data, that adds them to a finished run."
+            "An ONNX file needs the text of the categories' values, and this model holds only their hashes. "
+            + kept_values.ADVICE
         )
-    values, variables = parts.values() if parts.values else {}, list(map(np.asarray, parts.dense.trace(2)[0]))
-    forms = {name: StoredTable.exported(table.config, dtype) for name, table in state.tables.items()}
+    add, variables = Builder([*outputs, *encoder.inputs]), list(map(np.asarray, parts.dense.trace(2)[0]))
+    keys = sum(map(len, [*(codec.lookup for codec in encoder.features), *(counts.keys for counts in parts.counts)]))
+    others = [*values.values(), *variables, *(counts.totals for counts in parts.counts)]
+    tables = _add_tables(add, parts, dtype, _BYTES_A_KEY * keys + sum(array.nbytes for array in others))
+    inputs = [*map(add.constant, variables), *_add_inputs(add, parts, tables, values)]
+    rows = add("Shape", next(iter(encoder.inputs)), end=1)
+    found = translate(add, lambda rows: parts.dense.trace(rows)[1], inputs, rows)
+    if parts.catalogue:
+        add.output(outputs[0], found[0], np.float32, parts.settings.dim)
+        return add
+
+    def link(rows: int) -> Graph:
+        def by_label(x: Tensor) -> list[Tensor]:
+            return [parts.task.predict(x, risc).reshape(rows, len(outputs))[:, i] for i in range(len(outputs))]
+
+        return trace(by_label, TensorType(float32, (rows, *parts.output_shape)))
+
+    for label, predictions in zip(outputs, translate(add, link, found, rows), strict=True):
+        add.output(label, predictions, np.float64)
+    return add
+
+
+def _add_tables(add: Builder, parts: ModelParts, dtype: str, other_bytes: int) -> dict[str, Any]:
+    """Return what `columns.look_up` needs of each table that a prediction reads."""
+    state = parts.engine.state
+    names = {parts.engine.features[name].table.name for name in parts.towers[0].keys}
+    forms = {name: StoredTable.exported(state.tables[name].config, dtype) for name in names}
     with state.snapshot() as snapshot:
-        streams = {x.name: next(iter(forms[x.name].streams(state.tables[x.name], x).values())) for x in snapshot.tables}
-        keys = [*(codec.lookup for codec in codecs), *(counts.keys for counts in parts.counts)]
-        arrays: list[Any] = [
-            *(x.array for x in streams.values()),
-            *values.values(),
-            *variables,
-            *(x.totals for x in parts.counts),
-        ]
-        if (size := sum(x.nbytes for x in arrays) + _BYTES_A_KEY * sum(map(len, keys))) > MOST_BYTES:
+        streams = {
+            x.name: next(iter(forms[x.name].streams(state.tables[x.name], x).values()))
+            for x in snapshot.tables
+            if x.name in names
+        }
+        if (size := other_bytes + sum(stream.array.nbytes for stream in streams.values())) > MOST_BYTES:
             raise InvalidArgumentError(
                 f"The ONNX file would have about {size:,} bytes, and the format's limit is 2 GiB. Choose a smaller "
                 "--dtype, train with a higher --min-count, or deploy the model with `embedrock serve`."
             )
-        add = Builder([*labels, *parts.encoder.inputs])
-        ids, activations = [columns.read_ids(add, codec, values) for codec in codecs], []
-        for place, feature in enumerate(parts.engine.features.values()):
-            stream, own = streams[feature.table.name], ids[place % len(codecs)]
-            rows = columns.look_up(add, own, stream.read(0, stream.shape[0]), forms[feature.table.name].quantized)
-            activations.append(columns.mean_of_items(add, own, rows) if feature.table.combiner == "mean" else rows)
+        kinds = {name: form.quantized for name, form in forms.items()}
+        return {
+            name: (columns.add_table(add, x.read(0, x.shape[0]), kinds[name]), kinds[name])
+            for name, x in streams.items()
+        }
 
-    def link(rows: int) -> Graph:
-        def by_label(x: Tensor) -> list[Tensor]:
-            return [parts.task.predict(x, risc).reshape(rows, len(labels))[:, i] for i in range(len(labels))]
 
-        return trace(by_label, TensorType(float32, (rows, *parts.output_shape)))
-
-    inputs = [*map(add.constant, variables), add("Concat", *activations, axis=1)]
-    inputs += [columns.label_counts(add, counts, ids) for counts in parts.counts]
-    rows = add("Shape", codecs[0].column.source)
-    outputs = translate(add, lambda rows: parts.dense.trace(rows)[1], inputs, rows)
-    for label, predictions in zip(labels, translate(add, link, outputs, rows), strict=True):
-        add.output(label, predictions, np.float64)
-    return add
+def _add_inputs(add: Builder, parts: ModelParts, tables: dict[str, Any], values: kept_values.Arrays) -> list[str]:
+    """Return the network's activations and extras."""
+    encoder, activations, marks = parts.encoder.for_queries, [], []
+    ids = {codec.column.name: columns.read_ids(add, codec, values) for codec in encoder.features}
+    for name, (_, codec) in parts.towers[0].keys.items():
+        feature, own = parts.engine.features[name], ids[codec.column.name]
+        rows = columns.look_up(add, own, *tables[feature.table.name])
+        if feature.max_sequence_length:
+            rows, own_marks = columns.in_order(add, own, rows, ids.get(codec.column.table))
+            marks.append(own_marks)
+        elif codec.column.kind.is_list:
+            rows = columns.mean_of_items(add, own, rows)
+        activations.append(rows)
+    counts = [columns.label_counts(add, each, list(ids.values())) for each in parts.counts]
+    floats = [column.name for column in encoder.used if column.kind is VECTOR]
+    return [add("Concat", *activations, axis=1), *counts, *([add("Concat", *floats, axis=1)] if floats else []), *marks]

@@ -44,6 +44,9 @@ class Column:
     date_order: str | None = None  # that the training rows showed
     rules: Rules = LATEST
     derived_from: str | None = None
+    shares: str | None = None  # the column whose values a sequence lists
+    length: int | None = None  # of a vector, or the most of a sequence
+    of_item: bool = False  # whether it goes to the item's tower
 
     @property
     def source(self) -> str:
@@ -52,13 +55,17 @@ class Column:
 
     @property
     def table(self) -> str:
-        """The name of the table that the column's ids refer to. Each column has its own."""
-        return self.name
+        """The name of the table that the column's ids refer to."""
+        return self.shares or self.name
 
     def to_stored(self) -> dict[str, Any]:
         """Describe the column for JSON. A column that is not a feature is stored with its role as its kind."""
         kind = self.kind.name if self.role is Role.FEATURE else self.role.value
-        more = {name: value for name in ("date_order", "derived_from") if (value := getattr(self, name))}
+        more = {
+            name: value
+            for name in ("date_order", "derived_from", "shares", "length", "of_item")
+            if (value := getattr(self, name))
+        }
         return {"name": self.name, "kind": kind, "reason": self.reason, "separator": self.separator, **more}
 
 
@@ -72,6 +79,7 @@ class Tokens:
     first_stray: str | None = None  # its place and its text
     warning: str | None = None
     cells: pa.Array | None = None  # the values that the keys were made of
+    floats: np.ndarray | None = None  # of a vector: float32 [rows, length]
 
     def by_row(self, rows: np.ndarray | slice = _ALL) -> np.ndarray:
         """Return a uint64 for each of `rows`, which is equal where the values are: a token's bits, or a list's hash."""

@@ -61,6 +61,7 @@ class _Counter:
 
     def __init__(self, column: Column, past: Past | None) -> None:
         self._is_list, self._counts, self._filled_lists, self._past = column.kind.is_list, KeyMap(), 0, past
+        self.shared = 0  # of the counts, those that came from other columns
 
     def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
         if tokens.lengths is not None:
@@ -95,12 +96,33 @@ class _Counter:
         return Fitted(
             np.concatenate([old, keys[frequent]]),
             lambda numbers, ids, tasks: tasks.add(_look_up(), row_of, numbers, numbers.itemsize, ids, len(ids)),
-            missing=(rows - (self._filled_lists if self._is_list else total)) / rows,
+            missing=(rows - (self._filled_lists if self._is_list else total - self.shared)) / rows,
             rare=rare,
             unseen=unseen,
-            is_identifier=not self._is_list and int(np.count_nonzero(counts)) >= _NEARLY_ALL * rows,
+            is_identifier=not (self._is_list or self.shared) and int(np.count_nonzero(counts)) >= _NEARLY_ALL * rows,
             waiting=(latest if waiting is None else np.concatenate([waiting, latest]))[-_MOST_WAITING:],
         )
+
+
+class Sharer:
+    """Counts a sequence's items with the values of the column that it lists. They must not be added at once."""
+
+    def __init__(self, owner: Fitter) -> None:
+        assert isinstance(owner, _Counter)
+        self._owner, self._filled, self.longest = owner, 0, 1
+
+    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
+        assert tokens.lengths is not None
+        lengths = weights * tokens.lengths
+        self._filled, self.longest = (
+            self._filled + int(np.count_nonzero(lengths)),
+            max(self.longest, int(tokens.lengths.max())),
+        )
+        self._owner.shared += int(lengths.sum())
+        return self._owner.add(tokens, weights, tasks)
+
+    def finish(self, owners: Fitted, rows: int) -> Fitted:
+        return owners._replace(missing=1 - self._filled / rows)
 
 
 @kernel
