@@ -57,11 +57,12 @@ def load(path: AnyPath, site: Site, *, mapped: bool = False) -> tuple[ModelParts
     return ModelParts(*rest, site.engine(state), values), run
 
 
-def predicts(array: str) -> bool:
-    """Tell whether a `mapped` load needs the array of this name, which it does unless that is for training or ONNX."""
+def predicts(array: str, section: Mapping[str, Any]) -> bool:
+    """Tell whether a `mapped` model needs the array of this name to answer, and not only to train or for ONNX."""
     group, *path = array.split("/")
     needed = {"tables": path[-1:] == ["parameters"], "dense": path[:1] in (["parameters"], ["statistics"])}
-    return needed.get(group, not array.startswith((VALUES, RARE)))
+    names_items = section["label"]["task"] == "retrieval" and array.startswith(f"{VALUES}{section['label']['name']}/")
+    return needed.get(group, names_items or not array.startswith((VALUES, RARE)))
 
 
 def read(reader: checkpoint.Reader, device: str, *, slots: bool = True) -> AllButTables:

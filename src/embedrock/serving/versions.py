@@ -122,13 +122,13 @@ class Keeper:
 
 def _copy(reader: checkpoint.Reader, folder: Path) -> None:
     """Copy what predicts, checking every byte. The pieces of a sharded table become one, which can be mapped."""
-    stored.read_section(reader)
+    model = stored.read_section(reader)
     with checkpoint.writing(folder) as writer:
         writer.add_arrays(
             {
                 name: checkpoint.Stream(array.dtype, array.shape, functools.partial(reader.read, name))
                 for name, array in reader.arrays.items()
-                if stored.predicts(name)
+                if stored.predicts(name, model)
             }
         )
         for name, section in reader.sections.items():
