@@ -141,6 +141,16 @@ def test_the_vectors_of_any_model(tmp_path):
             call()
 
 
+def test_what_would_go_wrong_silently_gets_a_warning(model):
+    with pytest.warns(UserWarning, match="ends with each row's own item"):
+        er.train(LOG.assign(history=LOG["history"] + LOG["item"].map(lambda x: [x])), epochs=1, **OPTIONS)
+    with pytest.warns(UserWarning, match="items of 300 held-out rows are in no other"):
+        er.train(LOG.assign(item=LOG.index + 1000), epochs=1, **OPTIONS)
+    with pytest.warns(UserWarning, match="none of the queries' values of 'user'"):
+        model.recommend(QUERIES, seen=LOG.assign(user=LOG["user"].str[1:]))
+    np.testing.assert_equal(model.recommend(QUERIES, seen=[]), model.recommend(QUERIES))
+
+
 def test_a_column_of_the_item_in_the_query_gets_a_warning():
     with pytest.warns(UserWarning, match=r"'shelf' follows from the item.*item_features=\['shelf'\]"):
         model = er.train(LOG[["user", "shelf", "item"]], model="two-tower", item="item", epochs=1)

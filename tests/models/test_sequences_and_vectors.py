@@ -36,6 +36,25 @@ def test_a_sequence_shares_its_items_table_and_keeps_the_latest(name, tmp_path):
     assert (four != five).mean() > 0.9
 
 
+@pytest.mark.parametrize(
+    ("separator", "longest", "prefix"), [(";", 9, "[x] "), (",", 2, ""), (" ", 9, ""), ("|", 1, "Film ")]
+)
+def test_the_separator_is_the_one_that_gives_the_items(separator, longest, prefix):
+    histories = [
+        separator.join(prefix + x for x in own[: 1 if i % 20 else longest]) for i, own in enumerate(LOG["history"])
+    ]
+    results = er.train(LOG.assign(item=prefix + LOG["item"], history=histories), epochs=1, **SEQUENCE).results
+    assert (results["columns"][1]["separator"], results["columns"][1]["table_rows"]) == (separator, 2 + 60)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [(lambda x: [y[1:] for y in x], "hardly any"), (lambda x: ["-1", *x], "padding")]
+)
+def test_a_sequence_of_other_values_gets_a_warning(change, cause):
+    with pytest.warns(UserWarning, match=cause):
+        er.train(LOG.assign(history=LOG["history"].map(change)), epochs=1, **SEQUENCE)
+
+
 def test_padding_has_no_effect():
     model = er.train(LOG, model="din", epochs=3, **SEQUENCE)
     short = LOG.assign(history=[x[: i % 4] for i, x in enumerate(LOG["history"])])
@@ -105,7 +124,8 @@ def test_a_vector_is_the_same_in_every_form_and_may_be_missing(tmp_path):
     [
         ([0.5] * 5, "row 1400: column 'v' has 5 numbers, but its vectors have 6"),
         ([np.inf] * 6, "row 1400: .* only finite numbers"),
-        (["big"] * 6, "row 1400: .* only finite numbers"),
+        (["big"] * 6, r"row 1400: column 'v' has 'big\|big.* only finite numbers"),
+        (str(np.arange(1536) / 7), "row 1400: .* cut short"),
     ],
 )
 def test_a_bad_vector_names_its_row(cell, cause):
@@ -113,6 +133,7 @@ def test_a_bad_vector_names_its_row(cell, cause):
         er.train(VECTORS.assign(v=[cell if i == 1399 else x for i, x in enumerate(VECTORS["v"])]))
 
 
-def test_numeric_makes_a_vector_of_whole_numbers():
-    frame = VECTORS.assign(v=[np.rint(x).tolist() for x in VECTORS["v"]])
+@pytest.mark.parametrize("write", [lambda x: np.rint(x).tolist(), *(lambda x, s=s: s.join(map(str, x)) for s in ", ")])
+def test_numeric_makes_a_vector_of_whole_or_bare_numbers(write):
+    frame = VECTORS.assign(v=VECTORS["v"].map(write))
     assert er.train(frame, numeric=["v"], epochs=1).results["columns"][0]["kind"] == "vector"

@@ -24,7 +24,7 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.models import diagnostics, folder, pickles, stored
 from embedrock.models.listener import Listener
 from embedrock.models.parts import ModelParts
-from embedrock.models.retrieval import Retriever, scorer_of, vectors_of
+from embedrock.models.retrieval import Recommended, Retriever, scorer_of, vectors_of
 from embedrock.options import check_known, naming_keywords
 
 MOST_TOP = 10_000_000
@@ -289,8 +289,11 @@ def retriever_of(model: Model) -> Retriever:
 
 def stream_recommendations(
     model: Model, queries: Data, top: int, seen: Data, reading: dict[str, Any], kept: Sequence[str] = ()
-) -> Iterator[Any]:
-    sources = _open(model, queries, reading), None if seen is None else _open(model, seen, reading)
+) -> Iterator[Recommended]:
+    sources = (
+        _open(model, queries, reading),
+        None if seen is None or (isinstance(seen, list) and not seen) else _open(model, seen, reading),
+    )
     return retriever_of(model).recommend(sources[0], top, sources[1], kept)
 
 

@@ -1,7 +1,6 @@
 """Finds a two-tower model's best items, and names the rows of any model's tables."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +27,8 @@ _MOST_QUERIES, _MOST_RESULTS = 1024, 1 << 22  # of one search
 
 Found = tuple[np.ndarray, np.ndarray]
 """The numbers of items and their scores, as `nearest` returns them."""
+Recommended = tuple[list[pa.Array], np.ndarray, np.ndarray]
+"""The same, after some columns of the queries."""
 
 
 class Retriever(Scorer):
@@ -62,19 +63,21 @@ class Retriever(Scorer):
         matrix, items, best = map(np.concatenate, zip(*parts, strict=True))
         return Scored(items, best, (schema or encoder).unpack(matrix)[1])
 
-    def recommend(self, queries: Source, top: int, seen: Source | None, kept: Sequence[str]) -> Iterator[Any]:
+    def recommend(self, queries: Source, top: int, seen: Source | None, kept: Sequence[str]) -> Iterator[Recommended]:
         """Yield the columns `kept` and what is `Found`, for the rows of `queries`, less what their group has `seen`."""
         encoder, findings = self._parts.encoder.for_queries, Findings()
         groups, items = self._read_seen(seen) if seen else (np.empty(0), np.empty(0))
-        copied = [*kept, *[str(encoder.asides.group)] * bool(seen)]
+        copied, has_matched = [*kept, str(encoder.asides.group)] if seen else kept, False
         for chunk, examples in read_examples(queries, encoder, findings, labelled=False, copied=copied):
             own = group_keys(chunk, chunk.copied[-1]) if seen else np.zeros(len(chunk))
             bounds = np.stack([np.searchsorted(groups, own, side) for side in ("left", "right")], axis=1)
-            start = 0
+            start, has_matched = 0, has_matched or bool(np.diff(bounds).any())
             for best, scores in self.search(self.predict(examples), top, (items, bounds)):
                 yield [column.slice(start, len(best)) for column in chunk.copied[: len(kept)]], best, scores
                 start += len(best)
         findings.warn_of_unseen(encoder, queries.warn)
+        if len(groups) and findings.rows and not has_matched:
+            queries.warn(f"--seen has none of the queries' values of {quote(copied[-1])}, so it leaves nothing out.")
 
     def _read_seen(self, seen: Source) -> tuple[np.ndarray, np.ndarray]:
         """Return the groups and the items of all pairs, in order."""
@@ -85,7 +88,9 @@ class Retriever(Scorer):
             )
         encoder = encoder.only([encoder.labels[0].name]).with_asides({"group": encoder.asides.group})
         read = read_examples(seen, encoder, Findings(), labelled=True, may_be_empty=True)
-        pairs = np.concatenate([np.empty((0, 2)), *(np.c_[x.labels[:, 1], x.ids[:, 0] - FIRST_VALUE] for _, x in read)])
+        pairs = np.concatenate(
+            [np.empty((0, 2)), *(np.c_[encoder.unpack(x.labels)[2], x.ids[:, 0] - FIRST_VALUE] for _, x in read)]
+        )
         groups, items = pairs[~np.isnan(pairs[:, 0]) & (pairs[:, 1] >= 0)].T
         order = np.lexsort((items, groups))
         return groups[order], items[order].astype(np.int64)

@@ -7,12 +7,13 @@ import numpy as np
 
 from embedrock.data.columns.kinds.clock import HOUR
 from embedrock.data.columns.labels import BinaryLabel
+from embedrock.data.columns.vocabulary import RARE
 from embedrock.data.dataset.encoding import spool_labelled
 from embedrock.data.dataset.examples import Examples
 from embedrock.data.dataset.fitting import Earlier
 from embedrock.data.dataset.preparation import Dataset, prepare
 from embedrock.data.dataset.storage import Spool
-from embedrock.data.messages import Warn, once
+from embedrock.data.messages import Warn, once, plural
 from embedrock.data.sources.options import FileOptions
 from embedrock.data.sources.source import Source, open_source
 from embedrock.errors import InvalidArgumentError
@@ -48,6 +49,11 @@ class Intake:
         self.validation = Validation(luck / rate, centres_on_training=has_new_hours, is_random=is_random)
         if has_new_hours and not (settings.refit or valid):
             warn("--time: the last hours of the day are all held out, so the model does not learn them. Pass --refit.")
+        held = self.dataset.valid if encoder.item and not (settings.refit or valid) else ()
+        if lost := sum(np.count_nonzero(x.ids[:, encoder.item_place] == RARE) for x in held):
+            warn(
+                f"The items of {plural(int(lost), 'held-out row')} are in no other, so only --refit can recommend them."
+            )
         self.test = None if test is None else spool_labelled(test, encoder)
         self._final_test = self.test
         if settings.refit:

@@ -7,7 +7,7 @@ import numpy as np
 
 from embedrock.data.columns.asides import Asides
 from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.columns.inference import as_vector, find_separator
+from embedrock.data.columns.inference import as_flagged_numbers
 from embedrock.data.columns.kinds.base import Column, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
 from embedrock.data.columns.kinds.date import DATE
@@ -23,7 +23,6 @@ from embedrock.data.sources.names import fold, match_names
 from embedrock.data.sources.text import TextColumn
 from embedrock.errors import InvalidArgumentError
 
-_BY_FLAG = "set by a flag"
 _USUAL_LABELS = (("label",), ("click", "clicked", "is_click", "target"), ("y",))  # in order of preference
 
 
@@ -47,13 +46,11 @@ def flagged_columns(choices: ColumnChoices, chunk: Chunk) -> dict[str, Column]:
             ):
                 made = earlier.to_stored()["kind"]
                 raise InvalidArgumentError(f"{flag}: another flag has already made {quote(name)} {made}.")
-            columns[name] = Column(name, kind, _BY_FLAG, separator, role)
+            columns[name] = Column(name, kind, "set by a flag", separator, role)
     listed = {_resolve("--sequence", x, chunk): _resolve("--sequence", y, chunk) for x, y in choices.sequence.items()}
-    for flag, name in [
-        *(("--sequence", name) for name in listed.values()),
-        *[("--item", choices.item or "")] * bool(choices.item),
-    ]:
-        column = columns.setdefault(name := _resolve(flag, name, chunk), Column(name, CATEGORY, f"set by {flag}"))
+    categories = dict.fromkeys(listed.values(), "--sequence") | ({choices.item: "--item"} if choices.item else {})
+    for given, flag in categories.items():
+        column = columns.setdefault(name := _resolve(flag, given, chunk), Column(name, CATEGORY, f"set by {flag}"))
         if (column.kind, column.role) != (CATEGORY, Role.FEATURE) or name in listed:
             raise InvalidArgumentError(f"{flag}: {quote(name)} must be a category, with one value in each row.")
     for name, owner in listed.items():
@@ -81,17 +78,15 @@ def _is_refined(earlier: Column, role: Role) -> bool:
     return earlier.role is Role.IGNORED and role is not Role.FEATURE
 
 
-def refine(column: Column, sample: TextColumn, date_order: str | None, warn: Warn) -> Column:
+def refine(column: Column, sample: TextColumn, date_order: str | None, warn: Warn, *, may_be_dates: bool) -> Column:
     """Make a flagged category a date or an integer id if it is one, and warn of a separator that splits nothing.
 
     Flagged numbers are a vector if they come in lists.
     """
-    if column.shares and not column.separator:
-        return replace(column, separator=find_separator(sample) or "|")
-    if column.kind is NUMBER and column.role is Role.FEATURE and (separator := find_separator(sample, "|;")):
-        return as_vector(replace(column, separator=separator), sample) or column
+    if column.kind is NUMBER and column.role is Role.FEATURE:
+        return as_flagged_numbers(column, sample)
     if column.kind is CATEGORY and column.role is Role.FEATURE:
-        if column.reason == _BY_FLAG and (found := as_dates(column.name, sample, date_order, warn)):
+        if may_be_dates and (found := as_dates(column.name, sample, date_order, warn)):
             return replace(found[0], reason=column.reason)
         numbers = guess_numbers(sample.values.drop_null())
         if np.all(numbers == np.rint(numbers)):

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.compute as pc
 
 from embedrock.data.columns import dates, naming
 from embedrock.data.columns.kinds.base import Column, ColumnKind, Role
@@ -12,12 +13,13 @@ from embedrock.data.columns.kinds.lists import LIST, list_items
 from embedrock.data.columns.kinds.number import BUCKETS, NUMBER
 from embedrock.data.columns.kinds.vector import VECTOR, read_items
 from embedrock.data.columns.numbers import INFINITY, guess_numbers
-from embedrock.data.columns.spelling import SCIENTIFIC
+from embedrock.data.columns.rules import LATEST
+from embedrock.data.columns.spelling import SCIENTIFIC, spell
 from embedrock.data.columns.time_inference import as_dates, unless_a_time
 from embedrock.data.messages import Warn, quote
 from embedrock.data.sources.decimal_marks import MOSTLY
 from embedrock.data.sources.names import ROW_NAMES
-from embedrock.data.sources.text import ITEM_END, TextColumn, matches
+from embedrock.data.sources.text import ITEM_END, TextColumn, matches, to_mask
 
 ONE_PER_ROW = "one value per row"
 _MEASUREMENT = "named like a measurement"
@@ -27,6 +29,8 @@ _INDEX_NAMES = {ROW_NAMES, "Unnamed: 0", "__index_level_0__"}
 _SPARSE = 10  # the usual gap between integers that are no counts
 _SENTINELS = 2  # such as the largest int64, which stand for "never" or "unknown" among ordinary numbers
 _LIST_SEPARATORS = "|;,^ "
+_JOINED_NUMBERS = {"|": rf"[|{ITEM_END}]|^(\[|array\()", ";": ";", ",": r"\.\d+, ?-?\d+\.", " ": r"\.\d+ +-?\d+\."}
+_FEW_KNOWN = 0.02  # of a sequence's items. A sample of a large catalogue has only its popular ones
 _UNIT = rf"[\p{{Sc}}%]|{dates.DURATION}"  # an amount, a share or a duration
 _PLACEHOLDER = r"(?i)^([?.\p{Pd}]+|n[./]?a\.?|nan|none|null|missing|unknown)$"
 
@@ -94,12 +98,30 @@ def as_vector(column: Column, sample: TextColumn) -> Column | None:
     return replace(column, kind=VECTOR, length=int(shares.argmax())) if shares.max() > 0.8 * shares.sum() else None
 
 
-def find_separator(sample: TextColumn, separators: str = _LIST_SEPARATORS) -> str | None:
-    """Return the first separator that a good part of the values have, in a column that may be taken for lists."""
+def as_flagged_numbers(column: Column, sample: TextColumn) -> Column:
+    """Make a column of `--numeric` a vector if its values are lists. A comma alone may be a number's own mark."""
     values = sample.values.drop_null()
-    if matches(values, rf"{ITEM_END}|^(\[|array\()").any():
-        return "|"
-    return next((x for x in separators if matches(values, re.escape(x)).sum() > len(values) / 10), None)
+    for separator, pattern in _JOINED_NUMBERS.items():
+        if 2 * matches(values, pattern).sum() > len(values):
+            return as_vector(replace(column, separator=separator), sample) or column
+    return column
+
+
+def as_sequence(column: Column, sample: TextColumn, owners: TextColumn, warn: Warn) -> Column:
+    """Choose the separator under which most items are values of the column that is listed. Warn if few are."""
+    known, some = spell(owners.values.drop_null(), LATEST), sample.values[:1000]
+
+    def share(separator: str) -> float:
+        items = spell(list_items(some, separator)[0].texts(), LATEST)
+        return float(to_mask(pc.is_in(items, known)).mean()) if len(items) else 1
+
+    separator = column.separator or max(_LIST_SEPARATORS, key=share)
+    where = f"Column {quote(column.name)} lists"
+    if share(separator) < _FEW_KNOWN:
+        warn(f"{where} hardly any values of {quote(column.table)}. Are they written another way?")
+    elif "-1" in list_items(some, separator)[0].values.to_pylist() and "-1" not in known.to_pylist():
+        warn(f"{where} -1, which counts as an item. If it is padding, leave it out.")
+    return replace(column, separator=separator)
 
 
 def _warn_of_rounded_ids(name: str, sample: TextColumn, numbers: np.ndarray, warn: Warn) -> None:

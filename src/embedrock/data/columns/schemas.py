@@ -7,7 +7,7 @@ import pyarrow as pa
 from embedrock.data.columns import flags
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.columns.encoder import Schema
-from embedrock.data.columns.inference import infer_column
+from embedrock.data.columns.inference import as_sequence, infer_column
 from embedrock.data.columns.kinds.base import Column, Role
 from embedrock.data.columns.kinds.category import CATEGORY, INTEGER_ID
 from embedrock.data.columns.kinds.number import NUMBER
@@ -53,8 +53,15 @@ class SchemaFinder:
             self.commonest[name] = sample.commonest(3)
             if name == self._asides.time:
                 return as_the_time(flagged[name], sample, self._date_order, warnings.append), warnings
-            if name in flagged:
-                return [flags.refine(flagged[name], sample, self._date_order, warnings.append)], warnings
+            if (column := flagged.get(name)) and column.shares:
+                return [as_sequence(column, sample, sample_of(column.shares), warnings.append)], warnings
+            if column:
+                is_id = any(name == other.shares for other in flagged.values()) or (
+                    choices.item and name in self._labels
+                )
+                return [
+                    flags.refine(column, sample, self._date_order, warnings.append, may_be_dates=not is_id)
+                ], warnings
             return [infer_column(name, sample, self.sample.rows, self._date_order, warnings.append)], warnings
 
         apart, choices = [] if self._choices.item else self._labels, self._choices  # an item is a feature too

@@ -116,7 +116,7 @@ def fit_encoder(
         schema.labels[0], fixed.negatives if fixed else encoder.negatives and in_first, warn
     )
     if schema.item:
-        leaks.warn_of_item_leaks(schema.item, used, survey.sample()[1], warn)
+        leaks.warn_of_item_leaks(schema.item, used, survey, warn)
     else:
         leaks.warn_of_label_leaks(schema.labels[0], used, *survey.sample(), warn)
     sizes = {codec.column.name: codec.table_size for codec in encoder.features}

@@ -41,8 +41,11 @@ def warn_of_label_leaks(
             )
 
 
-def warn_of_item_leaks(item: str, columns: list[Column], sample: Mapping[str, np.ndarray], warn: Warn) -> None:
+def warn_of_item_leaks(item: str, columns: list[Column], survey: Survey, warn: Warn) -> None:
     """Warn of a query's column that follows from the item, and so gives it away."""
+    for name in (name for name, sharer in survey.sharers.items() if sharer.ends_with_its_own):
+        warn(f"Column {quote(name)} ends with each row's own item, which is a leak. List only what came before it.")
+    sample, columns = survey.sample()[1], [column for column in columns if not column.shares]
     order = np.argsort(sample[item])
     repeats = np.diff(sample[item][order]) == 0
     for column in columns if repeats.sum() >= _FEWEST_ROWS else ():

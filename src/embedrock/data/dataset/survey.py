@@ -123,9 +123,9 @@ class Survey:
         weights, labels = (~held | self._counts_held).view(np.uint8), rows.labels[:, 0]
         with Tasks() as tasks:
             kept = {name: fitter.add(rows.columns[name], weights, tasks) for name, fitter in self._fitters.items()}
-        for name, sharer in self.sharers.items():
+        for name, owner in ((column.name, column.shares) for column in self.schema.used if column.shares):
             with Tasks() as tasks:
-                kept[name] = sharer.add(rows.columns[name], weights, tasks)
+                kept[name] = self.sharers[name].add(rows.columns[name], rows.columns[owner], weights, tasks)
         self.spool.append(Kept(rows.labels, kept, held, self.train_rows))
         self.findings.add_rows(rows)
         self.items += sum(int((x.lengths * weights).sum()) for x in rows.columns.values() if x.lengths is not None)

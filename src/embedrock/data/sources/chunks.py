@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from embedrock.data.messages import Warn, quote
 from embedrock.data.sources.options import FileOptions
-from embedrock.data.sources.text import TextColumn, is_list, to_mask
+from embedrock.data.sources.text import ITEM_END, TextColumn, is_list, to_mask
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Chunk:
 
     def describe(self, name: str, row: int | np.integer) -> str:
         value = TextColumn.of(self.columns[name].slice(row, 1)).values[0].as_py()
-        return f"{self.where(row)}: column {quote(name)} has {'no value' if value is None else quote(value)}"
+        shown = "no value" if value is None else quote(value.rstrip(ITEM_END).replace(ITEM_END, "|"))
+        return f"{self.where(row)}: column {quote(name)} has {shown}"
 
 
 def is_missing(column: pa.Array) -> np.ndarray:

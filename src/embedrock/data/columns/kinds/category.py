@@ -109,17 +109,25 @@ class Sharer:
 
     def __init__(self, owner: Fitter) -> None:
         assert isinstance(owner, _Counter)
-        self._owner, self._filled, self.longest = owner, 0, 1
+        self._owner, self._filled, self.longest, self._echoes = owner, 0, 1, 0
 
-    def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
+    def add(self, tokens: Tokens, owners: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
         assert tokens.lengths is not None
-        lengths = weights * tokens.lengths
+        filled = np.flatnonzero(lengths := weights * tokens.lengths)
+        self._echoes += int(
+            np.count_nonzero(tokens.values[np.cumsum(tokens.lengths)[filled] - 1] == owners.values[filled])
+        )
         self._filled, self.longest = (
-            self._filled + int(np.count_nonzero(lengths)),
+            self._filled + len(filled),
             max(self.longest, int(tokens.lengths.max())),
         )
         self._owner.shared += int(lengths.sum())
         return self._owner.add(tokens, weights, tasks)
+
+    @property
+    def ends_with_its_own(self) -> bool:
+        """Whether nearly every list ends with the item of its own row."""
+        return self._echoes > _NEARLY_ALL * self._filled
 
     def finish(self, owners: Fitted, rows: int) -> Fitted:
         return owners._replace(missing=1 - self._filled / rows)

@@ -21,6 +21,7 @@ _PRINTED_ITEM = rf"[\s,]*(?:{_QUOTED}|([^,]+)|$)"
 _NUMPY_SCALAR = r"""(?:np|numpy)\.(?:\w+\(('[^']*'|"[^"]*"|[^()]*)\)|(True|False)_)"""
 _NUMPY_ARRAY = r"(?s)^array\((\[.*\])(?:,\s*\w+=[^\[\]]*)?\)$"
 _CUT = r"[\s,]\.\.\.[\s,]"
+CUT_SHORT = rf"(?s)^(array\()?\[.*{_CUT}"  # as NumPy prints more than 1,000 items
 
 
 class List(Category):
@@ -30,7 +31,7 @@ class List(Category):
         lists, is_cut = chunk.columns[column.name], False
         if not is_list(lists.type):
             text = chunk.text(column.name)
-            is_cut = bool(matches(text.values, rf"(?s)^(array\()?\[.*{_CUT}").any())
+            is_cut = bool(matches(text.values, CUT_SHORT).any())
             lists = split_lists(text.values, column.separator or "|", column.rules).take(text.codes)
         tokens = self.keys(lists.flatten(), chunk, column, tasks)
         if is_cut:

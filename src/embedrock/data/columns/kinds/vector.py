@@ -7,14 +7,14 @@ import pyarrow.compute as pc
 from embedrock.backends.cpu.llvm import Array, Expr, Kernel, kernel
 from embedrock.data.columns.hashing import NO_VALUE, hash_rows
 from embedrock.data.columns.kinds.base import Codec, Column, Fitted, Fitter, Past, Tokens
-from embedrock.data.columns.kinds.lists import split_lists
+from embedrock.data.columns.kinds.lists import CUT_SHORT, split_lists
 from embedrock.data.columns.numbers import guess_numbers
 from embedrock.data.columns.python_cells import Form
 from embedrock.data.columns.vocabulary import FIRST_VALUE, MISSING, Finder
 from embedrock.data.messages import plural, quote
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
-from embedrock.data.sources.text import TextColumn, is_list, to_mask
+from embedrock.data.sources.text import TextColumn, is_list, matches, to_mask
 from embedrock.dtypes import DType, int32, uint64
 from embedrock.errors import InvalidArgumentError
 
@@ -24,7 +24,11 @@ class Vector:
 
     def read(self, chunk: Chunk, column: Column, tasks: Tasks) -> Tokens:
         """A row's token is a hash of its numbers. A missing vector is all NaN."""
-        numbers, owners, are_words = read_items(chunk.columns[column.name], column.separator)
+        if not is_list((array := chunk.columns[column.name]).type):
+            text = chunk.text(column.name)
+            if found := chunk.find(column.name, matches(text.values, CUT_SHORT)[text.codes]):
+                raise InvalidArgumentError(f"{found}, which was cut short when it was printed. Save it as Parquet.")
+        numbers, owners, are_words = read_items(array, column.separator)
         lengths, width = np.bincount(owners, minlength=len(chunk)), column.length or 0
         if (are_wrong := (lengths != 0) & (lengths != width)).any():
             found = f"{chunk.where(row := are_wrong.argmax())}: column {quote(column.name)}"
