@@ -32,15 +32,16 @@ _LEAF = Tree()
 def flatten(nested: Any) -> tuple[list[Any], Tree]:
     """Return the leaves, depth first and in a dict's own order, and the structure. None holds no leaf."""
     leaves: list[Any] = []
+    return leaves, _visit(leaves, nested)
 
-    def visit(node: Any) -> Tree:
-        if isinstance(node, dict):
-            return Tree(dict, tuple(node), tuple(map(visit, node.values())))
-        if isinstance(node, list | tuple):
-            return Tree(type(node), (), tuple(map(visit, node)))
-        if node is None:
-            return Tree(type(None))
-        leaves.append(node)
-        return _LEAF
 
-    return leaves, visit(nested)
+def _visit(leaves: list[Any], node: Any) -> Tree:
+    """As a closure that calls itself, this would keep the leaves alive until the next garbage collection."""
+    if isinstance(node, dict):
+        return Tree(dict, tuple(node), tuple([_visit(leaves, child) for child in node.values()]))
+    if isinstance(node, list | tuple):
+        return Tree(type(node), (), tuple([_visit(leaves, child) for child in node]))
+    if node is None:
+        return Tree(type(None))
+    leaves.append(node)
+    return _LEAF
