@@ -277,7 +277,7 @@ def stream_predictions(
     """Yield the columns `kept` and the predictions, a chunk at a time, for data of any size."""
     findings, parts, source = Findings(), parts_of(model), _open(model, data, reading)
     for chunk, examples in read_examples(source, parts.encoder.for_queries, findings, labelled=False, copied=kept):
-        yield chunk.copied, scorer_of(parts).predict(examples)
+        yield chunk.copied, model._scorer.predict(examples)  # noqa: SLF001
     findings.warn_of_unseen(parts.encoder.for_queries, source.warn)
 
 
@@ -290,11 +290,10 @@ def retriever_of(model: Model) -> Retriever:
 def stream_recommendations(
     model: Model, queries: Data, top: int, seen: Data, reading: dict[str, Any], kept: Sequence[str] = ()
 ) -> Iterator[Recommended]:
-    sources = (
-        _open(model, queries, reading),
-        None if seen is None or (isinstance(seen, list) and not seen) else _open(model, seen, reading),
-    )
-    return retriever_of(model).recommend(sources[0], top, sources[1], kept)
+    source = _open(model, queries, reading)
+    has_seen = seen is not None and not (isinstance(seen, list) and not seen)
+    seen_source = _open(model, seen, reading) if has_seen else None
+    return retriever_of(model).recommend(source, top, seen_source, kept)
 
 
 def measure(model: Model, data: Data, reading: dict[str, Any], group: str | None, weight: str | None) -> dict[str, Any]:
@@ -302,7 +301,7 @@ def measure(model: Model, data: Data, reading: dict[str, Any], group: str | None
     if group is None and parts.encoder.asides.group in parts.encoder.inputs:
         group = parts.encoder.asides.group
     encoder, examples = _read_labelled(model, data, reading, findings, group, weight)
-    scored = scorer_of(parts).score(examples, encoder)
+    scored = model._scorer.score(examples, encoder)  # noqa: SLF001
     return {**parts.task.measure(scored), "rows": len(scored.labels), "unseen": findings.unseen(encoder)}
 
 

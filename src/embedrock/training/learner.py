@@ -77,10 +77,8 @@ class Learner:
                 counts = [count(each.features, rows, each) for each in before]
                 dense.restart_average()
             else:
-                (first_task, biases), counts = (
-                    _first_task(dataset, settings.negative_rate or 1),
-                    [count(each, rows) for each in pairs or ()],
-                )
+                first_task, biases = _first_task(dataset, settings.negative_rate or 1)
+                counts = [count(each, rows) for each in pairs or ()]
                 signatures = [layout.signature for layout in towers(encoder, settings, len(counts))]
                 dense, catalogue = DenseVariables(settings, first_task, signatures, site.device, biases), None
             catalogue = Catalogue.of(encoder, dataset.train.epoch(0), catalogue) if encoder.item else None
