@@ -11,8 +11,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize("page", ["page", "frameworks_page"])
-def test_the_public_interface_is_the_one_in_the_reference(page, monkeypatch):
-    monkeypatch.syspath_prepend(DOCS)
+def test_the_public_interface_is_the_one_in_the_reference(page):
     generator = runpy.run_path(str(DOCS / "generate_api.py"))
     for framework in generator["FRAMEWORKS"] if page != "page" else ():
         pytest.importorskip(framework)
