@@ -11,7 +11,7 @@ from embedrock.embedding.engine import embedding_of
 from embedrock.embedding.formats import checkpoints
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec
-from embedrock.embedding.step.exchange import ExchangeError
+from embedrock.exchange import ExchangeError
 
 
 class InProcess:

@@ -8,7 +8,7 @@ from ranks import examples, on_ranks, share_of
 import embedrock as er
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec
-from embedrock.embedding.step.exchange import ALONE, Call
+from embedrock.exchange import ALONE, Call
 
 ROWS, DIM, SIZE = 12, 2, 6
 BATCH = {

@@ -6,7 +6,7 @@ import torch
 from rank_programs import Trainer, in_processes
 
 import embedrock.torch
-from embedrock.embedding.step.exchange import ExchangeError
+from embedrock.exchange import ExchangeError
 
 
 def assert_same_model(ranks, alone):

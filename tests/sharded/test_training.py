@@ -26,7 +26,7 @@ from ranks import (
 import embedrock as er
 from embedrock.embedding.config import activation_shape
 from embedrock.embedding.engine import engine_of
-from embedrock.embedding.step.exchange import ExchangeError
+from embedrock.exchange import ExchangeError
 
 ADAGRAD = er.optimizers.Adagrad(learning_rate=0.1)
 

@@ -16,10 +16,10 @@ from embedrock.backends.protocol import Buffer, Scalar
 from embedrock.dtypes import float32
 from embedrock.embedding.batch import AnyBatch, Batch, Ragged
 from embedrock.embedding.inputs import edges_of
-from embedrock.embedding.step.exchange import Call
 from embedrock.embedding.step.interface import Engine, Prepared, Term
 from embedrock.embedding.step.local import LocalEngine
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Call
 
 T = TypeVar("T")
 

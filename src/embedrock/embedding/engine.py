@@ -21,9 +21,9 @@ from embedrock.embedding.formats import pickles
 from embedrock.embedding.inputs import read_out
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec, Snapshot
-from embedrock.embedding.step.exchange import Call, all_or_none, gather
 from embedrock.embedding.step.interface import Engine
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Call, all_or_none, gather
 from embedrock.optimizers import Optimizer
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from embedrock.embedding.sharded.placement import Place, Placement
 from embedrock.embedding.state.engine_state import EngineState
 from embedrock.embedding.state.snapshot import EngineSpec
 from embedrock.embedding.state.storage import Storage
-from embedrock.embedding.step.exchange import ALONE, Exchange, all_or_none
 from embedrock.embedding.step.interface import Engine
 from embedrock.embedding.step.local import LocalEngine
+from embedrock.exchange import ALONE, Exchange, all_or_none
 
 
 class Site(NamedTuple):

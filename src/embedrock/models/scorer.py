@@ -12,8 +12,8 @@ from embedrock.data.dataset.direct import DirectEncoder
 from embedrock.data.dataset.examples import Examples, in_batches
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.sources.options import Data
-from embedrock.embedding.step.exchange import Call, deliver
 from embedrock.embedding.step.local import LocalEngine
+from embedrock.exchange import Call, deliver
 from embedrock.models.dense import MOST_ROWS
 from embedrock.models.metrics import Scored
 from embedrock.models.parts import ModelParts

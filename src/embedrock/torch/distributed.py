@@ -19,8 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from embedrock import arguments
 from embedrock.backends import get_backend, threads
-from embedrock.embedding.step.exchange import Call, ExchangeError
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Call, ExchangeError
 
 
 class GroupExchange:

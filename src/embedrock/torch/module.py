@@ -22,9 +22,9 @@ from embedrock.embedding.sharded.engine import ShardedEngine
 from embedrock.embedding.sharded.placement import Place, Placement
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec
-from embedrock.embedding.step.exchange import Call
 from embedrock.embedding.step.interface import Engine
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Call
 from embedrock.optimizers import Optimizer
 from embedrock.torch import copying
 from embedrock.torch.distributed import GroupExchange, IdleRankHook

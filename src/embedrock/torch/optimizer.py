@@ -11,8 +11,8 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from embedrock import arguments
-from embedrock.embedding.step.exchange import Call
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Call
 from embedrock.torch.distributed import IdleRankHook
 from embedrock.torch.recorder import TorchRecorder
 from embedrock.torch.steps import Steps

@@ -16,9 +16,9 @@ from embedrock.embedding.batch import AnyBatch, Batch
 from embedrock.embedding.config import activation_shape
 from embedrock.embedding.inputs import edges_of, read_batch
 from embedrock.embedding.sharded.engine import ShardedEngine
-from embedrock.embedding.step.exchange import ALONE, Call, gather
 from embedrock.embedding.step.interface import Engine, Prepared
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import ALONE, Call, gather
 from embedrock.torch import batches
 from embedrock.torch.distributed import Round
 from embedrock.torch.threads import on_torchs_threads

@@ -11,9 +11,9 @@ from torch import nn
 
 from embedrock.binding.recorder import Record
 from embedrock.embedding.engine import embedding_of, engine_of
-from embedrock.embedding.step.exchange import Call
 from embedrock.embedding.step.interface import Prepared
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Call
 from embedrock.torch.gradient import TableGradient
 from embedrock.torch.recorder import TorchRecorder, versions
 from embedrock.torch.weights import Weighing

@@ -14,9 +14,9 @@ from embedrock.data.dataset.fitting import Earlier
 from embedrock.embedding.formats import checkpoints
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec
-from embedrock.embedding.step.exchange import all_or_none
 from embedrock.embedding.step.interface import Engine
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import all_or_none
 from embedrock.models import stored
 from embedrock.models.metrics import Metrics
 from embedrock.models.parts import ModelParts

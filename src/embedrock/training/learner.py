@@ -13,7 +13,7 @@ from embedrock.data.dataset.preparation import Dataset
 from embedrock.data.dataset.storage import Spool
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec
-from embedrock.embedding.step.exchange import all_or_none
+from embedrock.exchange import all_or_none
 from embedrock.models import tasks
 from embedrock.models.catalogue import Catalogue
 from embedrock.models.dense import DenseVariables

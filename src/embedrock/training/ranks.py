@@ -7,8 +7,8 @@ from typing import Any
 
 from embedrock import arguments
 from embedrock.checkpoint.folder import AnyPath
-from embedrock.embedding.step.exchange import ALONE, Exchange, all_or_none, gather
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import ALONE, Exchange, all_or_none, gather
 from embedrock.models.folder import RunFolder
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from embedrock.backends.protocol import split
-from embedrock.embedding.step.exchange import Exchange, add_over_ranks
+from embedrock.exchange import Exchange, add_over_ranks
 from embedrock.models.dense import DenseVariables
 from embedrock.models.functions import Pace
 from embedrock.models.parts import Inputs

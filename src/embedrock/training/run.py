@@ -14,8 +14,8 @@ from embedrock.data.dataset.preparation import Dataset
 from embedrock.data.messages import plural, quote
 from embedrock.data.sources.options import Data
 from embedrock.embedding.site import Site
-from embedrock.embedding.step.exchange import ALONE, Exchange, all_or_none
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import ALONE, Exchange, all_or_none
 from embedrock.models import stored
 from embedrock.models.diagnostics import diagnose
 from embedrock.models.folder import RunFolder

@@ -21,9 +21,9 @@ from embedrock.embedding.site import Site
 from embedrock.embedding.state.engine_state import EngineState
 from embedrock.embedding.state.snapshot import EngineSpec, Snapshot
 from embedrock.embedding.state.storage import Mapped
-from embedrock.embedding.step.exchange import Exchange, all_or_none, gather
 from embedrock.embedding.step.interface import Engine
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Exchange, all_or_none, gather
 from embedrock.optimizers import Optimizer
 
 SECTION = "embedding"

@@ -4,9 +4,9 @@ from typing import Any
 
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec, Snapshot
-from embedrock.embedding.step.exchange import ALONE
 from embedrock.embedding.step.interface import Engine
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import ALONE
 
 
 def write(engine: Engine) -> dict[str, Any]:

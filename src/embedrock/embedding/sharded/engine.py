@@ -15,10 +15,10 @@ from embedrock.embedding.sharded.owner import RowOwner
 from embedrock.embedding.sharded.placement import Placement
 from embedrock.embedding.state.engine_state import EngineState
 from embedrock.embedding.step.diagnosis import explain
-from embedrock.embedding.step.exchange import Call, Exchange, all_or_none, deliver, gather
 from embedrock.embedding.step.interface import NO_TABLES, Engine, Prepared, Term
 from embedrock.embedding.step.routing import Arrangement, read_gradients, remember
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Call, Exchange, all_or_none, deliver, gather
 
 _NO_FLOATS = np.empty(0, float32)
 

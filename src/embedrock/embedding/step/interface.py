@@ -14,8 +14,8 @@ from embedrock.embedding.inputs import Inputs, read_batch, simplified
 from embedrock.embedding.keys import with_integer_keys
 from embedrock.embedding.state.engine_state import EngineState
 from embedrock.embedding.step.diagnosis import explain_late
-from embedrock.embedding.step.exchange import Call, Exchange, deliver
 from embedrock.embedding.step.routing import Arrangement, Router
+from embedrock.exchange import Call, Exchange, deliver
 
 NO_TABLES: frozenset[str] = frozenset()
 

@@ -14,10 +14,10 @@ from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.inputs import read_gradient
 from embedrock.embedding.state.engine_state import EngineState
 from embedrock.embedding.step.diagnosis import explain
-from embedrock.embedding.step.exchange import ALONE
 from embedrock.embedding.step.interface import NO_TABLES, Engine, Prepared, Term
 from embedrock.embedding.step.routing import Update, read_gradients
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import ALONE
 
 
 class LocalEngine(Engine):
