@@ -78,9 +78,9 @@ class Metered:
     def __init__(self, exchange: object) -> None:
         self.rank, self.size, self.bytes, self._exchange = exchange.rank, exchange.size, 0, exchange
 
-    def all_to_all(self, data: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
-        self.bytes += (sum(sent) - sent[self.rank]) * data.itemsize
-        return self._exchange.all_to_all(data, sent, received)
+    def start(self, sent: Sequence[np.ndarray], received: Sequence[int]) -> Callable[[], np.ndarray]:
+        self.bytes += sum(vector.nbytes for rank, vector in enumerate(sent) if rank != self.rank)
+        return self._exchange.start(sent, received)
 
 
 def resident_bytes() -> int:

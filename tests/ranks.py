@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 import embedrock as er
-from embedrock.backends.protocol import split
+from embedrock.backends.devices import concatenate
 from embedrock.embedding.engine import embedding_of
 from embedrock.embedding.formats import checkpoints
 from embedrock.embedding.site import Site
@@ -25,14 +25,14 @@ class InProcess:
         posted, barrier = [[] for _ in range(size)], threading.Barrier(size, timeout=timeout)
         return [InProcess(rank, posted, barrier) for rank in range(size)]
 
-    def all_to_all(self, data, sent, received):
-        self._posted[self.rank] = split(data, sent)
+    def start(self, sent, received):
+        self._posted[self.rank] = sent
         self._wait()
         arrived = [messages[self.rank] for messages in self._posted]
         assert [len(message) for message in arrived] == list(received)
-        result = np.concatenate(arrived)
+        result = concatenate(arrived)
         self._wait()  # nobody may post again, or reuse its data, until all have read
-        return result
+        return lambda: result
 
     def _wait(self):
         try:
@@ -46,8 +46,8 @@ def sharded_embedding(features, exchange, seed=0, device="cpu", placement=None, 
     return embedding_of(Site(device, directory, exchange, placement).create(EngineSpec(features, seed)))
 
 
-def restore(path, exchange, device="cpu"):
-    return embedding_of(checkpoints.restore(path, Site(device, exchange=exchange)))
+def restore(path, exchange, device="cpu", placement=None):
+    return embedding_of(checkpoints.restore(path, Site(device, None, exchange, placement)))
 
 
 def outcomes(size, work):

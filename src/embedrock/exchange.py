@@ -2,14 +2,22 @@
 
 import contextlib
 import enum
-import json
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from embedrock.backends.protocol import Buffer, split
 from embedrock.errors import Error, InvalidArgumentError
+
+T = TypeVar("T")
+
+_ENVELOPE = np.dtype([("call", "i4"), ("failed", "?"), ("spills", "?"), ("length", "i8"), ("start", "u1", 2032)], True)
+"""The first thing that every call sends. Its size is fixed, so ranks can tell when they are at different calls."""
+_ROOM = _ENVELOPE["start"].itemsize
+_TOUCH_SECONDS = 3.0
 
 
 class ExchangeError(Error, RuntimeError):
@@ -25,15 +33,18 @@ class Exchange(Protocol):
     @property
     def size(self) -> int: ...
 
-    def all_to_all(self, data: Buffer, sent: Sequence[int], received: Sequence[int]) -> Buffer:
-        """Send the next `sent[r]` elements of a vector to each rank `r`. Return what arrives, in the order of ranks."""
+    def start(self, sent: Sequence[Buffer], received: Sequence[int]) -> Callable[[], Buffer]:
+        """Start to send the vector `sent[r]` to each rank `r`, and to receive `received[r]` elements from it.
+
+        The function returned waits, and gives all that arrived as one vector. Until then `sent` must not change.
+        """
 
 
 class _Alone:
     rank, size = 0, 1
 
-    def all_to_all(self, data: Buffer, sent: Sequence[int], received: Sequence[int]) -> Buffer:
-        return data
+    def start(self, sent: Sequence[Buffer], received: Sequence[int]) -> Callable[[], Buffer]:
+        return lambda: sent[0]
 
 
 ALONE: Exchange = _Alone()
@@ -49,52 +60,124 @@ class Call(enum.IntEnum):
     AGREEMENT = 4
 
 
-def deliver(
-    exchange: Exchange, call: Call, messages: Sequence[np.ndarray], failure: Exception | None = None
-) -> list[np.ndarray]:
-    """Send `messages[r]` to each rank `r`, in two collectives. If any rank brings a `failure`, all raise."""
-    sent = [len(message) for message in messages]
-    header = np.array([(call, failure is not None, length) for length in sent], np.int64)
-    widths = [header.shape[1]] * exchange.size
-    calls, failed, received = exchange.all_to_all(header.ravel(), widths, widths).reshape(header.shape).T.tolist()
-    if set(calls) != {call}:
-        rank = next(rank for rank, other in enumerate(calls) if other != call)
-        raise ExchangeError(
-            f"Rank {exchange.rank} is at {call.name.lower()}, but rank {rank} is at {Call(calls[rank]).name.lower()}. "
-            "Every rank must make the same calls in the same order; one without data passes an empty batch."
-        ) from failure
+def deliver(exchange: Exchange, call: Call, messages: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Send the bytes `messages[r]` to each rank `r`. That is one collective, or two if any message is long."""
+    envelopes = np.zeros(exchange.size, _ENVELOPE)
+    envelopes["length"] = lengths = [len(message) for message in messages]
+    envelopes["spills"] = max(lengths) > _ROOM
+    for start, message in zip(envelopes["start"], messages, strict=True):
+        if len(message) <= _ROOM:
+            start[: len(message)] = message
+    envelopes = _open(exchange, call, envelopes, None)
+    lengths = envelopes["length"].tolist()
+    arrived = [start[:length] for start, length in zip(envelopes["start"], lengths, strict=True)]
+    if envelopes["spills"].any():
+        lengths = [length * (length > _ROOM) for length in lengths]
+        rest = exchange.start([message[: len(message) * (len(message) > _ROOM)] for message in messages], lengths)()
+        arrived = [long if len(long) else short for short, long in zip(arrived, split(rest, lengths), strict=True)]
+    return arrived
+
+
+def announce(exchange: Exchange, call: Call, failure: Exception) -> None:
+    """Take part in `call` with a failure, so that it raises on all ranks, this one included."""
+    _open(exchange, call, np.zeros(exchange.size, _ENVELOPE), failure)
+
+
+def _open(exchange: Exchange, call: Call, envelopes: np.ndarray, failure: Exception | None) -> np.ndarray:
+    envelopes["call"], envelopes["failed"] = call, failure is not None
+    sent = envelopes.view(np.uint8).reshape(exchange.size, -1)
+    envelopes = np.frombuffer(exchange.start(list(sent), [_ENVELOPE.itemsize] * exchange.size)(), _ENVELOPE)
+    calls, failed = envelopes["call"].tolist(), envelopes["failed"].tolist()
     if any(failed):
         rank = failed.index(True)
         reports = gather(exchange, failure and _describe(failure))
-        raise failure or _revive(rank, *reports[rank])
-    return split(exchange.all_to_all(np.concatenate(messages), sent, received), received)
-
-
-def gather(exchange: Exchange, value: Any, failure: Exception | None = None) -> list[Any]:
-    """Return every rank's `value`, which travels as JSON."""
-    message = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    texts = deliver(exchange, Call.AGREEMENT, [message] * exchange.size, failure)
-    return [json.loads(text.tobytes()) for text in texts]
+        error = failure or _revive(rank, *reports[rank])
+        vars(error)["is_on_all_ranks"] = True
+        raise error
+    for rank in (rank for rank, other in enumerate(calls) if other != call):
+        raise ExchangeError(
+            f"Rank {exchange.rank} is at {call.name.lower()}, but rank {rank} is at {Call(calls[rank]).name.lower()}. "
+            "Every rank must make the same calls in the same order; one without data passes an empty batch."
+        )
+    return envelopes
 
 
 @contextlib.contextmanager
 def all_or_none(exchange: Exchange) -> Iterator[None]:
-    """Wait until all ranks have run this block, which makes no collective call. If it raises on one, all raise."""
-    failure = None
+    """Wait until all ranks have run this block. If it raises on one, the others raise at their next call."""
     try:
         yield
     except Exception as error:
-        failure = error
-    gather(exchange, None, failure)
+        if not (isinstance(error, ExchangeError) or hasattr(error, "is_on_all_ranks")):
+            announce(exchange, Call.AGREEMENT, error)
+        raise
+    gather(exchange, None)
 
 
-def add_over_ranks(exchange: Exchange, vector: np.ndarray) -> np.ndarray:
-    """Sum all ranks' vectors. Each rank adds up one part and sends it to the others, so all get the same bits."""
-    size = exchange.size
-    parts = [len(range(rank, len(vector), size)) for rank in range(size)]
-    own = parts[exchange.rank]
-    total = exchange.all_to_all(vector, parts, [own] * size).reshape(size, own).sum(axis=0)
-    return np.asarray(exchange.all_to_all(np.tile(total, size), [own] * size, parts))
+def trade(exchange: Exchange, values: Sequence[T]) -> list[T]:
+    """Send `values[r]` to each rank `r`, and return what each has sent here. They are pickled, as torch's are."""
+    if exchange.size == 1:
+        return [*values]
+    sent = {id(value): value for rank, value in enumerate(values) if rank != exchange.rank}
+    pickles = {
+        key: np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8) for key, value in sent.items()
+    }
+    arrived = deliver(exchange, Call.AGREEMENT, [pickles.get(id(value), np.empty(0, np.uint8)) for value in values])
+    return [values[rank] if rank == exchange.rank else pickle.loads(x.data) for rank, x in enumerate(arrived)]
+
+
+def gather(exchange: Exchange, value: T) -> list[T]:
+    """Return every rank's `value`."""
+    return trade(exchange, [value] * exchange.size)
+
+
+def from_first(exchange: Exchange, value: Any) -> Any:
+    """Return rank 0's `value`."""
+    return gather(exchange, None if exchange.rank else value)[0]
+
+
+def add_up(exchange: Exchange, *values: Any) -> list[Any]:
+    """Return the sum of each of these values over the ranks."""
+    return list(map(sum, zip(*gather(exchange, values), strict=True)))
+
+
+def sum_before(exchange: Exchange, count: int) -> int:
+    """Return the sum of the earlier ranks' counts."""
+    return sum(gather(exchange, count)[: exchange.rank])
+
+
+def in_turn(exchange: Exchange, own: Iterable[T]) -> Iterator[T]:
+    """Yield all ranks' items on every rank, one at a time: those of rank 0 first. None is not an item."""
+    items = iter(own)
+    for rank in range(exchange.size):
+        while (item := gather(exchange, next(items, None) if rank == exchange.rank else None)[rank]) is not None:
+            yield item
+
+
+def keeping_touch(exchange: Exchange, own: Iterable[T]) -> Iterator[T]:
+    """Yield this rank's items, and then wait for the others to finish theirs, however much longer they take.
+
+    The ranks meet every few seconds, so none times out and all soon hear of a failure. Make no other call meanwhile.
+    """
+    met = time.monotonic()
+    for item in own:
+        yield item
+        if time.monotonic() > met + _TOUCH_SECONDS:
+            gather(exchange, False)
+            met = time.monotonic()
+    while not all(gather(exchange, True)):
+        pass
+
+
+def start_sum(exchange: Exchange, vector: np.ndarray) -> Callable[[], np.ndarray]:
+    """Start to sum all ranks' vectors. The function returned gives the sum, which has the same bits on all."""
+    rank, size = exchange.rank, exchange.size
+    if size == 2:  # swapping the vectors sends no more than the way below, in one collective less
+        swapped = exchange.start([vector[:0], vector][:: -1 if rank else 1], [0, len(vector)][:: -1 if rank else 1])
+        return lambda: np.add(vector, swapped())
+    lengths = [len(range(other, len(vector), size)) for other in range(size)]
+    parts = exchange.start(split(vector, lengths), [lengths[rank]] * size)
+    return lambda: exchange.start([parts().reshape(size, lengths[rank]).sum(axis=0)] * size, lengths)()
 
 
 def _describe(failure: Exception) -> tuple[str, str, int | None]:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from embedrock.data.dataset import storage
 from embedrock.data.dataset.examples import Examples, in_batches
+from embedrock.exchange import ALONE
 
 
 def numbered(start, stop):
@@ -37,9 +38,10 @@ def test_batches_keep_every_example_whole_and_in_order(sizes, size):
 
 def test_an_epoch_mixes_a_sorted_file_a_small_pile_at_a_time(monkeypatch):
     monkeypatch.setattr(storage, "PILE_BYTES", 20_000)
-    store = storage.ShuffledStore(expected_bytes=400_000, seed=0)
+    store = storage.ShuffledStore(expected_bytes=400_000, seed=0, exchange=ALONE)
     for start in range(0, 20_000, 500):
         store.add(store.deal(numbered(start, start + 500), start))
+    store.finish()
 
     assert max(map(len, store.epoch(0))) < 1200
     first, again, second = (Examples.join(list(store.epoch(number))) for number in (0, 0, 1))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from engines import ones
-from ranks import on_ranks, outcomes, restore, sharded_embedding
+from ranks import on_ranks, restore, sharded_embedding
 
 import embedrock as er
 import embedrock.torch
@@ -98,11 +98,6 @@ def test_a_full_table_on_one_rank_raises_on_all_with_nothing_changed():
         np.testing.assert_equal(engine.retrieve("items"), before)
 
     on_ranks(2, work)
-
-
-def test_splitting_a_table_with_keys_is_refused_by_name():
-    for error in outcomes(2, lambda exchange: sharded_embedding(FEATURES, exchange, placement={"users": "rows"})):
-        assert "Table 'users' has DynamicKeys, so it cannot be split" in str(error)
 
 
 def test_ranks_admit_the_keys_of_a_cut_sequence_as_one_process_does():

@@ -25,7 +25,7 @@ from ranks import (
 
 import embedrock as er
 from embedrock.embedding.config import activation_shape
-from embedrock.embedding.engine import engine_of
+from embedrock.embedding.engine import embedding_of, engine_of
 from embedrock.exchange import ExchangeError
 
 ADAGRAD = er.optimizers.Adagrad(learning_rate=0.1)
@@ -76,12 +76,13 @@ def test_mixed_features_match(ranks, backend):
     ),
     names=st.permutations(list(mixed_features(None))).map(lambda names: names[:3]),
     size=st.integers(0, 12),
+    backend=st.sampled_from(["cpu", "reference"]),
 )
-def test_any_placement_and_subset_of_features_match(places, names, size):
+def test_any_placement_and_subset_of_features_match(places, names, size, backend):
     features = mixed_features(ADAGRAD)
     width = sum(np.prod(activation_shape(features[name])) for name in names)
     batch = {name: mixed_batch(size, size)[name] for name in names}
-    check_against_one_engine(features, 4, [(batch, mixed_gradient(0, size)[:, :width])] * 2, "reference", places)
+    check_against_one_engine(features, 4, [(batch, mixed_gradient(0, size)[:, :width])] * 2, backend, places)
 
 
 @pytest.mark.parametrize("kind", BUILT_IN)
@@ -172,25 +173,80 @@ def test_a_bag_whose_weights_cancel_passes_no_nan(ids):
 class Counting:
     def __init__(self, exchange):
         self.rank, self.size, self.calls, self._exchange = exchange.rank, exchange.size, 0, exchange
+        self.bytes = 0
 
-    def all_to_all(self, *arguments):
+    def start(self, sent, received):
         self.calls += 1
-        return self._exchange.all_to_all(*arguments)
+        self.bytes += sum(x.nbytes for rank, x in enumerate(sent) if rank != self.rank)
+        return self._exchange.start(sent, received)
+
+
+def step_on(exchange, features, batch, **options):
+    """A lookup and its update. Returns the collectives and the bytes of each, and the engine."""
+    engine = engine_of(sharded_embedding(features, counting := Counting(exchange), **options))
+    counting.calls = counting.bytes = 0
+    activations = engine.lookup(prepared := engine.prepare(batch))
+    lookup, counting.calls, counting.bytes = (counting.calls, counting.bytes), 0, 0
+    engine.update([(prepared, activations, 1.0)], engine.state.rates.resolve(None))
+    return lookup, (counting.calls, counting.bytes), engine
 
 
 @pytest.mark.parametrize("tables", [1, 20])
-def test_a_step_takes_six_collectives_however_many_tables(tables):
-    configs = [er.TableConfig(f"t{i}", vocabulary_size=9, dim=1 + i % 3, optimizer=UNIT_SGD) for i in range(tables)]
+def test_a_step_takes_five_collectives_however_many_tables(tables):
+    configs = [er.TableConfig(f"t{i}", vocabulary_size=9000, dim=1 + i % 3, optimizer=UNIT_SGD) for i in range(tables)]
     features = {config.name: er.FeatureConfig(config) for config in configs}
-    batch = dict.fromkeys(features, np.arange(9))
+    batch = dict.fromkeys(features, np.arange(9000))
+    for lookup, update, _ in on_ranks(2, lambda exchange: step_on(exchange, features, batch, device="reference")):
+        assert (lookup[0], update[0]) == (3, 2)
 
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("bags", "ids", "shares"),
+    [
+        (np.tile(np.arange(4000), 5), 2000, 2000),
+        (er.Ragged(np.tile([0, 1, 2, 3999, 3998, 3997], 1000), np.arange(0, 6001, 6)), 3000 + 1001, 1000),
+    ],
+    ids=["a repeated id travels once", "long bags travel as sums"],
+)
+def test_ids_are_sent_once_and_only_for_the_lookup(backend, bags, ids, shares):
+    lookup, update, _ = on_ranks(2, lambda x: step_on(x, one_table(4000), {"x": bags}, device=backend))[0]
+    envelope, floats = 2048, 16 * shares
+    assert lookup[1] == pytest.approx(envelope + 4 * ids + floats, abs=100)
+    assert update[1] == envelope + floats
+
+
+def test_owners_forget_a_batch_when_its_sender_has_dropped_it():
     def work(exchange):
-        engine = sharded_embedding(features, counting := Counting(exchange), device="reference")
-        counting.calls = 0
-        engine.apply_gradients(batch, engine.lookup(batch).array)
-        return counting.calls
+        engine, batch = engine_of(sharded_embedding(one_table(), exchange)), {"x": np.arange(8)}
+        engine.lookup(kept := engine.prepare(batch))
+        for _ in range(5):
+            engine.lookup(engine.prepare(batch))
+        engine.update([(kept, ones(8, 4), 1.0)], engine.state.rates.resolve(None))
+        return [len(questions) for questions in engine._owner._kept], rows_of(embedding_of(engine))
 
-    assert on_ranks(2, work) == [6, 6]
+    counts, states = zip(*on_ranks(2, work), strict=True)
+    assert counts == ([1, 1], [1, 1])
+    np.testing.assert_allclose(
+        joined(states)["t"]["parameters"], state_of(er.Embedding(one_table()))["t"]["parameters"] - 2
+    )
+
+
+@settings(max_examples=25)
+@given(
+    lengths=st.lists(st.integers(0, 30), max_size=9),
+    combiner=st.sampled_from(["sum", "mean", "sqrtn"]),
+    weighted=st.booleans(),
+    place=st.sampled_from(["rows", 2]),
+    backend=st.sampled_from(["cpu", "reference"]),
+)
+def test_bags_of_any_length_match(lengths, combiner, weighted, place, backend):
+    rng, table = np.random.default_rng(lengths), one_table(50, 150, combiner, er.optimizers.Momentum())["x"].table
+    features = {"x": er.FeatureConfig(table, invalid_ids="drop", padding_id=3)}
+    weights = rng.choice(np.float32([0, -1, 1, 2]), sum(lengths)) if weighted else None
+    batch = {"x": er.Ragged(rng.integers(-2, 53, sum(lengths)), np.cumsum([0, *lengths]), weights)}
+    steps = [(batch, rng.standard_normal((len(lengths), 150), np.float32))] * 2
+    check_against_one_engine(features, 3, steps, backend, {"t": place})
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
@@ -47,6 +48,9 @@ class DeviceArray:
 
     def __getitem__(self, index: Any) -> DeviceArray:
         return DeviceArray(self.tensor[index])
+
+    def __setitem__(self, index: Any, values: DeviceArray) -> None:
+        self.tensor[index] = values.tensor
 
     def __mul__(self, factor: Any) -> DeviceArray:
         return DeviceArray(self.tensor * factor)
@@ -97,6 +101,12 @@ def contiguous(array: Buffer) -> Buffer:
     if type(array) is not DeviceArray:
         return np.ascontiguousarray(array)
     return array if array.tensor.is_contiguous() else DeviceArray(array.tensor.contiguous())
+
+
+def concatenate(vectors: Sequence[Buffer]) -> Buffer:
+    if type(vectors[0]) is not DeviceArray:
+        return np.concatenate(vectors)
+    return DeviceArray(sys.modules["torch"].cat([vector.tensor for vector in vectors]))
 
 
 def placed(array: np.ndarray, backend: Backend) -> Buffer:

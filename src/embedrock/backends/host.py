@@ -1,12 +1,10 @@
 """The part of a back end that is the same wherever buffers are NumPy arrays."""
 
 import contextlib
-from collections.abc import Sequence
 
 import numpy as np
 
 from embedrock import machine
-from embedrock.backends.protocol import Host, Partition, Route, Splitter
 
 
 class HostMemory:
@@ -21,8 +19,3 @@ class HostMemory:
 
     def download(self, source: np.ndarray) -> np.ndarray:
         return np.array(source, order="C")
-
-    def splitter(self: Host, routes: Sequence[Route], partition: Partition) -> Splitter:
-        from embedrock.backends.splitter import NumPySplitter  # SciPy is slow to import
-
-        return NumPySplitter(self, routes, partition)

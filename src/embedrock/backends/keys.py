@@ -13,6 +13,7 @@ from embedrock.backends.protocol import Bags, Buffer, Host, Plan, RejectedBags, 
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, float32, int32, int64, uint32
 from embedrock.errors import InvalidArgumentError
+from embedrock.risc.random import random_bits
 
 Eviction: TypeAlias = Literal["lru", "lfu"] | None
 
@@ -26,6 +27,18 @@ MAX_CAPACITY = 2**31 - 3  # rows are int32, and a table has two to spare
 MAX_MIN_COUNT = 2**16 - 1  # leaves a waiting key 16 bits of fingerprint
 
 
+def key_hashes(keys: np.ndarray, salt: int) -> np.ndarray:
+    return np.asarray(random_bits(keys, np.int64(salt))).view(int64)
+
+
+def holder_of(hash: Any, holders: Any) -> Any:
+    """Return which of a split table's ranks has the key with this hash.
+
+    It goes by bits that play no part in finding the key there, and that a waiting key's word keeps.
+    """
+    return (hash >> 16 & 0xFFFF) * holders >> 16
+
+
 @dataclass(frozen=True)
 class KeyPolicy:
     table: str
@@ -33,7 +46,13 @@ class KeyPolicy:
     min_count: int
     evict: Eviction
     salt: int
-    """A key's hash is `random_bits(key, salt)`."""
+    """For `key_hashes`."""
+    holder: int = 0
+    holders: int = 1
+    """Among how many ranks the table is split. The capacity is this one's."""
+
+    def owns(self, keys: np.ndarray) -> np.ndarray:
+        return np.asarray(holder_of(key_hashes(keys, self.salt), self.holders) == self.holder)
 
     @property
     def waiting_lines(self) -> int:
@@ -51,13 +70,14 @@ class KeyPolicy:
 
     def overflow(self, held: int, new: int) -> InvalidArgumentError:
         """Build the error for a batch whose `new` keys do not fit beside `held` keys that must stay."""
+        table = repr(self.table) + (f" on rank {self.holder}" if self.holders > 1 else "")
         if self.evict is None:
             return InvalidArgumentError(
-                f"Table {self.table!r} is full: it holds {held:,} keys of its capacity of {self.capacity:,}, and the "
+                f"Table {table} is full: it holds {held:,} keys of its capacity of {self.capacity:,}, and the "
                 f'batch brings {new:,} new ones. Raise vocabulary_size, or use DynamicKeys(evict="lru").'
             )
         return InvalidArgumentError(
-            f"The batch needs {held + new:,} rows of table {self.table!r} at once ({new:,} for new keys), but its "
+            f"The batch needs {held + new:,} rows of table {table} at once ({new:,} for new keys), but its "
             f"capacity is {self.capacity:,}. No key of the current batch is evicted, so raise vocabulary_size or use "
             "smaller batches."
         )

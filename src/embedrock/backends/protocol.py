@@ -132,60 +132,6 @@ class Plan(Protocol):
         """Compute the gradient of each part's weights from that of a lookup's one matrix. Only for the host."""
 
 
-class Ownership(NamedTuple):
-    """Says which rank holds each row of a table: row `i` is on rank `first_rank + i // run`."""
-
-    first_rank: int
-    run: int
-    rows: int | None
-    """The size of the whole table. None means that its ids are raw keys, which all go to `first_rank`."""
-
-
-class Partition(NamedTuple):
-    """How tables are spread over ranks. `tables` are in the order in which they travel, which ascends by dim."""
-
-    ranks: int
-    tables: Mapping[TableBuffers, Ownership]
-    word: DType
-    """The integer dtype in which ids travel."""
-
-
-class Shares(NamedTuple):
-    """A batch cut up for sending. A *share* is the part of one bag whose rows one rank holds.
-
-    The vectors are ordered by rank and then by table, and the counts are `[ranks, tables]`.
-    """
-
-    share_counts: np.ndarray
-    id_counts: np.ndarray
-    ids: Buffer
-    """Counted from the first row that the receiving rank holds."""
-    lengths: Buffer
-    """The number of ids in each share. Empty if every share is one id."""
-    weights: Buffer
-    """Empty if all are 1."""
-    dropped: np.ndarray | None
-    """How many invalid ids each route left out, if any did."""
-    origins: Any
-    """The splitter's own record of which bag each share belongs to."""
-
-
-class Splitter(Protocol):
-    """Does the arithmetic of a sharded step on the rank that has the batch, for one set of lookup routes."""
-
-    def split(self, parts: Sequence[Bags]) -> Shares:
-        """Copy a batch into shares. Raises `RejectedBags` for a bad id or offset."""
-
-    def combine(self, shares: Shares, answers: Buffer) -> Buffer:
-        """Compute the activations from a vector that holds the weighted sum of each share's rows."""
-
-    def spread(self, shares: Shares, gradients: Sequence[Buffer | None], factor: Scalar) -> Buffer:
-        """Compute the gradient of `combine`'s answers, scaled by `factor`.
-
-        `gradients` has one matrix for all routes, or one for each. None stands for zeros.
-        """
-
-
 class Executable(Protocol):
     """A compiled graph. Several threads may call it at once."""
 
@@ -241,6 +187,9 @@ class Backend(Protocol):
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         """Compile these routes for lookups or for updates, whose matrices have `dtype`."""
 
+    def all_finite(self, matrices: Sequence[Buffer]) -> bool:
+        """Return whether these float32 matrices are free of NaN and infinity. It waits for a device."""
+
     def without_verdicts(self) -> AbstractContextManager[None]:
         """Inside this block, a device's plans do not wait for their check of the ids, and so raise and count nothing.
 
@@ -256,11 +205,6 @@ class Host(Backend, Protocol):
 
     def counts_up(self, offsets: Buffer) -> bool:
         """Return whether the offsets are 0, 1, 2 and so on."""
-
-    def all_finite(self, matrices: Sequence[Buffer]) -> bool:
-        """Return whether these float32 matrices are free of NaN and infinity."""
-
-    def splitter(self, routes: Sequence[Route], partition: Partition) -> Splitter: ...
 
 
 def split(vector: Buffer, lengths: Sequence[int]) -> list[Buffer]:

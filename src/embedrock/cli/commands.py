@@ -10,16 +10,17 @@ import typer
 
 from embedrock import lazy
 from embedrock.cli.flags import check_one_word_a_flag, names, read_options, with_flags
+from embedrock.cli.ranks import for_first_rank, on_ranks
 from embedrock.cli.terminal import Terminal, print_json, print_results, say
 from embedrock.data.columns.choices import ColumnChoices
 from embedrock.data.messages import plural
 from embedrock.data.sources.options import FileOptions
-from embedrock.errors import InvalidArgumentError
 from embedrock.models.settings import Settings
 from embedrock.report.text import show_labels, show_metrics
 from embedrock.training.options import CHECKPOINT_EVERY, Job
 
 _BRIEF_BYTES = 8 << 10
+_RANK_TIMEOUT = 600
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,6 +40,7 @@ Folder = Annotated[str, typer.Argument(metavar="DIR", help="A folder that train 
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="Save the model and an HTML report here.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, or reference for the slow NumPy back end.")]
+RankTimeout = Annotated[float, typer.Option(help="Under torchrun, seconds to wait for another rank.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -70,26 +72,19 @@ def train(
     checkpoint_every: Annotated[
         float, typer.Option(help="Seconds between checkpoints in an epoch.")
     ] = CHECKPOINT_EVERY,
-    rank_timeout: Annotated[float, typer.Option(help="Under torchrun, seconds to wait for another rank.")] = 600,
+    rank_timeout: RankTimeout = _RANK_TIMEOUT,
     device: Device = "cpu",
     as_json: Json = False,
     **flags: Any,
 ) -> None:
     """Train a model. Columns are typed by looking at them."""
-    from embedrock.training.ranks import launched
     from embedrock.training.run import run
 
     check_one_word_a_flag(sys.argv, files)
     job = Job(
         files, valid or None, test or None, out, resume, checkpoint_every, device, read_options(flags), init_model
     )
-    with launched(device, rank_timeout) as exchange, Terminal() as terminal:
-        if exchange.rank != 0:
-            try:
-                run(job, terminal, exchange)
-            except InvalidArgumentError:  # the first rank has it too, and says so
-                raise typer.Exit(2) from None
-            return
+    with on_ranks(device, rank_timeout) as (exchange, terminal):
         if out is None:
             terminal.tell("Without --out DIR, the model is measured but not saved.")
         try:
@@ -109,6 +104,7 @@ def evaluate(
         str | None, typer.Option(metavar="COLUMN", help="Measure GAUC and NDCG within its values.")
     ] = None,
     weight: Annotated[str | None, typer.Option(metavar="COLUMN", help="Each row's weight in the metrics.")] = None,
+    rank_timeout: RankTimeout = _RANK_TIMEOUT,
     device: Device = "cpu",
     as_json: Json = False,
     **flags: Any,
@@ -116,8 +112,8 @@ def evaluate(
     """Measure a model on labelled rows."""
     from embedrock.models.model import load_model, measure
 
-    with Terminal() as terminal:
-        results = measure(load_model(folder, device, terminal), files, flags, group, weight)
+    with on_ranks(device, rank_timeout) as (exchange, terminal):
+        results = measure(load_model(folder, device, terminal, exchange=exchange), files, flags, group, weight)
     if as_json:
         print_json(results)
     else:
@@ -133,6 +129,7 @@ def predict(
     folder: Folder,
     files: Data,
     keep: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to copy to the output.")] = None,
+    rank_timeout: RankTimeout = _RANK_TIMEOUT,
     device: Device = "cpu",
     **flags: Any,
 ) -> None:
@@ -143,10 +140,12 @@ def predict(
 
     is_brief = all(map(os.path.isfile, files)) and sum(map(os.path.getsize, files)) <= _BRIEF_BYTES
     has_bar = not sys.stdout.isatty()  # it would get among the predictions
-    with Terminal(bar=has_bar) as terminal, brief_work() if is_brief else contextlib.nullcontext():
-        model, kept = load_model(folder, device, terminal), names(keep or ()) or []
+    effort = brief_work() if is_brief else contextlib.nullcontext()
+    with on_ranks(device, rank_timeout, bar=has_bar) as (exchange, terminal), effort:
+        model, kept = load_model(folder, device, terminal, exchange=exchange), names(keep or ()) or []
         header = [*kept, *parts_of(model).prediction_names]
-        write_predictions(sys.stdout, header, stream_predictions(model, files, flags, kept), terminal.warn)
+        parts = stream_predictions(model, files, flags, kept)
+        write_predictions(sys.stdout, header, for_first_rank(exchange, parts), terminal.warn)
 
 
 @app.command()
@@ -159,6 +158,7 @@ def recommend(
         list[str] | None, typer.Option(metavar="FILE", help="Leave out the items that it pairs with the row's --group.")
     ] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to copy to the output.")] = None,
+    rank_timeout: RankTimeout = _RANK_TIMEOUT,
     device: Device = "cpu",
     **flags: Any,
 ) -> None:
@@ -167,10 +167,10 @@ def recommend(
     from embedrock.models.model import load_model, retriever_of, stream_recommendations
 
     check_one_word_a_flag(sys.argv, files)
-    with Terminal(bar=not sys.stdout.isatty()) as terminal:
-        model, kept = load_model(folder, device, terminal), names(keep or ()) or []
+    with on_ranks(device, rank_timeout, bar=not sys.stdout.isatty()) as (exchange, terminal):
+        model, kept = load_model(folder, device, terminal, exchange=exchange), names(keep or ()) or []
         found = stream_recommendations(model, files, top, seen or None, flags, kept)
-        parts = recommendations(found, retriever_of(model).names)
+        parts = recommendations(for_first_rank(exchange, found), retriever_of(model).names)
         write_predictions(sys.stdout, [*kept, "row", "rank", "item", "score"], parts, terminal.warn)
 
 

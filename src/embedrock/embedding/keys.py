@@ -1,15 +1,25 @@
 """Raw keys as ids: their configuration, the hashing of strings, and the arrays in which a table's keys are stored."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from embedrock import arguments, dtypes
-from embedrock.backends.keys import CLOCK_BITS, COUNTERS, MAX_MIN_COUNT, MAX_USES, Eviction, KeyMap
-from embedrock.dtypes import int64, uint64
+from embedrock.backends.keys import (
+    CLOCK_BITS,
+    COUNTERS,
+    LINE,
+    MAX_MIN_COUNT,
+    MAX_USES,
+    Eviction,
+    KeyMap,
+    KeyPolicy,
+    holder_of,
+)
+from embedrock.dtypes import int64, uint32, uint64
 from embedrock.embedding.batch import AnyBatch, ArrayLike, Batch, Ragged
 from embedrock.embedding.inputs import as_array, owner
 from embedrock.errors import InvalidArgumentError
@@ -167,6 +177,42 @@ def checked_keys(keys: KeyMap, state: Mapping[str, Any]) -> dict[str, np.ndarray
     if keys.policy.evict != "lfu":  # counts of uses would outweigh recency
         history[USAGE] = usage % (1 << CLOCK_BITS)
     return {KEYS: ids} | history
+
+
+def own_part(keys: KeyMap, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Take this rank's keys out of the state of a split table, with all that belongs to them."""
+    ids = as_array(f"{KEYS!r} of table {keys.policy.table!r}", as_keys(state[KEYS]), dtypes.INDICES)
+    by_key = {name: np.asarray(x) for name, x in {**state, KEYS: ids}.items() if name not in (WAITING, COUNTS)}
+    if ids.ndim != 1 or any(x.shape[:1] != ids.shape for x in by_key.values()) or (own := keys.policy.owns(ids)).all():
+        return state  # if it is malformed, the usual checks say how
+    part = {name: x[own] for name, x in by_key.items()}
+    if state.keys() >= {*HISTORY}:
+        part |= regrouped_history(keys.policy, part[USAGE], [np.asarray(state[WAITING])], np.atleast_2d(state[COUNTS]))
+    return part
+
+
+def regrouped_history(
+    policy: KeyPolicy, usage: np.ndarray, rooms: Iterable[np.ndarray], counters: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Make one rank's history from the waiting keys and the counters of another number of ranks.
+
+    A waiting key's line tells only roughly what its hash is, so it goes into every new line that it may belong to.
+    """
+    waiting, lines = np.zeros((policy.waiting_lines, LINE), uint32), policy.waiting_lines
+    found = [np.empty((3, 0), int64)]
+    for room in rooms:
+        old, ages = np.nonzero((room != 0) & (holder_of(room.astype(int64), policy.holders) == policy.holder))
+        first, last = old * lines // len(room), ((old + 1) * lines - 1) // len(room)
+        for step in range(-(-lines // max(len(room), 1)) + 1):
+            found.append(np.array([first + step, ages, room[old, ages]])[:, first + step <= last])
+    line, age, word = np.concatenate(found, axis=1)
+    by_count = np.argsort(-(word & policy.count_mask), kind="stable")
+    kept = by_count[np.unique((line << 32 | word & ~policy.count_mask)[by_count], return_index=True)[1]]
+    kept = kept[np.lexsort((age[kept], line[kept]))]
+    way = np.arange(len(kept)) - np.searchsorted(line[kept], line[kept])
+    waiting[line[kept][way < LINE], way[way < LINE]] = word[kept][way < LINE]
+    clock, evicted = counters[:, 0].max(), 0 if policy.holder else counters[:, 3].sum()
+    return {USAGE: usage, WAITING: waiting, COUNTS: np.array([clock, len(usage), len(usage) + evicted, evicted])}
 
 
 def write_keys(keys: KeyMap, arrays: Mapping[str, np.ndarray]) -> None:

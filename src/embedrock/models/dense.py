@@ -4,13 +4,13 @@ import bisect
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from embedrock import runtime
 from embedrock.backends import get_backend
-from embedrock.backends.devices import DeviceArray, placed
+from embedrock.backends.devices import Device, placed
 from embedrock.backends.protocol import Buffer
 from embedrock.dtypes import float32
 from embedrock.models.functions import LAGS, DenseFunctions, Pace, Variables
@@ -51,8 +51,10 @@ class DenseVariables:
 
     def outputs(self, activations: Tensor, extras: Sequence[np.ndarray], tower: int = 0) -> np.ndarray:
         arguments = self.groups["parameters"], self.groups["statistics"], activations, *extras
-        outputs = self.compiled(self._predict[tower], *arguments)(*arguments)
-        return np.asarray(outputs if self.backend.on_host else DeviceArray(outputs))
+        return self.on_host(self.compiled(self._predict[tower], *arguments)(*arguments))
+
+    def on_host(self, x: Tensor) -> np.ndarray:
+        return np.asarray(x if self.backend.on_host else cast(Device, self.backend).adopt(x))
 
     def outputs_after(
         self, look_up: Callable[..., None], rows: int, extras: Sequence[np.ndarray], tower: int

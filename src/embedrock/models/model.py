@@ -21,6 +21,7 @@ from embedrock.data.sources.options import FILE_OPTIONS, Data, FileOptions
 from embedrock.data.sources.source import Source, open_source
 from embedrock.embedding.site import Site
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import ALONE, Exchange
 from embedrock.models import diagnostics, folder, pickles, stored
 from embedrock.models.listener import Listener
 from embedrock.models.parts import ModelParts
@@ -254,8 +255,12 @@ class Model:
         Model.__init__(self, pickles.read(values), values["results"], Listener())
 
 
-def load_model(path: str | os.PathLike[str], device: str, listener: Listener, *, mapped: bool = True) -> Model:
-    parts, run = stored.load(folder.find_checkpoint(path, listener.warn), Site(device), mapped=mapped)
+def load_model(
+    path: str | os.PathLike[str], device: str, listener: Listener, *, mapped: bool = True, exchange: Exchange = ALONE
+) -> Model:
+    parts, run = stored.load(
+        folder.find_checkpoint(path, listener.warn), Site(device, exchange=exchange), mapped=mapped
+    )
     return Model(parts, run.get("results", {}), listener)
 
 
@@ -320,4 +325,10 @@ def _open(model: Model, data: Data, reading: dict[str, Any]) -> Source:
     check_known(reading, FILE_OPTIONS)
     listener = model._listener  # noqa: SLF001
     advance = functools.partial(listener.progress, "reading")
-    return open_source(data, options=FileOptions(**reading), warn=listener.warn, advance=advance)
+    return open_source(
+        data,
+        options=FileOptions(**reading),
+        warn=listener.warn,
+        advance=advance,
+        exchange=parts_of(model).engine.exchange,
+    )

@@ -8,9 +8,7 @@ import numpy as np
 
 from embedrock.data.columns import kept_values
 from embedrock.data.columns.encoder import Encoder
-from embedrock.data.dataset.examples import Examples
-from embedrock.embedding.batch import Batch
-from embedrock.embedding.step.interface import Engine
+from embedrock.embedding.step.interface import Engine, Prepared
 from embedrock.models.catalogue import Catalogue
 from embedrock.models.counts import LabelCounts
 from embedrock.models.dense import DenseVariables
@@ -22,8 +20,8 @@ from embedrock.models.tasks import Task
 class Inputs(NamedTuple):
     """Holds this rank's part of a batch."""
 
-    batches: list[Batch]  # these three as `DenseVariables.step` takes them
-    extras: list[list[np.ndarray]]
+    batches: list[Prepared]  # of each tower
+    extras: list[list[np.ndarray]]  # these two as `DenseVariables.step` takes them
     targets: list[Any]
     whole_size: int  # of all ranks' parts
 
@@ -64,9 +62,3 @@ class ModelParts:
     @property
     def counted_columns(self) -> list[list[str]]:
         return [[self.encoder.features[feature].column.name for feature in each.features] for each in self.counts]
-
-    def share(self, examples: Examples) -> tuple[Examples, slice]:
-        """Take this rank's part of a batch that all ranks have. Return it, and its rows."""
-        rank, size = self.engine.exchange.rank, self.engine.exchange.size
-        start, stop = (len(examples) * r // size for r in (rank, rank + 1))
-        return examples if size == 1 else next(examples.cut([start, stop])), slice(start, stop)

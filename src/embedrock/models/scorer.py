@@ -9,11 +9,11 @@ from embedrock import lazy
 from embedrock.backends.threads import NO_TEAM, lent_team
 from embedrock.data.columns.encoder import Schema
 from embedrock.data.dataset.direct import DirectEncoder
-from embedrock.data.dataset.examples import Examples, in_batches
+from embedrock.data.dataset.examples import Examples, in_batches, share_of
 from embedrock.data.dataset.findings import Findings
 from embedrock.data.sources.options import Data
 from embedrock.embedding.step.local import LocalEngine
-from embedrock.exchange import Call, deliver
+from embedrock.exchange import gather
 from embedrock.models.dense import MOST_ROWS
 from embedrock.models.metrics import Scored
 from embedrock.models.parts import ModelParts
@@ -65,8 +65,9 @@ class Scorer:
     def _batches(self, examples: Iterable[Examples], tower: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         parts, exchange = self._parts, self._parts.engine.exchange
         for batch in in_batches(examples, MOST_ROWS * exchange.size):
-            own = self._outputs(parts.share(batch)[0], tower)
-            outputs = np.concatenate(deliver(exchange, Call.AGREEMENT, [own.ravel()] * exchange.size))
+            rows = share_of(len(batch), exchange)
+            own = self._outputs(next(batch.cut([rows.start, rows.stop])), tower)
+            outputs = np.concatenate(gather(exchange, own.ravel()))
             # A view of the labels would keep their whole chunk alive.
             yield batch.labels.copy(), outputs.reshape(-1, *parts.output_shape)
 

@@ -8,6 +8,8 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +21,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from embedrock import arguments
 from embedrock.backends import get_backend, threads
+from embedrock.backends.devices import DeviceArray, concatenate
+from embedrock.backends.protocol import Buffer, split
 from embedrock.errors import InvalidArgumentError
 from embedrock.exchange import Call, ExchangeError
+
+_TAG = 0x45524B  # keeps our messages apart from those that the user sends in the same group
 
 
 class GroupExchange:
@@ -28,26 +34,71 @@ class GroupExchange:
         arguments.instance("group", group, dist.ProcessGroup, "a process group that this rank is in")
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.device = _device_of(group)
+        has_gloo = "cpu:gloo" in dist.get_backend_config(group)
+        self._gloo: Any = group._get_backend(torch.device("cpu")) if has_gloo else None  # noqa: SLF001
+        _defer_to_others("gloo_tcp_loop")
         if (neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) > 1:
             threads.share_cores(neighbours)
 
-    def all_to_all(self, data: np.ndarray, sent: Sequence[int], received: Sequence[int]) -> np.ndarray:
-        outgoing = torch.from_numpy(data).to(self.device)
-        if outgoing.is_cuda:
-            incoming = outgoing.new_empty(sum(received))
-        else:  # recycled, so that its pages are not faulted in at every step
-            incoming = torch.from_numpy(get_backend("cpu").empty(1, sum(received), data.dtype)[0])
+    def start(self, sent: Sequence[Buffer], received: Sequence[int]) -> Callable[[], Buffer]:
+        is_direct = self._gloo and type(sent[0]) is not DeviceArray
+        with self._losing_touch():
+            works, result = (self._start_pairs if is_direct else self._start_all_to_all)(sent, received)
+
+        def finish() -> Buffer:
+            with self._losing_touch():
+                for work in works:
+                    # Messages between pairs do not follow the group's set_timeout() by themselves.
+                    work.wait(*[self._gloo.options._timeout] if is_direct else ())  # noqa: SLF001
+            return result()
+
+        return finish
+
+    def _start_pairs(self, sent: Sequence[np.ndarray], received: Sequence[int]) -> tuple[list[Any], Callable[[], Any]]:
+        """Send to each rank from this thread, which spares gloo's all-to-all a copy and two handovers."""
+        incoming = get_backend("cpu").empty(1, sum(received), sent[0].dtype)[0]  # recycled, so it has no page faults
+        pieces, peers = split(incoming, received), [(self.rank + step) % self.size for step in range(1, self.size)]
+        works = [self._gloo.recv([_tensor(pieces[rank])], rank, _TAG) for rank in peers if received[rank]]
+        works += [self._gloo.send([_tensor(sent[rank])], rank, _TAG) for rank in peers if len(sent[rank])]
+        pieces[self.rank][:] = sent[self.rank]
+        return works, lambda: incoming
+
+    def _start_all_to_all(self, sent: Sequence[Buffer], received: Sequence[int]) -> tuple[list[Any], Callable[[], Any]]:
+        on_host, joined = type(sent[0]) is not DeviceArray, concatenate(sent)
+        outgoing = _tensor(joined).to(self.device) if on_host else joined.tensor
+        incoming = outgoing.new_empty(sum(received))
+        work = dist.all_to_all_single(incoming, outgoing, [*received], [*map(len, sent)], self.group, async_op=True)
+        return [work], lambda: incoming.cpu().numpy() if on_host else DeviceArray(incoming)
+
+    @contextlib.contextmanager
+    def _losing_touch(self) -> Iterator[None]:
         try:
-            dist.all_to_all_single(incoming, outgoing, list(received), list(sent), group=self.group)
+            yield
         except RuntimeError as error:
             raise ExchangeError(
                 f"Rank {self.rank} lost touch with another, which has died or has not answered in time: {error}"
             ) from error
-        return incoming.cpu().numpy()
+
+
+def _tensor(vector: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(vector if vector.flags.writeable else vector.copy())
+
+
+def _defer_to_others(name: str, cores: Sequence[int] = ()) -> None:
+    """Have Linux's threads of this name wait for a core, and not take it from another thread when they wake.
+
+    Otherwise gloo's network thread interrupts the one that holds its lock, and then spins for a whole time slice.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):  # it has ended, or the system forbids this
+            if (thread / "comm").read_text().startswith(name):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+                if cores:
+                    os.sched_setaffinity(int(thread.name), cores)
 
 
 def _device_of(group: dist.ProcessGroup) -> torch.device:
-    """Return the device from which a group sends: the host, if it has a back end for that."""
+    """Return the device from which a group sends the host's arrays: the host, if it has a back end for that."""
     config = dist.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
     kinds = [entry.partition(":")[0] for entry in config.split(",")]
     if "cpu" in kinds:
@@ -61,21 +112,39 @@ def _device_of(group: dist.ProcessGroup) -> torch.device:
 
 
 @contextlib.contextmanager
-def launched_group(timeout: float) -> Iterator[GroupExchange]:
-    """Meet the other processes that torchrun has started, on gloo. A rank waits `timeout` seconds for another."""
+def launched_group(timeout: float, *, on_gpus: bool) -> Iterator[GroupExchange]:
+    """Meet the other processes that torchrun has started. A rank waits `timeout` seconds for another."""
+    backend, local_rank = "gloo", int(os.environ.get("LOCAL_RANK", "0"))
+    if on_gpus and torch.cuda.is_available():
+        if local_rank >= (count := torch.cuda.device_count()):
+            raise InvalidArgumentError(f"--device cuda needs a GPU for each rank, and this machine has only {count}.")
+        torch.cuda.set_device(local_rank)
+        backend = "cpu:gloo,cuda:nccl"
     wait = datetime.timedelta(seconds=timeout)
     try:
         store, rank, size = next(rendezvous("env://", timeout=wait))
         store = PrefixStore(name_attempt(PrefixStore("embedrock", store), rank, size, timeout), store)
         with _output_to_stderr():
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=wait)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=wait)
     except (RuntimeError, ValueError) as error:
         raise ExchangeError(f"Could not meet the other ranks: {error}") from error
     try:
         assert dist.group.WORLD is not None
-        yield GroupExchange(dist.group.WORLD)
+        exchange = GroupExchange(dist.group.WORLD)
+        _take_own_cores(local_rank)
+        yield exchange
     finally:
         dist.destroy_process_group()
+
+
+def _take_own_cores(local_rank: int) -> None:
+    """If the ranks of a Linux machine keep all its cores busy, stop their threads from getting in each other's way."""
+    ranks, cores = (
+        int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
+        sorted(getattr(os, "sched_getaffinity", lambda _: ())(0)),
+    )
+    if ranks > 1 and len(cores) == ranks * (count := threads.get_num_threads()):
+        _defer_to_others("", cores[local_rank * count :][:count])
 
 
 @contextlib.contextmanager

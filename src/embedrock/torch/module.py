@@ -17,10 +17,10 @@ from embedrock.backends import get_backend
 from embedrock.embedding import engine as engines
 from embedrock.embedding.batch import Activations
 from embedrock.embedding.config import FeatureConfig
-from embedrock.embedding.formats import flat, pickles
+from embedrock.embedding.formats import flat
 from embedrock.embedding.sharded.engine import ShardedEngine
 from embedrock.embedding.sharded.placement import Place, Placement
-from embedrock.embedding.site import Site
+from embedrock.embedding.site import Site, moved_to
 from embedrock.embedding.state.snapshot import EngineSpec
 from embedrock.embedding.step.interface import Engine
 from embedrock.errors import InvalidArgumentError
@@ -332,7 +332,7 @@ class Embedding(TableHolder, Joinable):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         moved = fn(torch.zeros_like(self.handle))
-        if moved.device.type != "cpu" and (not moved.is_cuda or self._steps.recorder.is_sharded):
+        if moved.device.type != "cpu" and not moved.is_cuda:
             raise InvalidArgumentError(
                 f"The tables cannot move to {moved.device}. Move the other modules, and the activations with .to()."
             )
@@ -346,7 +346,7 @@ class Embedding(TableHolder, Joinable):
 
     def _move(self, device: str) -> None:
         self._steps.check_may_move()
-        self._steps.recorder.attach(pickles.read(pickles.write(self._engine), device))
+        self._steps.recorder.attach(moved_to(self._engine, device))
         self._steps.discard()
 
     def _table_entries(self, prefix: str) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Turns an epoch's examples into the inputs of its steps, on another thread."""
+"""Turns an epoch's examples into the inputs of its steps, routed and ready, on another thread."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from embedrock.data.columns.vocabulary import FIRST_VALUE, RARE
-from embedrock.data.dataset.examples import Examples, in_batches
+from embedrock.data.dataset.examples import Examples, share_of
 from embedrock.data.dataset.preparation import Dataset
 from embedrock.data.parallel import map_ahead
 from embedrock.models.catalogue import Catalogue
@@ -29,21 +29,23 @@ def feed(dataset: Dataset, learner: Learner, history: Sequence[Mapping[str, Any]
     dropout = learner.recipe.id_dropout * unexplained  # the less noise labels have, the more it would cost
     random = np.random.default_rng([parts.settings.seed, epoch])
 
-    def prepare(step: int, examples: Examples) -> Inputs:
-        own, rows = parts.share(_dropped(examples, dropout, random) if dropout else examples)
-        weights = [] if (found := dataset.weights_of(examples)) is None else [found[rows]]
-        batch, extras = parts.towers[0].inputs(own.narrowed(encoder, encoder.for_queries) if encoder.item else own)
-        extras = [each.numbers(examples.ids, step * size)[rows] for each in folds] + extras
+    def prepare(step: int, batch: tuple[Examples, int]) -> Inputs:
+        (examples, whole_size), engine = batch, parts.engine
+        rows = share_of(whole_size, engine.exchange)
+        own = _dropped(examples, rows, whole_size, dropout, random) if dropout else examples
+        weights = [] if (found := dataset.weights_of(examples)) is None else [found]
+        ids, extras = parts.towers[0].inputs(own.narrowed(encoder, encoder.for_queries) if encoder.item else own)
+        extras = [each.numbers(examples.ids, step * size + rows.start) for each in folds] + extras
         if not parts.catalogue:
-            return Inputs(
-                [batch], [extras], [parts.task.targets(encoder.unpack(own.labels)[0]), *weights], len(examples)
-            )
-        positives = examples.ids[rows, encoder.item_place] - FIRST_VALUE
+            targets = parts.task.targets(encoder.unpack(own.labels)[0])
+            return Inputs([engine.prepare(ids)], [extras], [targets, *weights], whole_size)
+        positives = examples.ids[:, encoder.item_place] - FIRST_VALUE
         items, corrections = _sample(parts.catalogue, positives, len(dataset.train), size, random)
-        item_batch, item_extras = parts.towers[1].inputs(parts.catalogue.take(items))
-        return Inputs([batch, item_batch], [extras, item_extras], [(items, corrections), *weights], len(examples))
+        item_ids, item_extras = parts.towers[1].inputs(parts.catalogue.take(items))
+        prepared = [engine.prepare(ids), engine.prepare(item_ids)]
+        return Inputs(prepared, [extras, item_extras], [(items, corrections), *weights], whole_size)
 
-    batches = enumerate(in_batches(dataset.train.epoch(epoch), size))
+    batches = enumerate(dataset.train.batches(epoch, size))
     tasks = iter(lambda: list(itertools.islice(batches, _EXAMPLES_A_TASK // size + 1)), [])
     for prepared in map_ahead(lambda task: list(itertools.starmap(prepare, task)), tasks, most_threads=1):
         yield from prepared
@@ -58,8 +60,12 @@ def _sample(
     return items, np.log(expected, dtype=np.float32)
 
 
-def _dropped(examples: Examples, rate: float, random: np.random.Generator) -> Examples:
-    """Replace values, and whole lists, with the row of unseen values, which so learns what to do without them."""
-    ids, lists = (random.random(x.shape, np.float32) < rate for x in (examples.ids, examples.lengths))
+def _dropped(examples: Examples, rows: range, whole_size: int, rate: float, random: np.random.Generator) -> Examples:
+    """Replace values, and whole lists, with the row of unseen values, which so learns what to do without them.
+
+    The examples are these `rows` of a batch. Numbers are drawn for all of it, so that the ranks draw as one process.
+    """
+    draws = (random.random((whole_size, x.shape[1]), np.float32) for x in (examples.ids, examples.lengths))
+    ids, lists = (x[rows.start : rows.stop] < rate for x in draws)
     items = np.where(np.repeat(lists, examples.lengths.ravel()), RARE, examples.items)
     return replace(examples, ids=np.where(ids, RARE, examples.ids), items=items)

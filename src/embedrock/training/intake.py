@@ -9,14 +9,14 @@ from embedrock.data.columns.kinds.clock import HOUR
 from embedrock.data.columns.labels import BinaryLabel
 from embedrock.data.columns.vocabulary import RARE
 from embedrock.data.dataset.encoding import spool_labelled
-from embedrock.data.dataset.examples import Examples
 from embedrock.data.dataset.fitting import Earlier
 from embedrock.data.dataset.preparation import Dataset, prepare
-from embedrock.data.dataset.storage import Spool
+from embedrock.data.dataset.storage import HeldOut
 from embedrock.data.messages import Warn, once, plural
 from embedrock.data.sources.options import FileOptions
 from embedrock.data.sources.source import Source, open_source
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Exchange
 from embedrock.models.listener import Listener
 from embedrock.training.learner import Validation
 from embedrock.training.options import Job
@@ -26,10 +26,12 @@ from embedrock.training.start import Start
 class Intake:
     """Holds the `dataset`, the `whole` of it and the validation rows if there is to be a refit, and the test rows."""
 
-    def __init__(self, job: Job, start: Start, listener: Listener) -> None:
+    def __init__(self, job: Job, start: Start, listener: Listener, exchange: Exchange) -> None:
         settings, choices, warn = start.settings, start.choices, once(listener.warn)
         reading, encoding = (functools.partial(listener.progress, stage) for stage in ("reading", "encoding"))
-        open_data = functools.partial(open_source, options=FileOptions(**start.reading), warn=warn, advance=reading)
+        open_data = functools.partial(
+            open_source, options=FileOptions(**start.reading), warn=warn, advance=reading, exchange=exchange
+        )
         train = open_data(job.files)
         valid, test = (None if data is None else open_data(data) for data in (job.valid, job.test))
         self.paths = {"train": train.paths, "valid": valid.paths if valid else [], "test": test.paths if test else []}
@@ -64,12 +66,12 @@ class Intake:
             )
             if test:
                 self._final_test = spool_labelled(dataclasses.replace(test, warn=quiet.warn), self.whole.encoder)
-        self.rows = {"train": len(self.dataset.train), "valid": sum(map(len, self.dataset.valid))}
-        self.rows["test"] = sum(map(len, self.test or ()))
+        self.rows = {"train": len(self.dataset.train), "valid": self.dataset.valid.rows}
+        self.rows["test"] = self.test.rows if self.test else 0
         listener.columns(encoder.describe_labels(), self.dataset.summaries)
         listener.splits(self.paths, self.rows)
 
-    def measured(self, dataset: Dataset) -> tuple[Spool[Examples], float]:
+    def measured(self, dataset: Dataset) -> tuple[HeldOut, float]:
         """Return the test rows, or else the validation rows, as `dataset` encodes them. Add the negatives' weight."""
         test = self._final_test if dataset is self.whole else self.test
         return (test, 1) if test else (dataset.valid, self.validation.negative_weight)
@@ -80,7 +82,7 @@ def _luck(dataset: Dataset) -> float:
 
     Calibration would copy that chance, so their negatives are weighted to undo it.
     """
-    positives, rows = sum(float(x.labels[:, 0].sum()) for x in dataset.valid), sum(map(len, dataset.valid))
+    positives, rows = sum(float(x.labels[:, 0].sum()) for x in dataset.valid), dataset.valid.rows
     mean = (positives + dataset.means[0] * len(dataset.train)) / (rows + len(dataset.train))
     return positives / (rows - positives) * (1 - mean) / mean if 0 < positives < rows else 1
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from embedrock.data.dataset.examples import Examples, in_batches
 from embedrock.data.dataset.preparation import Dataset
-from embedrock.data.dataset.storage import Spool
+from embedrock.data.dataset.storage import HeldOut
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec
-from embedrock.exchange import all_or_none
+from embedrock.exchange import all_or_none, from_first
 from embedrock.models import tasks
 from embedrock.models.catalogue import Catalogue
 from embedrock.models.dense import DenseVariables
@@ -28,9 +28,8 @@ from embedrock.models.tasks import Task
 from embedrock.training.choosing import Features, choose
 from embedrock.training.continuing import Predecessor
 from embedrock.training.counting import Labelled, count, labelled
-from embedrock.training.ranks import from_first
 from embedrock.training.recipe import Recipe
-from embedrock.training.replica import step_together
+from embedrock.training.replica import start_step
 
 _SAMPLE_ROWS = 200_000
 _MOST_SEARCHES = 20_000  # after an epoch, since each scores every item
@@ -47,7 +46,7 @@ class Validation(NamedTuple):
 class Learner:
     """Trains `parts` in place.
 
-    With several ranks, all pass the same batches and each works on its own part of them. So no rank runs out of data
+    With several ranks, each passes its own part of the same batch. So no rank runs out of data
     before another, and their number changes the result only through rounding, dropout and batch norm.
     """
 
@@ -68,8 +67,7 @@ class Learner:
         encoder, settings, exchange = dataset.encoder, recipe.settings, site.exchange
         if pairs is None and not predecessor:
             with all_or_none(exchange):
-                pairs = choose(dataset) if settings.label_counts and settings.layers and exchange.rank == 0 else []
-            pairs = from_first(exchange, pairs)
+                pairs = from_first(exchange, choose(dataset) if settings.label_counts and settings.layers else [])
         with all_or_none(exchange):
             rows = functools.partial(_rows_of, dataset)
             if predecessor:
@@ -90,19 +88,19 @@ class Learner:
     def step(self, inputs: Inputs, number: int, rate_scale: float) -> float:
         """Train on one batch, as the step of that `number` from 1. Return its summed loss, in the label's units."""
         parts, engine = self.parts, self.parts.engine
-        prepared, (rate, table_rates) = [*map(engine.prepare, inputs.batches)], self.recipe.rates(rate_scale)
+        rate, table_rates = self.recipe.rates(rate_scale)
         pace = Pace(
             np.int64(self.recipe.lineage.steps + number), np.float32(rate), np.float32(self.recipe.fading(number))
         )
-        activations = [engine.lookup(each) for each in prepared]
+        activations = [engine.lookup(each) for each in inputs.batches]
         if engine.exchange.size == 1:
             loss, gradients = parts.dense.step(activations, inputs.extras, inputs.targets, pace)
+            finish = loss.__float__
         else:
-            loss, gradients = step_together(parts.dense, engine.exchange, activations, inputs, pace)
-        engine.update(
-            [(*term, 1.0) for term in zip(prepared, gradients, strict=True)], engine.state.rates.resolve(table_rates)
-        )
-        return parts.task.in_label_units(loss)
+            finish, gradients = start_step(parts.dense, engine.exchange, activations, inputs, pace)
+        terms = [(*term, 1.0) for term in zip(inputs.batches, gradients, strict=True)]
+        engine.update(terms, engine.state.rates.resolve(table_rates))
+        return parts.task.in_label_units(finish())
 
     def shift(self, *, to_average: bool) -> None:
         """Replace the weights with their moving average, if the recipe has one, or undo that."""
@@ -135,8 +133,8 @@ def _sample_of(dataset: Dataset) -> Iterator[Examples]:
     return itertools.islice(in_batches(dataset.train.epoch(0), _SAMPLE_ROWS), 1)
 
 
-def _thinned(examples: Spool[Examples]) -> Iterator[Examples]:
-    step = math.ceil(sum(map(len, examples)) / _MOST_SEARCHES)
+def _thinned(examples: HeldOut) -> Iterator[Examples]:
+    step = math.ceil(examples.rows / _MOST_SEARCHES)
     return (part.take(np.arange(0, len(part), step)) for part in examples)
 
 

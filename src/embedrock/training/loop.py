@@ -11,13 +11,15 @@ from typing import Any
 
 from embedrock.data.dataset.preparation import Dataset
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import from_first
 from embedrock.models.folder import RunFolder
 from embedrock.models.listener import Listener
 from embedrock.models.metrics import Metrics
 from embedrock.models.settings import Settings
 from embedrock.training.feed import feed
 from embedrock.training.learner import Learner, Validation
-from embedrock.training.ranks import from_first
+
+_STEPS_AN_ASKING = 16  # how often ranks ask the first one whether a checkpoint is due
 
 
 @dataclass
@@ -98,7 +100,8 @@ class Loop:
             progress.epoch_steps += 1
             progress.epoch_loss += loss
             progress.seconds += time.perf_counter() - clock
-            if every is not None and from_first(exchange, clock - saved >= every):
+            asks = every is not None and (exchange.size == 1 or every < 1 or progress.steps % _STEPS_AN_ASKING == 0)
+            if asks and from_first(exchange, clock - saved >= (every or 0)):
                 self.save(self.folder.latest, learner, progress)
                 saved = time.perf_counter()
             self.listener.progress(f"epoch {epoch}", progress.epoch_steps / total)

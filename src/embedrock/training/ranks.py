@@ -1,30 +1,12 @@
 """Coordinates the processes of a run: this one alone, or those that torchrun has started."""
 
 import contextlib
-import os
 from collections.abc import Iterator
-from typing import Any
 
-from embedrock import arguments
 from embedrock.checkpoint.folder import AnyPath
 from embedrock.errors import InvalidArgumentError
-from embedrock.exchange import ALONE, Exchange, all_or_none, gather
+from embedrock.exchange import Exchange, all_or_none, from_first, gather
 from embedrock.models.folder import RunFolder
-
-
-@contextlib.contextmanager
-def launched(device: str, timeout: float) -> Iterator[Exchange]:
-    """Connect to the ranks that the environment describes. Without torchrun's variables, torch is not imported."""
-    arguments.number("--rank-timeout", timeout, above=0, at_most=1e6)
-    if not {"RANK", "MASTER_ADDR"} <= os.environ.keys() or os.environ.get("WORLD_SIZE", "1") == "1":
-        yield ALONE
-        return
-    if device == "cuda":
-        raise InvalidArgumentError("Sharded tables live in host memory, so --device cuda needs a single process.")
-    from embedrock.torch.distributed import launched_group
-
-    with launched_group(timeout) as exchange:
-        yield exchange
 
 
 @contextlib.contextmanager
@@ -40,12 +22,7 @@ def claim(exchange: Exchange, out: AnyPath | None) -> Iterator[RunFolder]:
         yield run
 
 
-def from_first(exchange: Exchange, value: Any) -> Any:
-    """Return rank 0's `value`."""
-    return value if exchange.size == 1 else gather(exchange, value)[0]
-
-
-def check_same(exchange: Exchange, what: str, value: Any) -> None:
-    values = gather(exchange, value)
+def check_same(exchange: Exchange, options: str) -> None:
+    values = gather(exchange, options)
     for rank in (rank for rank, other in enumerate(values) if other != values[0]):
-        raise InvalidArgumentError(f"Ranks 0 and {rank} have different {what}. Give all the same files and flags.")
+        raise InvalidArgumentError(f"Ranks 0 and {rank} have different options. Give all the same files and flags.")

@@ -118,7 +118,11 @@ class _Run:
                 folder.discard_damaged(self._warn)
         self._start = Start(job, folder, self._listener, files)
         self._must_discard = self._start.source is None  # whatever an earlier run left unfinished
-        self._data = Intake(job, self._start, self._listener)
+        start, given = self._start, [x is None for x in (job.valid, job.test, job.out)]
+        ranks.check_same(
+            exchange, repr([start.settings, start.choices, sorted(start.reading.items()), start.source, given])
+        )
+        self._data = Intake(job, self._start, self._listener, exchange)
         self._recipe = self._recipe_for(self._start.settings, self._data.dataset)
         self._settings, self._reading_seconds = self._recipe.settings, time.perf_counter() - self._started
 
@@ -127,10 +131,7 @@ class _Run:
         return Recipe.of(settings, len(dataset.train), len(dataset.encoder.features), lineage)
 
     def finish(self) -> Model:
-        data, start = self._data, self._start
-        ranks.check_same(self._exchange, "rows", [data.dataset.fingerprint, data.rows["test"]])
-        options = self._settings, start.choices, self._job.out is None, start.source
-        ranks.check_same(self._exchange, "options", repr(options))
+        data = self._data
         if self._is_done():
             parts, run = stored.load(self._folder.path, self._site)
             return Model(parts, run["results"], self._listener.inner)

@@ -15,6 +15,7 @@ from embedrock.backends.host import HostMemory
 from embedrock.backends.keys import Keyed, KeyedBackend, KeyMap, KeyPolicy, Translator
 from embedrock.backends.protocol import Dense, Plan, Route, TableBuffers
 from embedrock.backends.rule import Rule
+from embedrock.backends.sharding import Partition, Splitter
 from embedrock.dtypes import DType
 
 
@@ -44,6 +45,11 @@ class CpuBackend(HostMemory):
 
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool) -> Plan:
         return CpuPlan(routes, dtype, update=update)
+
+    def splitter(self, routes: Sequence[Route], partition: Partition) -> Splitter:
+        from embedrock.backends.cpu.sharding.splitter import NativeSplitter
+
+        return NativeSplitter(routes, partition)
 
     def key_map(self, policy: KeyPolicy) -> KeyMap:
         return NativeMap(policy)

@@ -17,7 +17,7 @@ HUGE_PAGE = 2 << 20
 SMALLEST_MAPPED = 1 << 20  # malloc recycles smaller blocks well enough
 LARGEST_RECYCLED = 128 << 20
 DATA_OFFSET = object.__basicsize__  # NumPy's C interface puts an array's address right after the object's header
-_released: collections.deque[mmap.mmap] = collections.deque(maxlen=4)
+_released: collections.deque[mmap.mmap] = collections.deque(maxlen=8)
 _read_word = ctypes.c_int64.from_address
 
 

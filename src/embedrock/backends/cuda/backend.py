@@ -16,6 +16,7 @@ from embedrock.backends.cuda.update import UpdatePlan, rewrite
 from embedrock.backends.devices import Device, DeviceArray, Doubt, Ledger
 from embedrock.backends.protocol import Bags, Buffer, Dense, Plan, Route, TableBuffers
 from embedrock.backends.rule import Rule
+from embedrock.backends.sharding import Partition, Splitter
 from embedrock.dtypes import DType
 from embedrock.errors import InvalidArgumentError
 
@@ -68,6 +69,11 @@ class CudaBackend:
     def plan(self, routes: Sequence[Route], dtype: DType, *, update: bool, ledger: Ledger | None = None) -> Plan:
         return (UpdatePlan if update else LookupPlan)(self.gpu, routes, dtype, cast(CudaLedger | None, ledger))
 
+    def splitter(self, routes: Sequence[Route], partition: Partition) -> Splitter:
+        from embedrock.backends.cuda.splitter import CudaSplitter  # which imports LLVM
+
+        return CudaSplitter(self.gpu, routes, partition)
+
     def ledger(self, counts: np.ndarray, features: int) -> Ledger:
         return CudaLedger(self.gpu, counts, features)
 
@@ -97,6 +103,9 @@ class CudaBackend:
 
     def unsorted(self, ids: DeviceArray) -> DeviceArray:
         return DeviceArray((ids.tensor[1:] < ids.tensor[:-1]).any())
+
+    def all_finite(self, matrices: Sequence[Buffer]) -> bool:
+        return all(self.gpu.tensor(matrix).isfinite().all() for matrix in matrices)
 
     def finite_only(self, plan: Plan) -> Plan:
         return cast(UpdatePlan, plan).finite_only()

@@ -11,12 +11,13 @@ from embedrock.backends.keys import Keyed, KeyedBackend, KeyMap, KeyPolicy, Tran
 from embedrock.backends.protocol import Dense, Plan, RejectedBags, Route, TableBuffers
 from embedrock.backends.reference.keys import DictMap, DictTranslator
 from embedrock.backends.reference.sparse import ReferencePlan, apply_rule
+from embedrock.backends.reference.splitter import ReferenceSplitter
 from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType
 
 
 class ReferenceBackend(HostMemory):
-    scaled = staticmethod(operator.mul)
+    scaled, splitter = staticmethod(operator.mul), ReferenceSplitter
 
     @lazy.attribute
     def dense(self) -> Dense:

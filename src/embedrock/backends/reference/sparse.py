@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from embedrock import dtypes
-from embedrock.backends.occurrences import Occurrences, count_dropped
 from embedrock.backends.protocol import Bags, Route, TableBuffers
+from embedrock.backends.reference.occurrences import Occurrences, count_dropped
 from embedrock.backends.rule import Rule, RuleInputs
 from embedrock.risc.ops.structure import Broadcast, Reduce, Reshape
 

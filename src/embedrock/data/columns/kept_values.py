@@ -15,14 +15,17 @@ from embedrock.data.columns.vocabulary import FIRST_VALUE, RARE
 from embedrock.data.parallel import Tasks, map_ahead
 from embedrock.data.sources.chunks import Chunk
 from embedrock.data.sources.text import TextColumn, matches, to_text
+from embedrock.exchange import Exchange, gather
 
 Arrays = dict[str, np.ndarray]
 INSTANT = r"^(0|-?[1-9]\d{0,17})$"  # as a date is kept: in microseconds
 ADVICE = "Train it with --keep-values. Beside --resume and the same data, that adds their text to a finished run."
 
 
-def collect(chunks: Iterable[Chunk], encoder: Encoder, tables: Collection[str], earlier: Arrays | None) -> Arrays:
-    """Return arrays that hold the values of these tables, as the training data wrote them."""
+def collect(
+    chunks: Iterable[Chunk], encoder: Encoder, tables: Collection[str], earlier: Arrays | None, exchange: Exchange
+) -> Arrays:
+    """Return arrays that hold the values of these tables, as the chunks of all ranks wrote them."""
     encoder = encoder.only([c.name for c in encoder.used if c.table in tables and isinstance(c.kind, Category)])
 
     def read(chunk: Chunk) -> list[tuple[str, pa.Array]]:
@@ -35,14 +38,15 @@ def collect(chunks: Iterable[Chunk], encoder: Encoder, tables: Collection[str], 
         return found
 
     parts = {table: [texts_of(earlier, table)] for table in tables if earlier and has(earlier, table)}
+    parts = {column.table: [pa.array([], pa.string())] for column in encoder.used} | parts
     for found in map_ahead(read, chunks):
         for table, texts in found:
-            (own := parts.setdefault(table, [])).append(texts)
+            (own := parts[table]).append(texts)
             if sum(map(len, own)) > 2 * len(own[0]):  # no sooner, or the time would grow with the square
                 own[:] = [pc.unique(pa.chunked_array(own))]
     arrays = {}
     for table, own in parts.items():
-        texts = pc.unique(pa.chunked_array(own)).sort()
+        texts = pc.unique(pa.chunked_array(gather(exchange, pc.unique(pa.chunked_array(own))))).sort()
         offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1)
         arrays[f"{table}/offsets"], arrays[f"{table}/text"] = (
             offsets,

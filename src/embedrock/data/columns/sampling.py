@@ -13,6 +13,7 @@ from embedrock.data.columns.spelling import standardise
 from embedrock.data.sources.chunks import Chunk
 from embedrock.data.sources.tables import SHORT_BYTES
 from embedrock.data.sources.text import TextColumn, is_list, to_text
+from embedrock.exchange import Exchange, gather
 
 Part = TypeVar("Part")
 
@@ -27,10 +28,11 @@ class Sample(Generic[Part]):
     """Keeps about `size` rows: those with the lowest hashes. It does not depend on how rows were cut into parts.
 
     `take(part, rows, ranks)` returns some rows of a part. Their ranks are even over the sample, from 0 to 1.
+    Other processes have the first `start` rows.
     """
 
-    def __init__(self, size: int, take: Callable[[Part, np.ndarray, np.ndarray], Part]) -> None:
-        self._size, self._take, self.rows, self._pruned_at = size, take, 0, 0
+    def __init__(self, size: int, take: Callable[[Part, np.ndarray, np.ndarray], Part], start: int = 0) -> None:
+        self._size, self._take, self.rows, self._pruned_at = size, take, start, start
         self._parts: list[tuple[np.ndarray, Part]] = []
 
     def add(self, part: Part, hashes: np.ndarray, offered: np.ndarray | None = None) -> None:
@@ -43,6 +45,13 @@ class Sample(Generic[Part]):
     def next_hashes(self, count: int) -> np.ndarray:
         """Hash the positions of the next `count` rows."""
         return hash_rows(self.rows + np.arange(count), seed=0)
+
+    def merge(self, exchange: Exchange) -> None:
+        """Become the sample of all ranks' rows."""
+        if exchange.size > 1:
+            self.rows = gather(exchange, self.rows)[-1]
+            self.parts()
+            self._parts = [part for own in gather(exchange, self._parts) for part in own]
 
     def parts(self) -> list[Part]:
         if self.rows != self._pruned_at:
@@ -61,8 +70,9 @@ class Sample(Generic[Part]):
 class TextSample:
     """Samples the values themselves, from which the kinds of columns are inferred."""
 
-    def __init__(self, columns: int) -> None:
-        self._sample = Sample(sample_size(columns, _TEXT_CELLS), _take_cells)
+    def __init__(self, columns: int, start: int) -> None:
+        self._sample = Sample(sample_size(columns, _TEXT_CELLS), _take_cells, start)
+        self.merge = self._sample.merge
 
     @property
     def rows(self) -> int:

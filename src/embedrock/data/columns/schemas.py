@@ -24,10 +24,12 @@ from embedrock.errors import InvalidArgumentError
 class SchemaFinder:
     """Checks the flags against the `first` chunk, and infers the rest from the chunks that are added to `sample`."""
 
-    def __init__(self, choices: ColumnChoices, first: Chunk, earlier: Schema | None, *, is_fixed: bool) -> None:
-        """The `earlier` schema is kept if it `is_fixed`, or if the data has its columns."""
+    def __init__(
+        self, choices: ColumnChoices, first: Chunk, earlier: Schema | None, *, is_fixed: bool, start: int
+    ) -> None:
+        """Keep the `earlier` schema if it `is_fixed` or the data has its columns. See `Sample` for `start`."""
         self._choices, self._path, self._date_order = choices, first.path, first.date_order
-        self.names, self.sample = list(first.columns), TextSample(len(first.columns))
+        self.names, self.sample = list(first.columns), TextSample(len(first.columns), start)
         self.commonest: dict[str, list[str]] = {}
         """Each column's most frequent values, as of the last `infer`."""
         if earlier and is_fixed:

@@ -9,7 +9,7 @@ from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.llvm import Array, Columns, Expr, Function, Kernel, kernel
 from embedrock.data.columns.hashing import NO_VALUE
 from embedrock.data.parallel import Tasks
-from embedrock.dtypes import int32, int64, uint8, uint16, uint32, uint64
+from embedrock.dtypes import DType, int32, int64, uint8, uint16, uint32, uint64
 
 MISSING, RARE, FIRST_VALUE = 0, 1, 2
 """Every table starts with a row for missing values, and one that rare and unseen values share."""
@@ -46,14 +46,20 @@ class KeyMap:
         return int(self._words[0, 0])
 
     def add(self, keys: np.ndarray, amounts: np.ndarray, tasks: Tasks) -> np.ndarray:
-        """Add a uint8 amount to the count of each key, once `tasks` have run. See `numbers_in` for the result."""
+        """Add an amount to the count of each key, once `tasks` have run. See `numbers_in` for the result."""
         if 4 * (len(self) + len(keys)) > 3 * len(self._words):
             old, self._words = self._words, _empty_table(len(self) + len(keys))
             _move().call(buffers.address_of(self._words), buffers.address_of(old), len(old) - 1)
             self._words[0, 0] = old[0, 0]
         numbers = np.empty(len(keys), np.uint32)
-        tasks.add(_add(), self._words, keys, amounts, numbers, len(keys))
+        tasks.add(_add(dtype=amounts.dtype), self._words, keys, amounts, numbers, len(keys))
         return numbers
+
+    def add_counts(self, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Add the `items` of another map, and return their numbers in this one."""
+        with Tasks() as tasks:
+            added = self.add(keys, counts, tasks)
+        return self.numbers_in(added)
 
     def numbers_in(self, added: np.ndarray) -> np.ndarray:
         """Return the numbers of the keys of the latest `add`, in as few bytes as all numbers so far fit in."""
@@ -101,19 +107,19 @@ def _probing(k: Kernel, table: Expr, keys: Array, count: Expr, stride: int = 1) 
 
 
 @kernel
-def _add(k: Kernel, table: Expr, keys: Expr, amounts: Expr, numbers: Expr, count: Expr) -> None:
+def _add(k: Kernel, table: Expr, keys: Expr, amounts: Expr, numbers: Expr, count: Expr, *, dtype: DType) -> None:
     used = k.variable(Array(k, table, uint64)[0])
     with _probing(k, table, Array(k, keys, uint64), count) as (i, key, slot):
         is_new = slot[0] != key
         used.value += is_new.astype(uint64)
-        amount = (key == NO_VALUE).where(0, Array(k, amounts, uint8)[i].astype(uint64) << _NUMBER_BITS)
+        amount = (key == NO_VALUE).where(0, Array(k, amounts, dtype)[i].astype(uint64) << _NUMBER_BITS)
         slot[0], slot[1] = key, (entry := is_new.where(used.value, slot[1]) + amount)
         Array(k, numbers, uint32)[i] = (entry & _NUMBER_MASK).astype(uint32)
     Array(k, table, uint64)[0] = used.value
-    for dtype, least in (uint8, 0), (uint16, 2**8):
-        with k.when((used.value >= least) & (used.value < 2 ** (8 * dtype.itemsize))):
+    for narrow, least in (uint8, 0), (uint16, 2**8):
+        with k.when((used.value >= least) & (used.value < 2 ** (8 * narrow.itemsize))):
             for strip, mask in k.strips(0, count, k.target.vector_bytes // 4):
-                Array(k, numbers, dtype).store(strip, Array(k, numbers, uint32).load(strip, mask).astype(dtype), mask)
+                Array(k, numbers, narrow).store(strip, Array(k, numbers, uint32).load(strip, mask).astype(narrow), mask)
 
 
 @kernel

@@ -1,6 +1,7 @@
 """Applies an `Encoder` to tokens or to a whole source, and yields `Examples`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,11 +9,12 @@ from embedrock.data.columns.encoder import Encoder, Rows
 from embedrock.data.columns.kinds.base import Encode, Tokens
 from embedrock.data.dataset.examples import Examples
 from embedrock.data.dataset.findings import Findings, tally
-from embedrock.data.dataset.storage import Spool
+from embedrock.data.dataset.storage import HeldOut, Spool
 from embedrock.data.parallel import Tasks, map_ahead
 from embedrock.data.sources.chunks import Chunk
 from embedrock.data.sources.source import Source
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import in_turn
 
 
 def encode(tokens: Sequence[Tokens], encoders: Sequence[Encode]) -> list[Tokens]:
@@ -35,8 +37,24 @@ def read_examples(
     copied: Sequence[str] = (),
     may_be_empty: bool = False,
 ) -> Iterator[tuple[Chunk, Examples]]:
-    """Encode a source as it is read, and warn of how it differs from the training data."""
+    """Encode a source as it is read, and warn of how it differs from the training data.
 
+    Several ranks first encode a share each. Then all get every part, with only the `copied` columns of its chunk.
+    """
+    own = _read_own(source, encoder, findings, labelled, copied, may_be_empty)
+    if source.exchange.size == 1:
+        return own
+    return in_turn(source.exchange, Spool.of((replace(chunk, columns={}).compact(), x) for chunk, x in own))
+
+
+def _read_own(
+    source: Source,
+    encoder: Encoder,
+    findings: Findings,
+    labelled: bool,
+    copied: Sequence[str] = (),
+    may_be_empty: bool = False,
+) -> Iterator[tuple[Chunk, Examples]]:
     def read(chunk: Chunk) -> tuple[Chunk, Rows, list[Tokens], Examples]:
         rows = encoder.read(chunk, labelled=labelled)
         ids = encode(list(rows.columns.values()), [codec.encode for codec in encoder.features])
@@ -46,14 +64,12 @@ def read_examples(
         findings.add_rows(rows)
         findings.tally = findings.tally + tally(ids)
         yield chunk, examples
+    findings.merge(source.exchange)
     if labelled and not (findings.rows or may_be_empty):
         raise InvalidArgumentError(f"{source} has no rows of data.")
     findings.warn_of_changes(source, encoder, source.warn)
 
 
-def spool_labelled(source: Source, encoder: Encoder) -> Spool[Examples]:
+def spool_labelled(source: Source, encoder: Encoder) -> HeldOut:
     """Encode rows to evaluate a model on, and keep them on disk."""
-    spool = Spool[Examples]()
-    for _, examples in read_examples(source, encoder, Findings(), labelled=True):
-        spool.append(examples)
-    return spool
+    return HeldOut(Spool.of(x for _, x in _read_own(source, encoder, Findings(), labelled=True)), source.exchange)

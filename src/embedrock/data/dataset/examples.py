@@ -10,6 +10,7 @@ from embedrock.data.columns.encoder import Schema
 from embedrock.data.columns.kinds.base import Tokens
 from embedrock.data.runs import gather_rows, take_runs, transpose_runs
 from embedrock.dtypes import int32
+from embedrock.exchange import Exchange
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,11 @@ class Examples:
         """Return the ids and the length of every bag, feature after feature, as `er.Batch` takes them."""
         values = np.concatenate([self.ids.T.ravel(), transpose_runs(self.items, self.lengths)])
         return values, np.concatenate([np.ones(self.ids.size, np.int32), self.lengths.T.ravel()])
+
+
+def share_of(size: int, exchange: Exchange) -> range:
+    """Return the rows of a batch of this size that this rank works on."""
+    return range(size * exchange.rank // exchange.size, size * (exchange.rank + 1) // exchange.size)
 
 
 def in_batches(parts: Iterable[Examples], size: int) -> Iterator[Examples]:

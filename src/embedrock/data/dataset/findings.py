@@ -1,5 +1,6 @@
 """Collects what is worth a warning while rows are read and encoded."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -11,6 +12,7 @@ from embedrock.data.columns.kinds.base import Tokens
 from embedrock.data.columns.labels import Label
 from embedrock.data.columns.vocabulary import MISSING, RARE
 from embedrock.data.messages import Warn, plural, quote, quote_all
+from embedrock.exchange import Exchange, gather
 
 MOST_NEGATIVES = 50  # among more values than this, a label's new one is no surprise
 _MOST_NAMED = 5  # columns in one warning
@@ -51,6 +53,16 @@ class Findings:
                 self.note(tokens.warning)
         if len(self.negatives) <= MOST_NEGATIVES:
             self.negatives |= dict.fromkeys(sorted(rows.negatives - self.negatives.keys()), rows.path)
+
+    def merge(self, exchange: Exchange) -> None:
+        """Become the findings of all ranks' rows."""
+        first, *others = gather(exchange, copy.copy(self))
+        vars(self).update(vars(first))
+        for other in others:
+            self.rows, self.tally = self.rows + other.rows, self.tally + other.tally
+            self._strays = Counter(self._strays) + Counter(other._strays)  # noqa: SLF001
+            self._first_stray, self._warnings = other._first_stray | self._first_stray, self._warnings | other._warnings  # noqa: SLF001
+            self.negatives = self.negatives | other.negatives | self.negatives
 
     def note(self, warning: str) -> None:
         self._warnings[warning] = None

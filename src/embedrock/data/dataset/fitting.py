@@ -7,11 +7,9 @@ guess, and the pass that draws the sample reads by that guess. If the sample pro
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
-
-import pyarrow as pa
 
 from embedrock.data.columns import kept_values
 from embedrock.data.columns.choices import ColumnChoices
@@ -23,36 +21,14 @@ from embedrock.data.columns.rules import Rules
 from embedrock.data.columns.schemas import SchemaFinder, check_some_are_used, read_alike
 from embedrock.data.dataset import leaks, splits
 from embedrock.data.dataset.findings import MOST_NEGATIVES
-from embedrock.data.dataset.storage import Spool
+from embedrock.data.dataset.passes import Passes
 from embedrock.data.dataset.survey import Survey
 from embedrock.data.messages import Warn, plural, quote, quote_all
-from embedrock.data.sources.chunks import Chunk, Selection
-from embedrock.data.sources.decimal_marks import ASK
+from embedrock.data.sources.chunks import Selection
 from embedrock.data.sources.names import fold, match_names
 from embedrock.data.sources.source import Source
 from embedrock.data.sources.text import ITEM_END
 from embedrock.errors import InvalidArgumentError
-
-
-class _Passes:
-    """Yields a source's chunks as often as it is iterated. Those of a pipe or a stream are kept on disk for that."""
-
-    def __init__(self, source: Source, selection: Selection) -> None:
-        self.source, self._selection, self.decimal = source, selection, source.options.decimal
-        self._kept = None if all(part.is_repeatable for part in source.parts) else Spool[Chunk]()
-
-    def __iter__(self) -> Iterator[Chunk]:
-        if self._kept:
-            yield from self._kept
-            return
-        for chunk in self.source.chunks(self._selection):
-            self.decimal = self.decimal or (ASK if chunk.decimal == "," else None)
-            if self._kept is not None:
-                compact = {
-                    name: pa.concat_arrays([x]) for name, x in chunk.columns.items()
-                }  # a slice pickles its whole
-                self._kept.append(replace(chunk, columns=compact))
-            yield chunk
 
 
 class Earlier(NamedTuple):
@@ -75,21 +51,23 @@ def fit_encoder(
     source: Source, choices: ColumnChoices, earlier: Earlier | None, *, holds_out: bool, counts_held: bool, seed: int
 ) -> Fit:
     warn, past, before = source.warn, earlier.past if earlier else {}, earlier and earlier.schema
-    survey_of = functools.partial(Survey, seed=seed, past=past, counts_held=counts_held)
     fixed = None
     if isinstance(before, Encoder):
         before = fixed = _with_asides(before, choices.asides | ({} if holds_out else {"time": None}), warn)
         selection = fixed.selection(labelled=True)
         if needed := list(match_names(choices.ignore, [column.name for column in fixed.used], "The model")):
             raise InvalidArgumentError(f"--ignore: {quote_all(needed)} is a feature of the model that is continued.")
-        passes = _Passes(source, replace(selection, trained={*selection.trained, *choices.ignore}, names_new=True))
+        passes = Passes(source, replace(selection, trained={*selection.trained, *choices.ignore}, names_new=True))
     else:
         asides = {fold(name) for name in choices.asides.values() if name}
         skipped = [name for name in choices.ignore if fold(name) not in asides]
-        passes = _Passes(source, Selection(label=(*choices.labels, choices.item or choices.label)[0], skipped=skipped))
-    finder, schema, survey = _survey(passes, choices, before, survey_of, holds_out)
+        passes = Passes(source, Selection(label=(*choices.labels, choices.item or choices.label)[0], skipped=skipped))
+    survey_of = functools.partial(Survey, passes=passes, seed=seed, past=past, counts_held=counts_held)
+    by_position = holds_out and not choices.time
+    split = splits.hold_by_position(seed, passes.start, passes.rows) if by_position else splits.HOLD_NOTHING
+    finder, schema, survey = _survey(passes, choices, before, functools.partial(survey_of, split=split), holds_out)
     if schema.asides.time:
-        survey = survey_of(passes, schema, splits.hold_latest(survey.times(), warn))
+        survey = survey_of(passes, schema, survey.hold_latest(warn))
     fitted = survey.fit(choices.min_count)
     columns = [c if c.name in finder.flagged else _unless_useless(c, fitted.get(c.name)) for c in schema.columns]
     if not fixed:  # places that training never fills could not be learned
@@ -124,7 +102,9 @@ def fit_encoder(
         _summarize(c, fitted.get(c.name), finder.commonest.get(c.name, []), sizes.get(c.name, 0)) for c in columns
     ]
     tables = list(encoder.lookups) if choices.keep_values else [*filter(None, [encoder.item])]
-    values = kept_values.collect(passes, encoder, tables, earlier and earlier.values) if tables else None
+    values = (
+        kept_values.collect(passes, encoder, tables, earlier and earlier.values, source.exchange) if tables else None
+    )
     return Fit(encoder, summaries, survey, values)
 
 
@@ -138,7 +118,7 @@ def _with_asides(encoder: Encoder, named: Mapping[str, str | None], warn: Warn) 
 
 
 def _survey(
-    passes: _Passes,
+    passes: Passes,
     choices: ColumnChoices,
     earlier: Schema | None,
     survey_of: Callable[..., Survey],
@@ -146,10 +126,10 @@ def _survey(
 ) -> tuple[SchemaFinder, Schema, Survey]:
     """Infer the schema, and survey the data by it: in one pass if the first chunk gives the right guess."""
     source = passes.source
-    split: splits.Split = splits.hold_by_position if holds_out and not choices.time else splits.hold_nothing
-    if (first := next(chunks := iter(passes), None)) is None:
+    chunks, is_alone = iter(passes), source.exchange.size == 1
+    if (first := next(chunks, None) if is_alone else passes.first) is None:
         raise InvalidArgumentError(f"{source} has 0 rows of data.")
-    finder = SchemaFinder(choices, first, earlier, is_fixed=isinstance(earlier, Encoder))
+    finder = SchemaFinder(choices, first, earlier, is_fixed=isinstance(earlier, Encoder), start=passes.start)
 
     def infer(warn: Warn) -> Schema:
         found = finder.infer(warn)
@@ -157,13 +137,16 @@ def _survey(
             found.labels, found.columns, asides=found.asides if holds_out else found.asides._replace(time=None)
         )
 
-    sampled = itertools.chain([finder.sample.add(first)], map(finder.sample.add, chunks))
-    guess = None
+    sampled, guess = (
+        itertools.chain([finder.sample.add(first)] if is_alone else [], map(finder.sample.add, chunks)),
+        None,
+    )
     with contextlib.suppress(InvalidArgumentError):  # all the rows may tell otherwise
-        guess = infer(lambda message: None)
-    survey = guess and survey_of(sampled, guess, split)
+        guess = infer(lambda message: None) if is_alone else None  # ranks have parsed theirs already
+    survey = guess and survey_of(sampled, guess)
     for _ in sampled:
         pass
+    finder.sample.merge(source.exchange)
     if holds_out and (rows := finder.sample.rows) < splits.TENTH:
         raise InvalidArgumentError(
             f"{source} has {plural(rows, 'row')} of data, too few to keep a tenth for validation. "
@@ -172,7 +155,7 @@ def _survey(
     schema = infer(source.warn)
     if not (survey and read_alike(survey.schema, schema)):
         del survey
-        survey = survey_of(passes, schema, split)
+        survey = survey_of(passes, schema)
     if survey.error:
         raise survey.error
     return finder, schema, survey

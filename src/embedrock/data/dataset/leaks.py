@@ -9,7 +9,7 @@ from embedrock.data.columns.hashing import NO_VALUE, hash_columns
 from embedrock.data.columns.kinds.base import Column
 from embedrock.data.columns.kinds.number import NUMBER
 from embedrock.data.columns.labels import Label, NumericLabel
-from embedrock.data.dataset.splits import Split, hold_by_content
+from embedrock.data.dataset.splits import Split
 from embedrock.data.dataset.survey import Survey
 from embedrock.data.messages import Warn, quote
 
@@ -106,7 +106,7 @@ def split_for_copies(survey: Survey, names: list[str], warn: Warn) -> Split | No
         warn(f"{found} The rows that are held out are then also trained on, so validation may flatter. Give --valid.")
         return None
     warn(f"{found} Each is kept on the same side of the validation split as its copies.")
-    return hold_by_content(survey.hashes(names), hashes)
+    return survey.hold_by_content(names, hashes)
 
 
 def _chance_of_a_match(values: np.ndarray) -> float:

@@ -1,7 +1,6 @@
 """Turns training data into examples on disk, shuffled, with some held out for validation."""
 
 import threading
-import zlib
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,12 +13,14 @@ from embedrock.data.columns.labels import Label
 from embedrock.data.columns.rules import Rules
 from embedrock.data.dataset.encoding import encode, spool_labelled
 from embedrock.data.dataset.examples import Examples
+from embedrock.data.dataset.fingerprint import Fingerprint
 from embedrock.data.dataset.fitting import Earlier, fit_encoder
-from embedrock.data.dataset.storage import Dealt, ShuffledStore, Spool
+from embedrock.data.dataset.storage import Dealt, HeldOut, ShuffledStore, Spool
 from embedrock.data.messages import Advance, quote
 from embedrock.data.parallel import map_ahead
 from embedrock.data.sources.source import Source
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Exchange, gather, keeping_touch
 
 _LIST_IDS = 16  # the length of any list, when the first rules size the piles of the shuffled store
 
@@ -44,6 +45,14 @@ class _Sums:
         self._sum += float((weights * centred).sum())
         self._squares += float((weights * np.square(centred)).sum())
 
+    def merge(self, exchange: Exchange) -> None:
+        everyone = [own for own in gather(exchange, (self._origin, self.weight, self._sum, self._squares)) if own[1]]
+        self._origin, self.weight, self._sum, self._squares = everyone[0] if everyone else (0.0, 0.0, 0.0, 0.0)
+        for origin, weight, total, squares in everyone[1:]:
+            shift = origin - self._origin
+            self.weight, self._sum = self.weight + weight, self._sum + total + weight * shift
+            self._squares += squares + shift * (2 * total + weight * shift)
+
     @property
     def moments(self) -> Moments:
         mean, squares = (x / (self.weight or 1) for x in (self._sum, self._squares))
@@ -57,7 +66,7 @@ class Dataset:
     encoder: Encoder
     summaries: list[dict[str, Any]]  # of each column, as the results show it
     train: ShuffledStore
-    valid: Spool[Examples]
+    valid: HeldOut
     moments: list[Moments]  # of each label, over the training rows. A model that is continued keeps its own
     fingerprint: str  # the checksum that `--resume` compares: of the training rows, and those of validation files
     values: kept_values.Arrays | None
@@ -102,7 +111,8 @@ def prepare(
     lists = sum(column.kind.is_list for column in encoder.used)
     items = (_LIST_IDS - 1) * lists * survey.train_rows if encoder.rules is Rules.FIRST else survey.items
     words = (2 * width - 1 + len(encoder.features) + sum(encoder.float_widths)) * survey.train_rows + items
-    store, held_out = ShuffledStore(4 * words, seed + 1), Spool[Examples]()
+    exchange = train.exchange
+    store, own_held = ShuffledStore(4 * words, seed + 1, exchange), Spool[Examples]()
 
     def split(index: int) -> tuple[Examples, Dealt, Examples]:
         kept, names = survey.spool[index], [column.name for column in encoder.used]
@@ -113,40 +123,54 @@ def prepare(
         )
         return narrowed(examples), store.deal(narrowed(examples), kept.start), narrowed(held)
 
-    checksums, sums, weight = [0] * (4 + any(encoder.float_widths)), [_Sums() for _ in encoder.labels], 0.0
-    for done, (examples, dealt, held) in enumerate(map_ahead(split, range(len(survey.spool))), 1):
+    fingerprint, sums, weight = Fingerprint(4 + any(encoder.float_widths)), [_Sums() for _ in encoder.labels], 0.0
+    parts = keeping_touch(exchange, map_ahead(split, range(len(survey.spool))))
+    for done, (examples, dealt, held) in enumerate(parts, 1):
         if held:
-            held_out.append(held)
+            own_held.append(held)
         store.add(dealt)
-        checksums, weights = _extend_checksums(checksums, examples), encoder.unpack(examples.labels)[1]
+        fingerprint.add(examples)
+        weights = encoder.unpack(examples.labels)[1]
         weights = np.ones(len(examples)) if weights is None else weights
         for own, labels in zip(sums, examples.labels.T, strict=False):
             own.add(labels, weights)
         weight += float(weights.sum())
         advance(done / len(survey.spool))
-    store.flush()
+    store.finish()
+    fingerprint.merge(exchange)
+    for own in sums:
+        own.merge(exchange)
     threading.Thread(target=survey.spool.close).start()  # freeing a large file takes a while
-    if not weight:
+    if not (weight := sum(gather(exchange, weight))):
         raise InvalidArgumentError(f"{train}: --weight is 0 in every training row, so there is nothing to learn.")
     moments = [Moments(*x) for x in earlier.moments] if earlier and earlier.moments else [own.moments for own in sums]
     for label, own, (mean, deviation) in zip(encoder.labels, sums, moments, strict=True):
         if deviation == 0 and not encoder.item:
             cause = _constant(label, mean) if own.weight else f"no training row has the label {quote(label.name)}"
             raise InvalidArgumentError(f"{train}: {cause}, so there is nothing to learn.")
-    if valid is not None:
-        held_out = spool_labelled(valid, encoder)
-        for examples in held_out:
-            checksums = _extend_checksums(checksums, narrowed(examples))
+    held_out = HeldOut(own_held, exchange) if valid is None else spool_labelled(valid, encoder)
+    for examples in held_out if valid else ():
+        fingerprint.add(narrowed(examples))
     _check_validates(held_out, encoder)
-    fingerprint, mean_weight = "".join(f"{crc:08x}" for crc in checksums), weight / len(store)
+    mean_weight = weight / len(store)
     waiting = {c.table: rare for c in encoder.used if (rare := survey.fitted[c.name].waiting) is not None}
     totals = [own.weight / mean_weight for own in sums], [own.moments.mean for own in sums]
     return Dataset(
-        encoder, summaries, store, held_out, moments, fingerprint, values, waiting, mean_weight, *totals, survey.digest
+        encoder,
+        summaries,
+        store,
+        held_out,
+        moments,
+        str(fingerprint),
+        values,
+        waiting,
+        mean_weight,
+        *totals,
+        survey.digest,
     )
 
 
-def _check_validates(valid: Spool[Examples], encoder: Encoder) -> None:
+def _check_validates(valid: HeldOut, encoder: Encoder) -> None:
     if encoder.asides.weight and not any(np.any(encoder.unpack(examples.labels)[1]) for examples in valid):
         raise InvalidArgumentError("--weight is 0 in every validation row. Give --valid rows that count.")
 
@@ -156,8 +180,3 @@ def _constant(label: Label, value: float) -> str:
     if label.positive is None:
         return f"the label {quote(label.name)} is {value:g} in every training row"
     return f"{'every' if value else 'no'} training row has --positive {quote(label.positive)} in {quote(label.name)}"
-
-
-def _extend_checksums(checksums: list[int], examples: Examples) -> list[int]:
-    """Continue the CRC of each array of `Examples`. The result does not depend on how rows were cut into parts."""
-    return [zlib.crc32(array.ravel().data, crc) for array, crc in zip(examples.arrays, checksums, strict=False)]

@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,44 +11,54 @@ from embedrock.data.columns.encoder import Rows
 from embedrock.data.columns.hashing import hash_rows
 from embedrock.data.messages import Warn
 from embedrock.errors import InvalidArgumentError
-
-Split = Callable[[Iterable[Rows], int], Iterator[tuple[Rows, np.ndarray]]]
-"""Takes consecutive parts of the data and a seed, and yields each part with the mask of its validation rows."""
+from embedrock.exchange import Exchange, keeping_touch, sum_before
 
 TENTH = 10
 
 
-def hold_nothing(parts: Iterable[Rows], seed: int) -> Iterator[tuple[Rows, np.ndarray]]:
-    return ((part, np.zeros(len(part), bool)) for part in parts)
+class Split(NamedTuple):
+    masks: Callable[[Iterable[Rows]], Iterable[tuple[Rows, np.ndarray]]]
+    """Takes this rank's parts of the data, and yields each with the mask of its validation rows."""
+    held_before: int = 0
+    """How many rows the earlier ranks hold out."""
 
 
-def hold_by_position(parts: Iterable[Rows], seed: int) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Hold out one row from each whole group of ten consecutive rows. A part waits until its last group is whole."""
-    waiting, start, seen = collections.deque[Rows](), 0, 0
-    for following in itertools.chain(parts, [None]):
-        if following is not None:
-            waiting.append(following)
-            seen += len(following)
-        while waiting and (following is None or start + len(waiting[0]) <= seen - seen % TENTH):
-            part = waiting.popleft()
-            groups, places = np.divmod(start + np.arange(len(part)), TENTH)
-            yield part, (hash_rows(groups, seed) % TENTH == places) & (groups < seen // TENTH)
-            start += len(part)
+HOLD_NOTHING = Split(lambda parts: ((part, np.zeros(len(part), bool)) for part in parts))
 
 
-def hold_by_content(hashes: Iterable[np.ndarray], sample: np.ndarray) -> Split:
-    """Hold out a tenth of the rows, each with all its copies, given the `hashes` of each part's rows and a sample."""
+def hold_by_position(seed: int, first: int, total: int) -> Split:
+    """Hold out one row from each whole group of ten consecutive rows. A part waits until its last group is whole.
 
-    def split(parts: Iterable[Rows], seed: int) -> Iterator[tuple[Rows, np.ndarray]]:
-        ranks = np.sort(hash_rows(sample, seed))
-        limit = max(ranks[len(ranks) // TENTH], ranks[0] + 1)
-        return ((part, hash_rows(own, seed) < limit) for part, own in zip(parts, hashes, strict=True))
+    This rank's rows start at number `first`, and there are at least `total`.
+    """
 
-    return split
+    def mask(start: int, stop: int, seen: int) -> np.ndarray:
+        groups, places = np.divmod(np.arange(start, stop), TENTH)
+        return np.asarray((hash_rows(groups, seed) % TENTH == places) & (groups < max(seen, total) // TENTH))
+
+    def masks(parts: Iterable[Rows]) -> Iterator[tuple[Rows, np.ndarray]]:
+        waiting, start, seen = collections.deque[Rows](), first, first
+        for following in itertools.chain(parts, [None]):
+            if following is not None:
+                waiting.append(following)
+                seen += len(following)
+            while waiting and (following is None or start + len(waiting[0]) <= seen - seen % TENTH):
+                part = waiting.popleft()
+                yield part, mask(start, start := start + len(part), seen)
+
+    return Split(masks, first // TENTH + int(mask(first - first % TENTH, first, total).sum()))
 
 
-def hold_latest(times: np.ndarray, warn: Warn) -> Split:
-    """Hold out the latest moments, as near to a tenth of the rows as they come. A row's time is its last aside."""
+def hold_where(masks: Callable[[], Iterable[np.ndarray]], exchange: Exchange) -> Split:
+    """Hold out the rows that an earlier pass has chosen. `masks` yields those of each of this rank's parts."""
+    before = 0
+    if exchange.size > 1:
+        before = sum_before(exchange, sum(int(mask.sum()) for mask in keeping_touch(exchange, masks())))
+    return Split(lambda parts: zip(parts, masks(), strict=True), before)
+
+
+def last_training_moment(times: np.ndarray, warn: Warn) -> float:
+    """Find the moment after which the rows are as near to a tenth of all as they come."""
     moments, counts = np.unique(times, return_counts=True)
     if len(moments) == 1:
         raise InvalidArgumentError(
@@ -59,4 +70,4 @@ def hold_latest(times: np.ndarray, warn: Warn) -> Split:
         warn(
             f"--time: so many rows share a moment that {shares[best]:.1%} of them validate. --valid can choose others."
         )
-    return lambda parts, seed: ((part, part.labels[:, -1] > moments[best]) for part in parts)
+    return float(moments[best])

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedrock.data.messages import Warn, quote
+from embedrock.data.sources.lines import Span
 from embedrock.data.sources.options import FileOptions
 from embedrock.data.sources.text import ITEM_END, TextColumn, is_list, to_mask
 
@@ -31,6 +32,15 @@ class Chunk:
     def without(self, rows: np.ndarray) -> "Chunk":
         kept = np.delete(np.arange(len(self)), rows)
         return replace(self, places=self.places[kept], columns={n: x.take(kept) for n, x in self.columns.items()})
+
+    def compact(self) -> "Chunk":
+        """Copy any column that is a slice, which would be pickled with its whole."""
+
+        def compact(column: pa.Array) -> pa.Array:
+            return column if column.get_total_buffer_size() < 1.1 * column.nbytes else pa.concat_arrays([column])
+
+        columns = {name: compact(column) for name, column in self.columns.items()}
+        return replace(self, columns=columns, copied=[*map(compact, self.copied)])
 
     def text(self, name: str) -> TextColumn:
         return TextColumn.of(self.columns[name])
@@ -93,6 +103,8 @@ class Request:
     expected: Sequence[str]  # the names that it should hold, as far as they are known
     options: FileOptions
     warn: Warn
+    span: Span = Span()  # noqa: RUF009
+    """Whose rows it reads. It learns their form from the start of the file, wherever this begins."""
 
 
 class Reader(Protocol):

@@ -1,8 +1,10 @@
 """Opens the files that store typed columns: Parquet, Feather and ORC. Only the wanted columns are decoded."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 
 from embedrock import lazy
@@ -10,17 +12,21 @@ from embedrock.data.parallel import read_ahead
 from embedrock.data.sources.chunks import Request
 from embedrock.data.sources.tables import CHUNK_BYTES, CHUNK_CELLS, SHORT_BYTES, TableReader
 
+PARQUET = rb"PAR1\x15"
 _DICTIONARY_BYTES = 2 << 20  # writers give up on a dictionary at about half of this
 
 
 def _parquet(file: IO[bytes], request: Request) -> TableReader:
     parquet = lazy.module("pyarrow.parquet")
     opened = parquet.ParquetFile(file)
-    metadata = opened.metadata
+    metadata, (start, stop, _), size = opened.metadata, request.span, file.seek(0, os.SEEK_END)
+    edges = np.cumsum([0, *(metadata.row_group(number).num_rows for number in range(metadata.num_row_groups))])
+    middles = (edges[:-1] + edges[1:]) / (2 * edges[-1] + 1) * size  # as if the rows were even over the bytes
+    groups = range(*np.searchsorted(middles, [start, stop or size]))
 
     def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
         rows, repetitive, wanted = CHUNK_CELLS // max(16, len(names)), set(), set(names)
-        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for group in map(metadata.row_group, groups):
             size = 1
             for column in map(group.column, range(group.num_columns)):
                 path = column.path_in_schema
@@ -32,9 +38,9 @@ def _parquet(file: IO[bytes], request: Request) -> TableReader:
         reader = parquet.ParquetFile(
             file, metadata=metadata, read_dictionary=repetitive, buffer_size=1 << 20, pre_buffer=False
         )
-        yield from read_ahead(reader.iter_batches(rows, columns=names))
+        yield from read_ahead(reader.iter_batches(rows, [*groups], names) if groups else iter(()))
 
-    return TableReader(opened.schema_arrow, batches, request)
+    return TableReader(opened.schema_arrow, batches, request, first_row=1 + edges[groups.start])
 
 
 def _may_expand(column: Any) -> bool:
@@ -68,7 +74,7 @@ def _orc(file: IO[bytes], request: Request) -> TableReader:
 
 
 FORMATS: dict[bytes, Callable[[IO[bytes], Request], TableReader]] = {
-    rb"PAR1\x15": _parquet,
+    PARQUET: _parquet,
     rb"ARROW1\0|\xff\xff\xff\xff": _feather,
     rb"(?s)ORC.{0,200}[\0\x08]": _orc,
 }

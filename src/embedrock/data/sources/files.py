@@ -1,6 +1,8 @@
 """Opens a file in the format that its content shows."""
 
 import contextlib
+import enum
+import functools
 import io
 import os
 import re
@@ -15,10 +17,10 @@ from typing import IO
 import pyarrow as pa
 
 from embedrock.data.sources.chunks import Chunk, Reader, Request
-from embedrock.data.sources.columnar import FORMATS
+from embedrock.data.sources.columnar import FORMATS, PARQUET
 from embedrock.data.sources.delimited.reader import DelimitedReader
 from embedrock.data.sources.json_lines import JsonLinesReader
-from embedrock.data.sources.lines import decompressed, read_blocks
+from embedrock.data.sources.lines import Span, decompressed, read_blocks
 from embedrock.data.sources.names import match_names
 from embedrock.data.sources.paths import STANDARD_INPUT, read_partition
 from embedrock.errors import InvalidArgumentError
@@ -34,6 +36,13 @@ _REFUSED = {
 }
 
 
+class Cutting(enum.Enum):
+    """Where a file can be divided among ranks."""
+
+    LINES = enum.auto()
+    ROW_GROUPS = enum.auto()
+
+
 class File:
     """Implements `Part`. In training, the `depth` folders above it give columns; for a model, any folder may."""
 
@@ -42,6 +51,15 @@ class File:
         self.path = "standard input" if self._is_standard_input else path
         self.identity: Hashable = os.path.realpath(path)
         self.is_repeatable = not self._is_standard_input and os.path.isfile(path)
+
+    def cutting(self, encoding: str | None) -> Cutting | None:
+        with open(self.path, "rb") as file:
+            if decompressed(file) is not file:
+                return None
+            if re.match(PARQUET, start := file.peek()):
+                return Cutting.ROW_GROUPS
+        is_wide = 0 in start or not "x\n".encode(encoding or "ascii").endswith(b"x\n")  # as UTF-16 is
+        return None if is_wide or any(re.match(magic, start) for magic in FORMATS) else Cutting.LINES
 
     @contextlib.contextmanager
     def open(self, request: Request) -> Iterator[tuple[Reader, Callable[[Chunk], float]]]:
@@ -70,10 +88,17 @@ class File:
 
 
 def _text_reader(stream: io.BufferedReader, request: Request) -> Reader:
-    blocks = read_blocks(stream, request.path, request.options.encoding, request.warn)
+    read, span = (
+        functools.partial(read_blocks, stream, request.path, request.options.encoding, request.warn),
+        request.span,
+    )
+    blocks = read(Span() if span.start else span)
     first = next((block for block in blocks if not block.data.isspace()), None)
     if first is None:
         raise InvalidArgumentError(f"{request.path} is empty.")
+    if span.start:
+        stream.seek(span.start)
+        blocks = read(span)
     opening = b"".join(first.data.lstrip()[:4096].split())
     is_json = opening.startswith((b'{"', b"{}", b"[{")) or ".jsonl" in Path(request.path).suffixes
     return (JsonLinesReader if is_json else DelimitedReader)(first, blocks, request)

@@ -29,7 +29,7 @@ class JsonLinesReader:
     def __init__(self, first: LineBlock, rest: Iterator[LineBlock], request: Request) -> None:
         self.path, self._warn, self._is_training = request.path, request.warn, request.selection.names is None
         parsed = list(self._parse(first))
-        self._blocks = itertools.chain([iter(parsed)], map(self._parse, rest))
+        self._blocks = itertools.chain([] if request.span.start else [iter(parsed)], map(self._parse, rest))
         rows = [row for batch in parsed for row in batch.values()]
         self._known = set(itertools.chain.from_iterable(rows))
         self.names = common_keys(rows, self.path, self._warn if self._is_training else None)

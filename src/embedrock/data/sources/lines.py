@@ -9,7 +9,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +35,14 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     **dict.fromkeys([b"\x28\xb5\x2f\xfd", b"P*M\x18"], lambda file: pa.CompressedInputStream(file, "zstd")),
     b"\x04\x22\x4d\x18": lambda file: pa.CompressedInputStream(file, "lz4"),
 }
+
+
+class Span(NamedTuple):
+    """The bytes of a file that are read, by default all."""
+
+    start: int = 0
+    stop: int | None = None
+    first_line: int = 1
 
 
 @dataclass(frozen=True)
@@ -81,14 +89,16 @@ def decompressed(file: io.BufferedReader) -> io.BufferedReader:
     return file
 
 
-def read_blocks(stream: io.BufferedReader, path: str, encoding: str | None, warn: Warn) -> Iterator[LineBlock]:
-    """Cut a text file into blocks. Blank lines at its very end are left out."""
+def read_blocks(
+    stream: io.BufferedReader, path: str, encoding: str | None, warn: Warn, span: Span
+) -> Iterator[LineBlock]:
+    """Cut a text file into blocks, less the blank lines at its very end. The stream is at the span's start."""
 
     def line_after(before: bytes) -> str:
         return f"{path}, line {line + len((before + b'.').splitlines()) - 1}"
 
-    decoder, line, rest = Decoder(encoding), 1, b""
-    for piece, following in _pieces(stream):
+    decoder, line, rest = Decoder(encoding), span.first_line, b""
+    for piece, following in _pieces(stream, span.stop):
         was_ascii = decoder.encoding is None
         if (
             was_ascii
@@ -115,7 +125,7 @@ def read_blocks(stream: io.BufferedReader, path: str, encoding: str | None, warn
         if b"\r" in data:
             held = b"\r" if data.endswith(b"\r") and following else b""  # its line feed may open the next piece
             data = data.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n") + held
-        if not following:
+        if not (following or span.stop):
             data = data.rstrip(b"\n\x1a") + b"\n"  # DOS tools end a file with Ctrl-Z
         if len(data) > MAX_LINE_BYTES and data.find(b"\n", 0, MAX_LINE_BYTES + 1) < 0:
             raise InvalidArgumentError(f"{path}, line {line}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
@@ -127,14 +137,15 @@ def read_blocks(stream: io.BufferedReader, path: str, encoding: str | None, warn
             line += block.lines
 
 
-def _pieces(stream: io.BufferedReader) -> Iterator[tuple[bytes, bytes]]:
+def _pieces(stream: io.BufferedReader, stop: int | None) -> Iterator[tuple[bytes, bytes]]:
     """Yield each piece of the stream with the piece that follows it, which is empty at the end."""
     is_file = isinstance(stream.raw, io.FileIO) and stream.seekable()
 
     def read(size: int) -> bytes:
         """Read to the end of a line if it is cheap to look ahead. The piece is then a block, without a copy."""
         ahead = os.pread(stream.fileno(), size // 256, stream.tell() + size) if is_file else b""
-        return stream.read(size + ahead.find(b"\n") + 1)
+        size += ahead.find(b"\n") + 1
+        return stream.read(size if stop is None else min(size, stop - stream.tell()))
 
     sizes = itertools.chain([BLOCK_BYTES], itertools.repeat(2 * BLOCK_BYTES))
     pieces = itertools.takewhile(len, map(read, sizes))

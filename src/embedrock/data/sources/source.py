@@ -1,9 +1,11 @@
 """Defines the `Source`: any mix of files, or data in memory, read as one table whose columns are matched by name."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import pyarrow as pa
@@ -12,12 +14,14 @@ from embedrock.data.messages import Advance, Warn, once, quote, quote_all
 from embedrock.data.sources.chunks import Chunk, Reader, Request, Selection, is_missing
 from embedrock.data.sources.decimal_marks import find_decimal_mark
 from embedrock.data.sources.files import File
-from embedrock.data.sources.lines import READ_ERRORS
+from embedrock.data.sources.lines import READ_ERRORS, Span
 from embedrock.data.sources.memory import InMemory
 from embedrock.data.sources.names import match_names, numbered_names
 from embedrock.data.sources.options import Data, FileOptions
 from embedrock.data.sources.paths import expand
+from embedrock.data.sources.shares import own_spans
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import ALONE, Exchange, gather, keeping_touch
 
 
 class Part(Protocol):
@@ -32,7 +36,12 @@ class Part(Protocol):
 
 
 def open_source(
-    data: Data, *, warn: Warn, options: FileOptions | None = None, advance: Advance = lambda share: None
+    data: Data,
+    *,
+    warn: Warn,
+    options: FileOptions | None = None,
+    advance: Advance = lambda share: None,
+    exchange: Exchange = ALONE,
 ) -> "Source":
     """Check that `data` exists, and return its source. Nothing is read until its chunks are."""
     given = data if isinstance(data, list | tuple) else [data]
@@ -40,7 +49,7 @@ def open_source(
         parts: list[Part] = [File(*found) for found in expand(given, warn)]
     else:
         parts = [InMemory(data)]
-    return Source(parts, options or FileOptions(), once(warn), advance)
+    return Source(parts, options or FileOptions(), once(warn), advance, exchange)
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,8 @@ class Source:
     options: FileOptions
     warn: Warn
     advance: Advance = lambda share: None
+    exchange: Exchange = ALONE
+    """The ranks that share the reading."""
 
     def __str__(self) -> str:
         return self.parts[0].path + (f" and {len(self.parts) - 1} more" if len(self.parts) > 1 else "")
@@ -57,23 +68,46 @@ class Source:
     def paths(self) -> list[str]:
         return [part.path for part in self.parts]
 
-    def chunks(self, selection: Selection) -> Iterator[Chunk]:
-        """Yield the rows in order, under the names in `selection`, or else the first part's. No chunk is empty."""
-        names, label = selection.names or [], [selection.label] if selection.label else []
-        for index, part in enumerate(self.parts):
-            try:
-                with part.open(Request(part.path, selection, names or label, self.options, self.warn)) as opened:
-                    reader, share = opened
-                    names = names or reader.names
-                    for chunk in self._read(reader, part.path, names, selection):
-                        self.advance((index + share(chunk)) / len(self.parts))
-                        yield chunk
-            except (*READ_ERRORS, pa.ArrowException) as error:
-                cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-                raise InvalidArgumentError(f"{part.path} cannot be read: {cause}.") from error
+    def chunks(self, selection: Selection) -> Generator[Chunk, None, None]:
+        """Yield this rank's rows in order, under the names in `selection`, or else the first part's.
 
-    def _read(self, reader: Reader, path: str, names: Sequence[str], selection: Selection) -> Iterator[Chunk]:
-        """Yield the columns `names`, under those spellings, and give each chunk the part's decimal mark."""
+        No chunk is empty. All ranks call this, and each hears the warnings of all.
+        """
+        exchange, warnings = self.exchange, list[str]()
+        spans = dict.fromkeys(range(0 if exchange.rank else len(self.parts)), Span())
+        if exchange.size == 1:
+            yield from self._chunks(selection, spans)
+            return
+        files = [part for part in self.parts if isinstance(part, File) and part.is_repeatable]
+        if len(files) == len(self.parts):  # or else the first rank reads it all
+            with _reading(str(self)):
+                spans = own_spans(files, self.options.encoding, exchange)
+        own = replace(self, warn=warnings.append, advance=lambda share: self.advance(min(1, share * exchange.size)))
+        yield from keeping_touch(exchange, own._chunks(selection, spans) if spans else ())  # noqa: SLF001
+        for warning in itertools.chain(*gather(exchange, warnings)):
+            self.warn(warning)
+
+    def _chunks(self, selection: Selection, spans: Mapping[int, Span]) -> Iterator[Chunk]:
+        names, label = selection.names or [], [selection.label] if selection.label else []
+        for index in sorted({*spans} if names else {0, *spans}):
+            part, span, head = self.parts[index], spans.get(index, Span()), None
+            if span.start:
+                with contextlib.closing(Source([part], self.options, lambda message: None).chunks(selection)) as whole:
+                    head = next(whole, None)
+            request = Request(part.path, selection, names or label, self.options, self.warn, span)
+            with _reading(part.path), part.open(request) as (reader, share):
+                names = names or reader.names
+                for chunk in self._read(reader, part.path, names, selection, head) if index in spans else ():
+                    self.advance((index + share(chunk)) / len(self.parts))
+                    yield chunk
+
+    def _read(
+        self, reader: Reader, path: str, names: Sequence[str], selection: Selection, head: Chunk | None
+    ) -> Iterator[Chunk]:
+        """Yield the columns `names`, under those spellings, with the decimal mark of the part's first chunk.
+
+        That is the `head`, if the reader starts after it.
+        """
         skipped = {names[position] for position in match_names(selection.skipped, list(names), path).values()}
         label = [selection.label] if selection.names and selection.label else []
         found = {name: reader.names[at] for name, at in match_names([*label, *names], reader.names, path).items()}
@@ -103,9 +137,9 @@ class Source:
             chunks = self._without_blank_rows(reader.chunks([own_label, *wanted]), own_label)
         else:
             chunks = reader.chunks(wanted)
-        decimal = self.options.decimal
+        decimal = head.decimal if head else self.options.decimal
         for index, chunk in enumerate(filter(len, chunks)):
-            if index == 0:
+            if index == 0 and not head:
                 decimal = decimal or chunk.decimal or find_decimal_mark(chunk) or selection.decimal
             columns = {name: chunk.columns[own[name]] if name in own else pa.nulls(len(chunk)) for name in names}
             copies = [chunk.columns[name] for name in copied]
@@ -123,6 +157,15 @@ class Source:
             yield chunk
         if skipped:
             self.warn(f"{first}: skipped a row with no values ({skipped:,} in all).")
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (*READ_ERRORS, pa.ArrowException) as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise InvalidArgumentError(f"{path} cannot be read: {cause}.") from error
 
 
 def _resolve_copied(name: str, reader: Reader, path: str) -> str:

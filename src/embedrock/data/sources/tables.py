@@ -29,7 +29,9 @@ class TableReader:
         request: Request,
         *,
         omits_missing: bool = False,
+        first_row: int = 1,
     ) -> None:
+        self._first_row = first_row
         self._batches, self._path, self.omits_missing = batches, request.path, omits_missing
         leaves = [(leaf, field.name) for field in schema for leaf in _leaves(field)]
         names = [leaf.name for leaf, _ in leaves]
@@ -56,7 +58,7 @@ class TableReader:
                 table = table.flatten()
             return len(table), {x: _plain(table[x]) if x in self._fields else pa.nulls(len(table)) for x in names}
 
-        first, fields = 1, dict.fromkeys(self._fields[name] for name in names if name in self._fields)
+        first, fields = self._first_row, dict.fromkeys(self._fields[name] for name in names if name in self._fields)
         for rows, columns in map_ahead(read, _regroup(self._batches(list(fields)))):
             yield Chunk(self._path, "row", first + np.arange(rows), columns, decimal=".")
             first += rows

@@ -4,7 +4,6 @@ Any number of ranks share one checkpoint. Each writes and reads its own rows, an
 """
 
 import contextlib
-import dataclasses
 import errno
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,17 +12,17 @@ import numpy as np
 
 from embedrock import checkpoint, tpu_config
 from embedrock.checkpoint.folder import AnyPath
-from embedrock.dtypes import as_dtype
 from embedrock.embedding.config import FeatureConfig, TableConfig, dtype_name
-from embedrock.embedding.formats.stored_table import BITS, EXPORT_DTYPES, StoredTable
+from embedrock.embedding.formats.stored_table import BITS, EXPORT_DTYPES, KeyPart, StoredTable
 from embedrock.embedding.formats.values import custom_classes, decode_fields, encode_fields, is_built_in
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.engine_state import EngineState
 from embedrock.embedding.state.snapshot import EngineSpec, Snapshot
 from embedrock.embedding.state.storage import Mapped
+from embedrock.embedding.state.table import Held, random_key
 from embedrock.embedding.step.interface import Engine
 from embedrock.errors import InvalidArgumentError
-from embedrock.exchange import Exchange, all_or_none, gather
+from embedrock.exchange import ALONE, Exchange, all_or_none, from_first, gather
 from embedrock.optimizers import Optimizer
 
 SECTION = "embedding"
@@ -48,25 +47,29 @@ def writing(
             writer = open_save.enter_context(checkpoint.writing(path)) if exchange.rank == 0 else None
             if writer and (export or isinstance(state.storage, Mapped)):  # which has dropped the slots too
                 _check_replaceable_by_export(path)
-        files = gather(exchange, writer and [writer.reserve_file() for _ in range(exchange.size)])[0]
+        files = from_first(exchange, writer and [writer.reserve_file() for _ in range(exchange.size)])
         with state.snapshot() as snapshot:
-            counts = gather(exchange, snapshot.dropped_ids)
-            total = snapshot._replace(dropped_ids={name: sum(own[name] for own in counts) for name in counts[0]})
+            maps = {
+                name: table.keys for name, table in state.tables.items() if table.keys is not None and table.is_split
+            }
+            own = {name: KeyPart(len(keys), len(keys.waiting)) for name, keys in maps.items()}
+            counts, parts = zip(*gather(exchange, (snapshot.dropped_ids, own)), strict=True)
+            total = snapshot._replace(dropped_ids={name: sum(each[name] for each in counts) for name in counts[0]})
             with all_or_none(exchange), _needing_one_folder(exchange):
                 if writer:
                     spec = state.spec._replace(tpu_config=None) if export else state.spec
                     writer.add_section(SECTION, _describe(spec, total, forms))
                 streams: dict[str, Any] = {}
                 for table in snapshot.tables:
-                    streams |= forms[table.name].streams(state.tables[table.name], table)
+                    split = [each[table.name] for each in parts if table.name in each]
+                    streams |= forms[table.name].streams(state.tables[table.name], table, split)
                 stored = checkpoint.write_file(path, files[exchange.rank], streams)
-        pieces = {name: (s.dtype.name, s.shape, s.held.start, s.held.stop) for name, s in streams.items()}
-        reports = gather(exchange, (dataclasses.asdict(stored), pieces))
+        reports = gather(exchange, (stored, {name: (stream.array, stream.held) for name, stream in streams.items()}))
         with all_or_none(exchange):
             if writer:
                 with _needing_one_folder(exchange):
-                    for file, (fields, pieces) in zip(files, reports, strict=True):
-                        writer.adopt_file(file, checkpoint.StoredFile(**fields), _pieces(pieces))
+                    for file, report in zip(files, reports, strict=True):
+                        writer.adopt_file(file, *report)
             yield writer
         with all_or_none(exchange):
             open_save.close()
@@ -95,25 +98,25 @@ def restore(path: AnyPath, site: Site, optimizers: Sequence[type[Optimizer]] = (
 def read(
     reader: checkpoint.Reader, site: Site, optimizers: Sequence[type[Optimizer]] = (), read_only: bool = False
 ) -> EngineState:
-    """Read this rank's part of the state. With `read_only`, the tables are frozen and mapped from their files."""
+    """Read this rank's part of the state. With `read_only`, the tables are frozen, and one process maps their files."""
     custom, section = custom_classes(optimizers), reader.section(SECTION)
     with _refusing_malformed(reader):
         if read_only:
             frozen = [entry | {"config": entry["config"] | {"optimizer": None}} for entry in section["tables"]]
             section = section | {"tables": frozen, "tpu_config_text": None}
         spec, forms = _decode(custom, **section)
-    if read_only:
+    if maps := read_only and site.exchange is ALONE:
         storage = Mapped({name: form.mapped(reader) for name, form in forms.items()})
-        held = {name: range(max(form.rows_in(reader), 1)) for name, form in forms.items()}
+        held = {name: Held(range(max(form.rows_in(reader), 1))) for name, form in forms.items()}
     with _refusing_malformed(reader):
-        state = EngineState(spec, site.device, storage, held) if read_only else site.allocate(spec)
+        state = EngineState(spec, site.device, storage, held) if maps else _allocate(reader, site, spec, forms)
         entries = {entry["config"]["name"]: entry for entry in section["tables"]}
         counts = np.array([entries[name]["step_count"] for name in state.tables], np.int64)
         rates = np.array([entries[name]["latest_learning_rate"] for name in state.tables], np.float32)
         # Each rank counts the ids that it drops, and a save adds the counts up.
         dropped = {entry["name"]: entry["dropped_ids"] for entry in section["features"] if site.exchange.rank == 0}
     tables = [
-        forms[name].read(reader, table, keys_only=read_only)._replace(step_count=counts[table.number])
+        forms[name].read(reader, table, frozen=read_only, keys_only=maps)._replace(step_count=counts[table.number])
         for name, table in state.tables.items()
     ]
     state.load(Snapshot(tables, rates, dropped))
@@ -126,11 +129,24 @@ def read_into_first_rows(reader: checkpoint.Reader, state: EngineState) -> None:
         section, tables = reader.section(SECTION), []
         forms, entries = _decode({}, **section)[1], {entry["config"]["name"]: entry for entry in section["tables"]}
         for name, table in state.tables.items():
-            tables.append(
-                forms[name].read(reader, table, keys_only=False)._replace(step_count=entries[name]["step_count"])
-            )
+            tables.append(forms[name].read(reader, table)._replace(step_count=entries[name]["step_count"]))
         rates = np.array([entries[name]["latest_learning_rate"] for name in state.tables], np.float32)
     state.load(Snapshot(tables, rates))
+
+
+def _allocate(reader: checkpoint.Reader, site: Site, spec: EngineSpec, forms: Mapping[str, StoredTable]) -> EngineState:
+    """Allocate tables that the stored keys fit in. Keys that were split are split again, unless they have a place."""
+    if site.exchange is ALONE:
+        return site.allocate(spec)
+    size, rank = site.exchange.size, site.exchange.rank
+    stored = {name: form.keys_in(reader) for name, form in forms.items() if form.config.keys}
+    placement = site.placement(spec, [name for name, keys in stored.items() if keys.capacities])
+    held = placement.held_by(rank)
+    for name in (name for name in stored if placement[name] == "rows"):
+        usual = [len(placement.rows(name, other)) for other in range(size)]
+        capacities = stored[name].capacities_for(usual, random_key(spec.seed, name))
+        held[name] = held[name]._replace(rows=range(sum(capacities[:rank]), sum(capacities[: rank + 1])))
+    return site.allocate(spec, held)
 
 
 def _describe(spec: EngineSpec, snapshot: Snapshot, forms: Mapping[str, StoredTable]) -> dict[str, Any]:
@@ -189,13 +205,6 @@ def _check_replaceable_by_export(path: AnyPath) -> None:
                     f"{reader.path} holds a checkpoint that training can continue from, which tables without slots "
                     "would replace. Choose another folder."
                 )
-
-
-def _pieces(reported: Mapping[str, Any]) -> dict[str, tuple[checkpoint.StoredArray, range]]:
-    return {
-        name: (checkpoint.StoredArray(as_dtype(dtype), tuple(shape)), range(start, stop))
-        for name, (dtype, shape, start, stop) in reported.items()
-    }
 
 
 @contextlib.contextmanager

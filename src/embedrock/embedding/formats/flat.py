@@ -24,9 +24,9 @@ def write(state: EngineState) -> dict[tuple[str, str], np.ndarray]:
     with state.snapshot() as snapshot:
         for table in snapshot.tables:
             arrays = state.copy(table) | {COUNT: np.array(table.step_count)}
-            held, config = state.tables[table.name].held, state.tables[table.name].config
-            if len(held) < (config.vocabulary_size if config.keys is None else 1):  # keys are never split
-                arrays[ROWS] = np.array([held.start, held.stop])
+            own = state.tables[table.name]
+            if own.is_split or len(own.held) < (own.config.vocabulary_size if own.keys is None else 1):
+                arrays[ROWS] = np.array([own.held.start, own.held.stop])
             entries |= {(table.name, key): array for key, array in arrays.items()}
     return entries
 
@@ -51,7 +51,8 @@ def _checked(state: EngineState, name: str, given: dict[str, Any]) -> TableSnaps
     table, count = state.tables[name], given.pop(COUNT, None)
     held = table.held
     rows = range(*np.asarray(given.pop(ROWS)).tolist()) if ROWS in given else range(table.config.vocabulary_size)
-    if held and not (rows.start <= held.start and held.stop <= rows.stop):
+    is_other_part = table.is_split and rows not in (held, range(table.config.vocabulary_size))
+    if is_other_part or (held and not (rows.start <= held.start and held.stop <= rows.stop)):
         raise InvalidArgumentError(
             f"The state has rows {rows.start} to {rows.stop} of table {name!r}, but this process holds rows "
             f"{held.start} to {held.stop}. To change the number of ranks, use save() and restore()."

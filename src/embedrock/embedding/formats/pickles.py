@@ -24,10 +24,10 @@ def write(engine: Engine) -> dict[str, Any]:
         }
 
 
-def read(values: dict[str, Any], device: str | None = None) -> Engine:
-    """Build an engine from what `write` returned, by default on the device that it was on."""
-    features, seed, own_device = values["arguments"]
-    site = Site(device or own_device)
+def read(values: dict[str, Any]) -> Engine:
+    """Build an engine from what `write` returned, on the device that it was on."""
+    features, seed, device = values["arguments"]
+    site = Site(device)
     state = site.allocate(EngineSpec(features, seed, values["tpu_config"]))
     stored = zip(values["tables"].items(), values["counts"], strict=True)
     tables = [state.checked(name, arrays)._replace(step_count=count) for (name, arrays), count in stored]

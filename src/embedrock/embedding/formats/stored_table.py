@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,13 +13,21 @@ from embedrock.backends.protocol import TableBuffers
 from embedrock.backends.quantized import Quantized
 from embedrock.dtypes import DType, as_dtype, float32, uint8
 from embedrock.embedding.config import STORED_DTYPES, TableConfig
-from embedrock.embedding.keys import HISTORY, KEYS, checked_keys
+from embedrock.embedding.formats.stored_keys import CAPACITIES, StoredKeys
+from embedrock.embedding.keys import COUNTS, HISTORY, KEYS, USAGE, WAITING, checked_keys
 from embedrock.embedding.state.snapshot import TableSnapshot
 from embedrock.embedding.state.table import TableState, check_range
 from embedrock.errors import InvalidArgumentError
 
 BITS = {"int8": 8, "int4": 4}
 EXPORT_DTYPES = (*STORED_DTYPES, *BITS)
+
+
+class KeyPart(NamedTuple):
+    """How much one rank has of a split table of raw keys."""
+
+    keys: int
+    waiting_lines: int
 
 
 @dataclass(frozen=True)
@@ -36,17 +46,35 @@ class StoredTable:
         pays = Quantized(BITS[dtype], config.dim).row_bytes < config.dim * float32.itemsize
         return StoredTable(dataclasses.replace(frozen, dtype="float32"), BITS[dtype] if pays else None)
 
-    def streams(self, table: TableState, snapshot: TableSnapshot) -> dict[str, checkpoint.Stream]:
-        """Return the arrays to write for the part of the table that this process holds."""
-        if not table.held:
+    def streams(
+        self, table: TableState, snapshot: TableSnapshot, parts: Sequence[KeyPart] = ()
+    ) -> dict[str, checkpoint.Stream]:
+        """Return the arrays to write for what this process holds. `parts` are all ranks', if raw keys are split."""
+        if not (table.held or parts):
             return {}
-        found = {}
-        rows, piece = (self.config.vocabulary_size, table.held) if table.keys is None else (len(snapshot.rows), None)
+        rows, piece, found = self.config.vocabulary_size, table.held, {}
+        if table.keys is not None:
+            holder, counts = table.keys.policy.holder, [part.keys for part in parts] or [len(snapshot.rows)]
+            rows, piece = sum(counts), _piece(counts, holder)
+            snapshot, arrays = snapshot._replace(rows=piece), {name: snapshot.keys[name] for name in self._key_arrays}
+            found = {name: checkpoint.Stream.of(array) for name, array in arrays.items()}
+            if parts:
+                arrays |= (
+                    {COUNTS: arrays[COUNTS][None], CAPACITIES: np.array([len(table.held)])}
+                    if self.config.optimizer
+                    else {}
+                )
+                lengths = {KEYS: counts, USAGE: counts, WAITING: [part.waiting_lines for part in parts]}
+                found = {name: _stream(x, lengths.get(name, [1] * len(parts)), holder) for name, x in arrays.items()}
         for array in table.widths if self.config.optimizer else ["parameters"]:
             dtype, shape = self._type(array, rows, table.widths[array])
-            found[array] = checkpoint.Stream(dtype, shape, functools.partial(self._encoded, snapshot, array), piece)
-        found |= {array: checkpoint.Stream.of(snapshot.keys[array]) for array in self._key_arrays}
+            is_last = table.keys is not None and table.keys.policy.holder == table.keys.policy.holders - 1
+            own = range(piece.start, shape[0]) if is_last else piece
+            found[array] = checkpoint.Stream(dtype, shape, functools.partial(self._encoded, snapshot, array), own)
         return {self._name(array): stream for array, stream in found.items()}
+
+    def keys_in(self, reader: checkpoint.Reader) -> StoredKeys:
+        return StoredKeys(reader, self._name)
 
     def rows_in(self, reader: checkpoint.Reader) -> int:
         return self.config.vocabulary_size if self.config.keys is None else len(reader.array(self._name(KEYS)).rows)
@@ -56,25 +84,36 @@ class StoredTable:
         self._check_type(reader, "parameters", self.config.dim)
         return TableBuffers((reader.mapped(self._name("parameters")),), quantized=self.quantized)
 
-    def read(self, reader: checkpoint.Reader, table: TableState, *, keys_only: bool) -> TableSnapshot:
-        """Check the stored arrays against `table`, and return a snapshot that reads the rows which it holds."""
+    def read(
+        self, reader: checkpoint.Reader, table: TableState, *, frozen: bool = False, keys_only: bool = False
+    ) -> TableSnapshot:
+        """Check the stored arrays against `table`, and return a snapshot that reads the rows which it holds.
+
+        If the table is `frozen`, the checkpoint may also have slots.
+        """
         rows = range(table.held.start, min(table.held.stop, self.config.vocabulary_size))  # it may have grown
-        keys, widths = {}, {} if keys_only else table.widths
+        keys, widths, places = dict[str, np.ndarray](), {} if keys_only else table.widths, None
         needed, prefix = [*table.widths, *self._key_arrays], self._name("")
         stored = [array.removeprefix(prefix) for array in reader.arrays if array.rpartition("/")[0] + "/" == prefix]
-        if not keys_only and set(stored) != set(needed):  # then the optimizer is not the one that was saved
+        if not frozen and set(stored) - {CAPACITIES} != set(needed):  # then the optimizer is not the one that was saved
             raise reader.error(f"table {self.config.name!r} needs the arrays {needed}, but was saved with {stored}")
         for array, width in widths.items():
             self._check_type(reader, array, width)
-        if table.keys is not None and table.held:
-            rows, keys = range(self.rows_in(reader)), {name: reader.read(self._name(name)) for name in self._key_arrays}
+        if table.keys is not None and (table.held or table.is_split):
+            if table.is_split or CAPACITIES in stored:
+                places, keys = self.keys_in(reader).own(table.keys.policy, history=USAGE in needed)
+            else:
+                keys = {name: reader.read(self._name(name)) for name in self._key_arrays}
             try:
-                keys = checked_keys(table.keys, keys)
+                rows = range(len((keys := checked_keys(table.keys, keys))[KEYS]))
             except InvalidArgumentError as error:
                 raise reader.error(str(error)) from None
 
         def decoded(array: str, part: slice) -> np.ndarray:
-            values = reader.read(self._name(array), rows[part].start, rows[part].stop)
+            if places is None:
+                values = reader.read(self._name(array), rows[part].start, rows[part].stop)
+            else:
+                values = self.keys_in(reader).take(array, places[part])
             return self.quantized.decode(values) if self.quantized else values
 
         return TableSnapshot(
@@ -128,3 +167,13 @@ class StoredTable:
             row = start + is_finite.argmin()
             raise InvalidArgumentError(f"{what} cannot be quantized: the range of row {row} is not finite.")
         return self.quantized.encode(values)
+
+
+def _piece(lengths: Sequence[int], holder: int) -> range:
+    return range(sum(lengths[:holder]), sum(lengths[: holder + 1]))
+
+
+def _stream(own: np.ndarray, lengths: Sequence[int], holder: int) -> checkpoint.Stream:
+    """Describe one rank's piece of an array, given the lengths of all ranks'."""
+    piece, shape = _piece(lengths, holder), (sum(lengths), *own.shape[1:])
+    return checkpoint.Stream(own.dtype, shape, lambda start, stop: own[start - piece.start : stop - piece.start], piece)

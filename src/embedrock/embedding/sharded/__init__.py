@@ -1,6 +1,6 @@
 """The engine whose tables are spread over several processes, or *ranks*.
 
-A rank cuts each of its bags into *shares*, one for each rank that holds some of the bag's rows. Those ranks answer
-with a weighted sum for each share, and the first rank adds the sums up and applies the combiner. Gradients travel the
-other way. A lookup and an update take three collectives each, whatever the number of tables.
+A rank cuts its batch into shares (see `backends.sharding`), and sends each owner of rows a *question*. The owner
+answers, and keeps the question under its *ticket*, so that the update sends only gradients. A lookup takes at most
+three collectives and an update two, whatever the number of tables.
 """

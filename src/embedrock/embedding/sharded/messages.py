@@ -1,69 +1,60 @@
-"""What one rank asks of another about one batch, and its form on the wire."""
+"""What one rank tells another in a call, and its form on the wire."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from embedrock.backends.protocol import Partition, Shares, split
+from embedrock.backends.protocol import split
+from embedrock.backends.sharding import Shares
 from embedrock.dtypes import float32, int32, int64
-from embedrock.embedding.sharded.placement import Placement
-from embedrock.embedding.state.engine_state import EngineState
+
+NOTHING = np.empty(0, int32)
+NO_RATES = np.empty(0, float32)
+
+
+class Mention(NamedTuple):
+    """Refers to one batch. Each field is a vector of int32, whatever its bytes stand for."""
+
+    ticket: np.ndarray
+    """One int64."""
+    used: np.ndarray
+    """The numbers of the features that the call reads or trains, even if they have no id for this rank."""
+    # The rest are the question. They are empty if the owner has it already.
+    sections: np.ndarray = NOTHING
+    """For each route: its feature's number, its `Form`, and its numbers of shares and of ids."""
+    ids: np.ndarray = NOTHING
+    offsets: np.ndarray = NOTHING
+    weights: np.ndarray = NOTHING
+
+    def with_questions(self, features: np.ndarray, shares: Shares) -> list["Mention"]:
+        """Return this with the question for each rank. `features` are those of the splitter's routes."""
+        sections = np.empty((*shares.counts.shape[:2], 4), int32)
+        sections[:, :, 0], sections[:, :, 1], sections[:, :, 2:] = features, shares.forms, shares.counts
+        edges, mentions = shares.edges.tolist(), []
+        for own, (first_id, first_offset, _), (last_id, last_offset, _) in zip(
+            sections, edges, edges[1:], strict=False
+        ):
+            ids, weights = (x[first_id:last_id].view(int32) for x in (shares.ids, shares.weights))
+            mentions.append(Mention(*self[:2], own.ravel(), ids, shares.offsets[first_offset:last_offset], weights))
+        return mentions
 
 
 class Message(NamedTuple):
-    """Shares of bags, table after table. The first four fields have an entry for each table."""
-
-    used: np.ndarray
-    """Whether the call reads or trains the table, even if it has no id for this rank."""
+    live: np.ndarray
+    """The int64 tickets of the batches that the sender may still mention. The owner forgets the others."""
     rates: np.ndarray
     """An update's learning rates. They travel with it, because a rank that has run out of data has stale ones."""
-    share_counts: np.ndarray
-    id_counts: np.ndarray
-    ids: np.ndarray
-    lengths: np.ndarray
-    weights: np.ndarray
+    mentions: Sequence[Mention]
 
+    def encode(self) -> np.ndarray:
+        """Join the vectors into bytes, after their number and their lengths."""
+        vectors = [self.live.view(int32), self.rates.view(int32), *(x for mention in self.mentions for x in mention)]
+        return np.concatenate([np.array([len(vectors), *map(len, vectors)], int32), *vectors]).view(np.uint8)
 
-class MessageLayout:
-    """What all ranks agree on to read each other's messages: the order of the tables, and the size of an integer."""
-
-    def __init__(self, state: EngineState, placement: Placement) -> None:
-        self.tables = sorted(state.tables.values(), key=lambda table: table.config.dim)
-        self.dims = np.array([table.config.dim for table in self.tables])
-        self.has_keys = any(table.keys is not None for table in self.tables)
-        owners = {table.for_lookup: placement.ownership(table.config.name) for table in self.tables}
-        self._word = int64 if self.has_keys or max(owner.run for owner in owners.values()) >= 2**31 else int32
-        self.partition = Partition(placement.ranks, owners, self._word)
-
-    def messages(self, shares: Shares, used: Collection[int], rates: np.ndarray) -> list[Message]:
-        """Cut a batch's shares into a message for each rank. `used` has the numbers of the tables in use."""
-        flags = np.array([table.number in used for table in self.tables])
-        ids, lengths = shares.id_counts.sum(1).tolist(), shares.share_counts.sum(1).tolist()
-        pieces = split(shares.ids, ids), split(shares.lengths, lengths), split(shares.weights, ids)
-        return [Message(flags, rates, *own) for own in zip(shares.share_counts, shares.id_counts, *pieces, strict=True)]
-
-    def floats(self, messages: Sequence[Message]) -> int:
-        """Return the length of the answers to these messages, which is also that of their gradients."""
-        return sum(int(message.share_counts @ self.dims) for message in messages)
-
-    def encode(self, messages: Sequence[Message]) -> np.ndarray:
-        """Join messages into one vector of integers. Each message begins with the lengths of its fields."""
-        pieces = [np.empty(0, self._word)]
-        for message in messages:
-            pieces += [
-                np.array(list(map(len, message))),
-                *(x.view(int32) if x.dtype == float32 else x for x in message),
-            ]
-        return np.concatenate(pieces, dtype=self._word, casting="unsafe")
-
-    def decode(self, words: np.ndarray) -> Iterator[Message]:
-        while len(words):
-            lengths, words = words[: len(Message._fields)].tolist(), words[len(Message._fields) :]
-            message = Message(*split(words, lengths))
-            yield message._replace(rates=_floats(message.rates), weights=_floats(message.weights))
-            words = words[sum(lengths) :]
-
-
-def _floats(words: np.ndarray) -> np.ndarray:
-    return words.astype(int32, copy=False).view(float32)
+    @staticmethod
+    def decode(data: np.ndarray) -> "Message":
+        words, size = data.view(int32), len(Mention._fields)
+        live, rates, *rest = split(words[1 + words[0] :], words[1 : 1 + words[0]].tolist())
+        mentions = [Mention(*rest[start : start + size]) for start in range(0, len(rest), size)]
+        return Message(live.view(int64), rates.view(float32), mentions)

@@ -1,12 +1,13 @@
 """Decides which rank holds which rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, TypeAlias
 
 from embedrock import arguments
-from embedrock.backends.protocol import Ownership
+from embedrock.backends.sharding import Ownership
 from embedrock.dtypes import as_dtype, float32
 from embedrock.embedding.config import FeatureConfig, TableConfig, tables_of
+from embedrock.embedding.state.table import Held, random_key
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers.rules import Rules
 
@@ -18,20 +19,26 @@ MEMORY_SLACK = 1.05
 
 
 class Placement(Mapping[str, Place]):
-    """Maps each table to the rank that holds it whole, or to "rows" if each rank holds a run of its rows.
+    """Maps each table to the rank that holds it whole, or to "rows" if each rank holds a part of its rows.
 
-    Tables not named in `chosen` are split if they are large and have plain ids. The others go, largest first, to the
-    rank with the least traffic among those that have room.
+    Tables not named in `chosen` are split if they are in `split`, or are large and have plain ids. The others go,
+    largest first, to the rank with the least traffic among those that have room. Raw keys are split by their hash.
     """
 
-    def __init__(self, features: Mapping[str, FeatureConfig], ranks: int, chosen: Mapping[str, Place] | None) -> None:
+    def __init__(
+        self,
+        features: Mapping[str, FeatureConfig],
+        ranks: int,
+        chosen: Mapping[str, Place] | None,
+        split: Collection[str] = (),
+    ) -> None:
         self.ranks, self._tables = ranks, tables_of(features)
         self._row_bytes = {name: _row_bytes(table) for name, table in self._tables.items()}
         self._places = self._checked({} if chosen is None else chosen)
         sizes = {name: table.vocabulary_size * self._row_bytes[name] for name, table in self._tables.items()}
         share = sum(sizes.values()) / ranks
         for name, size in sizes.items():
-            if size > LARGEST_WHOLE * share and self._tables[name].keys is None:
+            if name in split or (size > LARGEST_WHOLE * share and self._tables[name].keys is None):
                 self._places.setdefault(name, "rows")
 
         columns = dict.fromkeys(self._tables, 0)
@@ -48,23 +55,31 @@ class Placement(Mapping[str, Place]):
 
     def rows(self, table: str, rank: int) -> range:
         """Return the rows of `table` that `rank` holds. There may be none."""
-        first_rank, run, _ = self.ownership(table)
-        start = (rank - first_rank) * run
-        size = self._tables[table].vocabulary_size
-        return range(start, min(start + run, size)) if 0 <= start < size else range(0)
+        place, config = self._places[table], self._tables[table]
+        if place != "rows":
+            return range(config.vocabulary_size if rank == place else 0)
+        if config.keys is not None:
+            return range(*(config.vocabulary_size * r // self.ranks for r in (rank, rank + 1)))
+        start = rank * self._run(table)
+        return range(start, min(start + self._run(table), config.vocabulary_size)) or range(0)
 
-    def held_by(self, rank: int) -> dict[str, range]:
-        return {name: self.rows(name, rank) for name in self}
+    def held_by(self, rank: int) -> dict[str, Held]:
+        holders = {name: (rank, self.ranks) for name in self if self[name] == "rows" and self._tables[name].keys}
+        return {name: Held(self.rows(name, rank), *holders.get(name, ())) for name in self}
 
     def bytes_on(self, rank: int) -> int:
         """Return the size of the rows and slots that `rank` holds."""
         return sum(len(self.rows(name, rank)) * self._row_bytes[name] for name in self._places)
 
-    def ownership(self, table: str) -> Ownership:
+    def ownership(self, table: str, seed: int) -> Ownership:
         place, config = self._places[table], self._tables[table]
-        if place == "rows":
-            return Ownership(0, -(-config.vocabulary_size // self.ranks), config.vocabulary_size)
-        return Ownership(place, config.vocabulary_size, None if config.keys else config.vocabulary_size)
+        holders = (0, self.ranks) if place == "rows" else (place, 1)
+        if (keys := config.keys) is not None:
+            return Ownership(*holders, None, random_key(seed, table), keys.min_count > 1 or keys.evict == "lfu")
+        return Ownership(*holders, config.vocabulary_size, self._run(table))
+
+    def _run(self, table: str) -> int:
+        return -(-self._tables[table].vocabulary_size // (self.ranks if self._places[table] == "rows" else 1))
 
     def __getitem__(self, table: str) -> Place:
         return self._places[table]
@@ -79,7 +94,7 @@ class Placement(Mapping[str, Place]):
         width = max(map(len, [*self, "table"]))
         lines = [f"{'table':{width}} {'rows':>14} {'MB':>12}  place"]
         for name, table in self._tables.items():
-            place = f"split, {self.ownership(name).run:,} rows a rank" if self[name] == "rows" else f"rank {self[name]}"
+            place = f"split, {self._run(name):,} rows a rank" if self[name] == "rows" else f"rank {self[name]}"
             megabytes = table.vocabulary_size * self._row_bytes[name] / 1e6
             lines.append(f"{name:{width}} {table.vocabulary_size:14,} {megabytes:12,.1f}  {place}")
         totals = ", ".join(f"{self.bytes_on(rank) / 1e6:,.1f}" for rank in range(self.ranks))
@@ -92,10 +107,8 @@ class Placement(Mapping[str, Place]):
             arguments.choice("A table in placement", name, self._tables)
             if isinstance(place, str) and place != "rows":
                 raise InvalidArgumentError(f'The place of table {name!r} must be a rank or "rows", but is {place!r}.')
-            if place == "rows" and self._tables[name].keys is not None:
-                raise InvalidArgumentError(
-                    f"Table {name!r} has DynamicKeys, so it cannot be split yet. Give it a rank."
-                )
+            if place == "rows" and self._tables[name].keys and self._tables[name].vocabulary_size < self.ranks:
+                raise InvalidArgumentError(f"Table {name!r} holds fewer keys than there are ranks. Give it a rank.")
             what = f"The rank of table {name!r}"
             places[name] = place if place == "rows" else arguments.integer(what, place, at_least=0, below=self.ranks)
         return places

@@ -17,7 +17,7 @@ from embedrock.embedding.keys import KEYS, write_keys
 from embedrock.embedding.state.rates import Rates
 from embedrock.embedding.state.snapshot import EngineSpec, Snapshot, TableSnapshot
 from embedrock.embedding.state.storage import Allocation, Storage
-from embedrock.embedding.state.table import TableState, key_policy
+from embedrock.embedding.state.table import Held, TableState, key_policy
 from embedrock.errors import InvalidArgumentError
 from embedrock.locks import Lock
 from embedrock.optimizers.rules import Rules
@@ -32,17 +32,15 @@ class EngineState:
     by default all. The methods take `lock` themselves; a caller holds it to run a plan, or for several calls at once.
     """
 
-    def __init__(
-        self, spec: EngineSpec, device: str, storage: Storage, held: Mapping[str, range] | None = None
-    ) -> None:
+    def __init__(self, spec: EngineSpec, device: str, storage: Storage, held: Mapping[str, Held] | None = None) -> None:
         configs, seed = tables_of(spec.features), arguments.integer("seed", spec.seed)
         self.spec = EngineSpec(dict(spec.features), seed, spec.tpu_config)
         self.device, self.backend, self.storage, self.lock = device, get_backend(device), storage, Lock()
-        held = held or {name: range(config.vocabulary_size) for name, config in configs.items()}
+        held = held or {name: Held(range(config.vocabulary_size)) for name, config in configs.items()}
         rules = {name: Rules(config.optimizer, config.dim) for name, config in configs.items()}
         self.rates = Rates(list(configs.values()), list(rules.values()))
 
-        allocations = [_allocation(configs[name], rules[name], held[name]) for name in configs]
+        allocations = [_allocation(configs[name], rules[name], held[name].rows) for name in configs]
         sizes = {each.table: storage.memory(self.backend, each) for each in allocations}
         for name, config in configs.items():
             if (option := storage.option or (config.keys and "DynamicKeys")) and not self.backend.on_host:
@@ -151,7 +149,9 @@ class EngineState:
         """Give a table fresh slots for its rows as they are, and a step count of 0."""
         table = self.tables[name]
         with self.lock:
-            table.reset_slots(table.held, self._latest_rates[table.number], 0)
+            table.reset_slots(
+                table.held if table.keys is None else range(len(table.held)), self._latest_rates[table.number], 0
+            )
             self._counts[table.number] = 0
 
     def count_dropped(self, features: Iterable[str], counts: np.ndarray) -> None:
@@ -244,4 +244,9 @@ def _check_memory(configs: Mapping[str, TableConfig], sizes: Mapping[str, int], 
             f"The tables and their slots need {total:,} bytes of memory, but {available:,} are available. The largest "
             f"is {largest.name!r}, with vocabulary_size {largest.vocabulary_size} and dim {largest.dim}: "
             f"{sizes[largest.name]:,} bytes."
+            + (
+                f' Ranks share a table of raw keys only with placement={{{largest.name!r}: "rows"}}.'
+                if largest.keys
+                else ""
+            )
         )

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +17,7 @@ from embedrock.dtypes import HALVES, DType, as_dtype, float32
 from embedrock.embedding import initializers
 from embedrock.embedding.config import TableConfig
 from embedrock.embedding.inputs import as_array, read_floats
-from embedrock.embedding.keys import HISTORY, KEYS, checked_keys, read_keys
+from embedrock.embedding.keys import HISTORY, KEYS, checked_keys, own_part, read_keys
 from embedrock.embedding.state.snapshot import TableSnapshot
 from embedrock.errors import InvalidArgumentError
 from embedrock.optimizers.base import Row, Step
@@ -27,6 +27,16 @@ from embedrock.risc.graph import Tensor
 from embedrock.risc.random import random_bits, unit_interval
 
 T = TypeVar("T")
+
+
+class Held(NamedTuple):
+    """The part of a table that one process has."""
+
+    rows: range
+    """For raw keys, only their number matters."""
+    holder: int = 0
+    holders: int = 1
+    """Among how many ranks its raw keys are split."""
 
 
 class TableState:
@@ -42,17 +52,21 @@ class TableState:
         number: int,
         seed: int,
         backend: Backend,
-        held: range,
+        held: Held,
         buffers: TableBuffers,
         traced: dict[object, Any],
     ) -> None:
         self._traced = traced  # the rules of all the engine's tables, most of which are usually alike
-        self.config, self.rules, self.number, self.held, self._backend = config, rules, number, held, backend
+        self.config, self.rules, self.number, self.held, self._backend = config, rules, number, held.rows, backend
+        self.part = held
+        self.is_split = held.holders > 1
+        """Whether it has raw keys, and other ranks have some of them."""
+        self._first_row = 0 if config.keys else held.rows.start
         self.widths = rules.widths
         self.arrays = dict(zip(self.widths, buffers.arrays, strict=True))
-        key = _random_key(seed, config.name)
+        key = random_key(seed, config.name)
         self.for_lookup = dataclasses.replace(buffers, transform=_transform(config), number=number, key=key)
-        update = self._shared("update", lambda: rules.update(as_dtype(config.dtype), held.start))
+        update = self._shared("update", lambda: rules.update(as_dtype(config.dtype), held.rows.start))
         self.for_update = dataclasses.replace(self.for_lookup, rule=update)
         self.keys: KeyMap | None = None
         self.keyed: dict[TableBuffers, Keyed] = {}
@@ -74,7 +88,7 @@ class TableState:
     def change(self, method: str, learning_rate: float, count: int) -> None:
         function: Callable[[Row, Step], Row] = getattr(self.config.optimizer, method)
         rule = self._shared(method, lambda: self.rules.change(function))
-        self._backend.rewrite(self.for_update, rule, self._local(self.held), learning_rate, count)
+        self._backend.rewrite(self.for_update, rule, range(len(self.held)), learning_rate, count)
 
     def snapshot(self, rows: range, step_count: int | None = None, *, history: bool) -> TableSnapshot:
         """Describe `rows` without copying them. With keys, it has all rows in use, and with `history` their usage."""
@@ -97,7 +111,9 @@ class TableState:
             )
         may_be_whole, rows = rows is None, self.held if rows is None else rows
         if self.keys is not None:
-            if not self.held:  # another rank has the whole table
+            if self.is_split:
+                state = own_part(self.keys, state)
+            elif not self.held:  # another rank has the whole table
                 state = {key: state[key][:0] for key in state if key not in HISTORY}
             keys = checked_keys(self.keys, state)
             may_be_whole, rows = False, range(len(keys[KEYS]))
@@ -137,19 +153,19 @@ class TableState:
         return self.arrays[array][rows.start : rows.stop : rows.step]
 
     def _local(self, rows: range) -> range:
-        return range(rows.start - self.held.start, rows.stop - self.held.start, rows.step)
+        return range(rows.start - self._first_row, rows.stop - self._first_row, rows.step)
 
     def _first_values(self, inputs: RuleInputs[Value]) -> Tensor:
         value = self.rules.initial_value
         usual = initializers.TruncatedNormal() if value is None else initializers.Constant(value)
-        uniform = unit_interval(random_bits(random_bits(inputs.key, inputs.row + self.held.start), inputs.column))
+        uniform = unit_interval(random_bits(random_bits(inputs.key, inputs.row + self._first_row), inputs.column))
         return initializers.sample(self.config.initializer or usual, uniform, self.config.dim)
 
 
-def key_policy(config: TableConfig, held: range, seed: int) -> KeyPolicy | None:
+def key_policy(config: TableConfig, held: Held, seed: int) -> KeyPolicy | None:
     if (keys := config.keys) is None:
         return None
-    return KeyPolicy(config.name, len(held), keys.min_count, keys.evict, _random_key(seed, config.name))
+    return KeyPolicy(config.name, len(held.rows), keys.min_count, keys.evict, random_key(seed, config.name), *held[1:])
 
 
 def check_range(what: str, values: np.ndarray, dtype: DType) -> None:
@@ -176,6 +192,6 @@ def _transform(config: TableConfig) -> Rule | None:
     return Rule.trace(quantized, [config.dim])
 
 
-def _random_key(seed: int, name: str) -> int:
+def random_key(seed: int, name: str) -> int:
     digest = hashlib.blake2b(f"{seed}:{name}".encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 import numpy as np
 
-from embedrock.backends.protocol import Buffer, Host, Scalar, Shares
+from embedrock.backends.protocol import Buffer, Host, Scalar
 from embedrock.embedding.batch import AnyBatch
 from embedrock.embedding.config import FeatureConfig
 from embedrock.embedding.inputs import Inputs, read_batch, simplified
@@ -15,7 +15,7 @@ from embedrock.embedding.keys import with_integer_keys
 from embedrock.embedding.state.engine_state import EngineState
 from embedrock.embedding.step.diagnosis import explain_late
 from embedrock.embedding.step.routing import Arrangement, Router
-from embedrock.exchange import Call, Exchange, deliver
+from embedrock.exchange import Call, Exchange, announce
 
 NO_TABLES: frozenset[str] = frozenset()
 
@@ -25,8 +25,8 @@ class Prepared(NamedTuple):
 
     inputs: Inputs
     arrangement: Arrangement
-    shares: Shares | None = None
-    """The batch cut up by rank, in a sharded engine."""
+    request: Any = None
+    """In a sharded engine, the batch cut up by rank."""
 
 
 Term: TypeAlias = tuple[Prepared, Any, Scalar]
@@ -67,8 +67,8 @@ class Engine(abc.ABC):
         return Prepared(inputs, self._router.arrange(inputs.signature))
 
     def select(self, prepared: Prepared, features: Collection[str]) -> Prepared:
-        """Narrow a prepared batch to some of its features."""
-        return Prepared(prepared.inputs, self._router.arrange(prepared.inputs.signature, frozenset(features)))
+        """Narrow a prepared batch to some of its features, for an update with a gradient for each by name."""
+        return prepared._replace(arrangement=self._router.arrange(prepared.inputs.signature, frozenset(features)))
 
     def never_wait(self) -> None:
         """Stop waiting for a device to check each batch. On the host there is no wait to save."""
@@ -94,7 +94,7 @@ class Engine(abc.ABC):
 
     def abort(self, call: Call, error: Exception) -> NoReturn:
         """Raise an error that keeps this rank from a collective `call`, and make that call raise on the other ranks."""
-        deliver(self.exchange, call, [np.empty(0)] * self.exchange.size, error)
+        announce(self.exchange, call, error)
         raise error
 
     @abc.abstractmethod
@@ -123,6 +123,6 @@ class Engine(abc.ABC):
         """Compute the norm of all the row gradients that `update` would apply. The batches were looked up before."""
 
     def _are_finite(self, terms: Sequence[Term], matrices: list[Buffer]) -> bool:
-        """Return whether the gradient matrices and the terms' per-id weights are all finite. Only for the host."""
+        """Return whether the gradient matrices and the terms' per-id weights are all finite."""
         weights = [b.weights[None] for prepared, _, _ in terms for b in prepared.inputs.parts if b.weights is not None]
-        return cast(Host, self.state.backend).all_finite(matrices + weights)
+        return self.state.backend.all_finite(matrices + weights)

@@ -29,6 +29,13 @@ class Bucket:
         return bit_mask(self.tags[Columns(0, 16)] == tag) & (1 << WAYS) - 1
 
 
+def mixed(x: Expr) -> Expr:
+    bits = x.view(uint64)
+    for shift, factor in SPLITMIX_ROUNDS:
+        bits = (bits ^ bits >> shift) * factor
+    return (bits ^ bits >> 31).view(int64)
+
+
 def scale(hash: Expr, count: Expr) -> Expr:
     """Map the upper half of a hash to a number below `count`."""
     return ((hash.view(uint64) >> 32) * (count & 0xFFFFFFFF).view(uint64) >> 32).view(int64)
@@ -44,10 +51,7 @@ class Index:
 
     def hash(self, key: Expr) -> Expr:
         """Hash a key as `random_bits` does. Every bit of the key affects every bit, so no pattern of keys is slow."""
-        bits = (key + self._offset).view(uint64)
-        for shift, factor in SPLITMIX_ROUNDS:
-            bits = (bits ^ bits >> shift) * factor
-        return (bits ^ bits >> 31).view(int64)
+        return mixed(key + self._offset)
 
     def home(self, hash: Expr) -> Expr:
         """Return the address of the first bucket to try."""

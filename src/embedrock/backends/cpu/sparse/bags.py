@@ -19,8 +19,8 @@ class Places(NamedTuple):
 
 
 class BagWalk:
-    def __init__(self, k: Kernel, chunk: Chunk, format: Format) -> None:
-        self.k = k
+    def __init__(self, k: Kernel, chunk: Chunk, format: Format, *, raw: bool = False) -> None:
+        self.k, self._raw = k, raw
         self.count, self.begin, self.end = chunk.bags, chunk.begin, chunk.end
         self.rows, self.padding = TableRecord(k, chunk.table).rows, RouteRecord(k, chunk.route).padding
         self.ids = Array(k, chunk.ids, format.ids)
@@ -61,6 +61,10 @@ class BagWalk:
         not the padding.
         """
         id = self.k.word(self.ids[i])
+        if self._raw:
+            self.valid.value += 1
+            yield id
+            return
         with self.k.when(id.below(self.rows), likely=True):
             self.valid.value += 1
             with self.k.when(id != self.padding, likely=True):

@@ -34,6 +34,10 @@ def capacity(dim: int, dtype: DType, *, long_bags: bool) -> int:
     return min(CACHED_BYTES // size, CACHED_ROWS) if size <= MAX_ROW_BYTES else 0
 
 
+def first_bucket(row: Expr, shift: Expr, multiplier: Expr | int = _GOLDEN_RATIO) -> Expr:
+    return ((row * multiplier).view(dtypes.uint64) >> shift.view(dtypes.uint64)).view(dtypes.int64)
+
+
 def _sum_bytes(dim: int, dtype: DType) -> int:
     return 1 << (dim * dtypes.computed_in(dtype).itemsize - 1).bit_length()
 
@@ -92,7 +96,7 @@ def accumulate(k: Kernel, chunk_address: Expr, sums_address: Expr, *, source: So
             rows[unused.value] = row
             for columns in k.tiles(source.dim, source.dtype):
                 totals[unused.value][columns] = 0
-            bucket = k.variable(k.word((row * multiplier).view(dtypes.uint64) >> shift.view(dtypes.uint64)))
+            bucket = k.variable(first_bucket(row, shift, multiplier))
             number = k.variable(sum_in(bucket.value))
             with k.while_(lambda: rows[number.value] != row):
                 bucket.value = bucket.value + 1 & mask

@@ -28,6 +28,7 @@ MAX_JOB_IDS = 4096
 MIN_TASK_IDS = 64
 MAX_UPDATE_IDS = 2**31 - 1  # the sort counts in 32 bits
 _ONE = 1023 << 52  # the bits of 1.0
+NO_MATRIX = [id(None), 0, _ONE]
 
 
 class Scaled(NamedTuple):
@@ -37,15 +38,43 @@ class Scaled(NamedTuple):
     factor: float
 
 
-class CpuPlan:
+class Holder:
+    """Keeps alive all that its records point to."""
+
+    def __init__(self) -> None:
+        self._held: list[object] = []
+
+    def store(self, words: list[int]) -> int:
+        self._held.append(memory := array.array("q", words))
+        return memory.buffer_info()[0]
+
+    def hold(self, function: Function) -> int:
+        self._held.append(function)
+        return function.address
+
+    def route_record(self, route: Route, number: int, **more: int) -> list[int]:
+        return RouteRecord.pack(
+            number=number,
+            part=route.part,
+            position=route.position,
+            id_bytes=route.format.ids.itemsize,
+            offset_bytes=0 if route.format.offsets is None else route.format.offsets.itemsize,
+            drop_invalid=route.invalid_ids != "raise",
+            padding=route.padding,
+            check=self.hold(bags.check(format=route.format._replace(weighted=False))),
+            **more,
+        )
+
+
+class CpuPlan(Holder):
     """`update` says which kind of plan it is. The two methods that few callers need have plans of their own inside."""
 
     def __init__(
         self, routes: Sequence[Route], dtype: DType, *, update: bool, norm: Norm | None = None, weighs: bool = False
     ) -> None:
         self._routes, self._dtype, self._updates, self._norm, self._weighs = routes, dtype, update, norm, weighs
-        self._held: list[object] = []  # all that the records point to
-        self._no_matrices = [id(None), 0, _ONE] * (1 + max(route.matrix for route in routes))
+        super().__init__()
+        self._no_matrices = NO_MATRIX * (1 + max(route.matrix for route in routes))
         by_table: dict[TableBuffers, list[int]] = {}
         for number, route in enumerate(routes):
             by_table.setdefault(route.table, []).append(number)
@@ -53,8 +82,8 @@ class CpuPlan:
         self._drops = any(route.invalid_ids != "raise" for route in routes)
         tables = [word for table, numbers in by_table.items() for word in self._table_record(table, numbers)]
         thread_bytes = BINS * int64.itemsize if norm else 0
-        self._plan = self._store(
-            PlanRecord.pack(tables=self._store(tables), table_count=len(by_table), thread_bytes=thread_bytes)
+        self._plan = self.store(
+            PlanRecord.pack(tables=self.store(tables), table_count=len(by_table), thread_bytes=thread_bytes)
         )
         self._driver = update_driver() if update else weights.drive() if weighs else lookup.drive(only_check=False)
         self._norm_plans: dict[float, CpuPlan] = {}
@@ -107,11 +136,7 @@ class CpuPlan:
         pool: Pool | None = None,
         then: Sequence[int] = (),
     ) -> int:
-        # A `Call`, then the `PartRecord`s. The callers' frames keep every array alive whose `id` is here.
-        words = [self._plan, len(parts), id(dropped), id(rates), id(counts), 0, 0, 0, 0]
-        for size, ids, offsets, per_id in parts:
-            words += size, len(ids), id(ids), id(offsets), id(per_id)
-        return drive(driver, words + matrices, pool, then)
+        return drive(driver, call_words(self._plan, parts, dropped, rates, counts) + matrices, pool, then)
 
     def _table_record(self, table: TableBuffers, numbers: list[int]) -> list[int]:
         layout = Layout.of(table, None if self._updates else 1)
@@ -121,9 +146,9 @@ class CpuPlan:
         routes = [word for number in numbers for word in self._route_record(number, layout)]
         return TableRecord.pack(
             rows=table.rows,
-            arrays=self._store(addresses_of(table)),
+            arrays=self.store(addresses_of(table)),
             row_bytes=row_bytes,
-            routes=self._store(routes),
+            routes=self.store(routes),
             route_count=len(numbers),
             chunk_ids=UPDATE_CHUNK_IDS if self._updates else max(LOOKUP_CHUNK_BYTES // row_bytes, MIN_TASK_IDS),
             **self._update_fields(table, layout) if self._updates else {},
@@ -137,37 +162,26 @@ class CpuPlan:
             "number": table.number,
             "key": table.key,
             "job_ids": min(max(JOB_BYTES // layout.row_bytes, MIN_TASK_IDS), MAX_JOB_IDS),
-            "apply_runs": self._hold(runs.apply(**statics)),
-            "apply_sums": self._hold(hashed.apply(**statics)) if self._may_hash(table) else 0,
+            "apply_runs": self.hold(runs.apply(**statics)),
+            "apply_sums": self.hold(hashed.apply(**statics)) if self._may_hash(table) else 0,
             "hashed_rows": hashed.capacity(table.dim, self._dtype, long_bags=False),
             "hashed_rows_if_long": hashed.capacity(table.dim, self._dtype, long_bags=True),
             "gradient_bytes": table.dim * self._dtype.itemsize,
             "every_row": rule.every_row,
             "term_bits": _term_bits(table),
-            "zeros": self._store([0] * table.dim),
+            "zeros": self.store([0] * table.dim),
         }
 
     def _route_record(self, number: int, layout: Layout) -> list[int]:
         route = self._routes[number]
-        return RouteRecord.pack(
-            number=number,
-            part=route.part,
-            position=route.position,
-            matrix=route.matrix,
-            column_bytes=route.column * self._dtype.itemsize,
-            id_bytes=route.format.ids.itemsize,
-            offset_bytes=0 if route.format.offsets is None else route.format.offsets.itemsize,
-            drop_invalid=route.invalid_ids != "raise",
-            padding=route.padding,
-            check=self._hold(bags.check(format=route.format._replace(weighted=False))),
-            **{name: self._hold(function) for name, function in self._kernels(route, layout).items()},
+        kernels = {name: self.hold(function) for name, function in self._kernels(route, layout).items()}
+        return self.route_record(
+            route, number, matrix=route.matrix, column_bytes=route.column * self._dtype.itemsize, **kernels
         )
 
     def _kernels(self, route: Route, layout: Layout) -> dict[str, Function]:
-        table, length = route.table, route.sequence_length
-        places = bags.Places(length, route.invalid_ids != "drop") if length else None
-        alone = route.format.offsets is None and not route.format.weighted  # the divisor of one id is 1
-        combiner = "sum" if length or alone else route.combiner
+        table, source = route.table, source_of(route, route.table.dim, self._dtype)
+        places, combiner = source.places, source.combiner
         if not self._updates:
             statics = {"layout": layout, "format": route.format, "transform": table.transform, "dtype": self._dtype}
             if places:
@@ -175,7 +189,6 @@ class CpuPlan:
             return {
                 "combine": (weights.differentiate if self._weighs else lookup.combine)(combiner=combiner, **statics)
             }
-        source = Source(route.format, combiner, places, table.dim, self._dtype)
         kernels = {"make_keys": runs.make_keys(source=source)} if table.rule else {}
         if self._may_hash(table):
             kernels["accumulate"] = hashed.accumulate(source=source)
@@ -188,13 +201,30 @@ class CpuPlan:
         rule = self._rule(table)
         return rule is not None and not rule.every_row and hashed.capacity(table.dim, self._dtype, long_bags=False) > 0
 
-    def _store(self, words: list[int]) -> int:
-        self._held.append(memory := array.array("q", words))
-        return memory.buffer_info()[0]
 
-    def _hold(self, function: Function) -> int:
-        self._held.append(function)
-        return function.address
+def source_of(route: Route, dim: int, dtype: DType, raw: bool = False) -> Source:
+    places = bags.Places(route.sequence_length, route.invalid_ids != "drop") if route.sequence_length else None
+    alone = route.format.offsets is None and not route.format.weighted  # the divisor of one id is 1
+    return Source(route.format, "sum" if places or alone else route.combiner, places, dim, dtype, raw)
+
+
+def call_words(
+    plan: int,
+    parts: Sequence[Bags],
+    dropped: np.ndarray | None,
+    rates: np.ndarray | None = None,
+    counts: np.ndarray | None = None,
+    jobs: int = 0,
+) -> list[int]:
+    """Pack a `Call` and its `PartRecord`s. The callers' frames keep every array alive whose `id` is here."""
+    words = [plan, len(parts), id(dropped), id(rates), id(counts), 0, 0, jobs, 0]
+    for size, ids, offsets, per_id in parts:
+        words += size, len(ids), id(ids), id(offsets), id(per_id)
+    return words
+
+
+def bits_of(factor: float) -> int:
+    return int(np.float64(factor).view(int64))
 
 
 def _term_bits(table: TableBuffers) -> int:
@@ -206,7 +236,7 @@ def _matrix_words(matrices: Sequence[np.ndarray | Scaled]) -> list[int]:
     words: list[int] = []
     for matrix in matrices:
         if isinstance(matrix, Scaled):
-            words += id(matrix.matrix), matrix.matrix.strides[0], int(np.float64(matrix.factor).view(int64))
+            words += id(matrix.matrix), matrix.matrix.strides[0], bits_of(matrix.factor)
         else:
             words += id(matrix), matrix.strides[0], _ONE
     return words

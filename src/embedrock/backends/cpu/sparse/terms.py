@@ -22,6 +22,8 @@ class Source:
     places: Places | None
     dim: int
     dtype: DType
+    raw: bool = False
+    """Whether the ids are raw keys, and so all valid."""
 
     @property
     def shares_terms(self) -> bool:
@@ -47,7 +49,7 @@ class Bag(NamedTuple):
 class TermWalk:
     def __init__(self, k: Kernel, chunk: Chunk, source: Source) -> None:
         self.gradients = Rows(k, chunk.matrix, chunk.stride, source.dtype)
-        self._k, self._source, self._walk = k, source, BagWalk(k, chunk, source.format)
+        self._k, self._source, self._walk = k, source, BagWalk(k, chunk, source.format, raw=source.raw)
         self._zeros = TableRecord(k, chunk.table).zeros
         self._factor = chunk.factor.view(dtypes.float64).astype(dtypes.computed_in(source.dtype))
         self._divisor = (

@@ -19,6 +19,7 @@ from embedrock.data.columns.vocabulary import FIRST_VALUE, Finder
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
 from embedrock.dtypes import DType
+from embedrock.exchange import Exchange
 
 _ALL = slice(None)
 
@@ -132,6 +133,7 @@ class Fitted(NamedTuple):
     unseen: float = 0.0  # the share of later values that will have none, if they are like these
     is_identifier: bool = False  # nearly every row has a value of its own, so the model could learn nothing from it
     waiting: np.ndarray | None = None  # uint64 [values, 2]: the key and the count of each that is still too rare
+    numbers: np.ndarray | None = None  # for each token that this rank has kept, the one that a single process would
 
 
 class Fitter(Protocol):
@@ -139,6 +141,9 @@ class Fitter(Protocol):
 
     def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
         """Take in some rows, and return them in a smaller form. A uint8 weight is 1, or 0 if the row is held out."""
+
+    def merge(self, exchange: Exchange) -> None:
+        """Take in what the other ranks' fitters have. All call this once, before they `finish`."""
 
     def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
         """Finish after `rows` training rows, given a sample of their `Tokens.by_row`. See `--min-count`."""

@@ -16,6 +16,7 @@ from embedrock.data.messages import quote
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
 from embedrock.dtypes import DType, int32, uint8, uint16, uint32
+from embedrock.exchange import Exchange, add_up, gather
 from embedrock.locks import Lock
 
 _NEARLY_ALL = 0.98  # a column with this many distinct values for each row is an identifier
@@ -62,6 +63,7 @@ class _Counter:
     def __init__(self, column: Column, past: Past | None) -> None:
         self._is_list, self._counts, self._filled_lists, self._past = column.kind.is_list, KeyMap(), 0, past
         self.shared = 0  # of the counts, those that came from other columns
+        self._numbers: np.ndarray | None = None  # as in `Fitted`
 
     def add(self, tokens: Tokens, weights: np.ndarray, tasks: Tasks) -> Tokens:
         if tokens.lengths is not None:
@@ -74,6 +76,14 @@ class _Counter:
 
         tasks.afterwards(narrow)
         return kept
+
+    def merge(self, exchange: Exchange) -> None:
+        """Count all ranks' keys in one map. Taken in the order of the ranks, they get one process's numbers."""
+        if exchange.size > 1:
+            self._filled_lists, self.shared = add_up(exchange, self._filled_lists, self.shared)
+            tallies = gather(exchange, self._counts.items())
+            self._counts = KeyMap(sum(len(keys) for keys, _ in tallies) // exchange.size)
+            self._numbers = [self._counts.add_counts(*tally) for tally in tallies][exchange.rank]
 
     def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
         keys, counts = self._counts.items()
@@ -93,6 +103,7 @@ class _Counter:
         latest = np.stack([keys[short], so_far[short].astype(np.uint64)], axis=1)
         # Were one value left out of the count, those at the limit would be rare too: Good and Turing's estimate.
         rare, unseen = (int(counts @ (is_new & (so_far < x))) / max(1, total) for x in (min_count, min_count + 1))
+        row_of = row_of if self._numbers is None else row_of[self._numbers]
         return Fitted(
             np.concatenate([old, keys[frequent]]),
             lambda numbers, ids, tasks: tasks.add(_look_up(), row_of, numbers, numbers.itemsize, ids, len(ids)),
@@ -101,6 +112,7 @@ class _Counter:
             unseen=unseen,
             is_identifier=not (self._is_list or self.shared) and int(np.count_nonzero(counts)) >= _NEARLY_ALL * rows,
             waiting=(latest if waiting is None else np.concatenate([waiting, latest]))[-_MOST_WAITING:],
+            numbers=self._numbers,
         )
 
 
@@ -123,6 +135,10 @@ class Sharer:
         )
         self._owner.shared += int(lengths.sum())
         return self._owner.add(tokens, weights, tasks)
+
+    def merge(self, exchange: Exchange) -> None:
+        self._filled, self._echoes = add_up(exchange, self._filled, self._echoes)
+        self.longest = max(gather(exchange, self.longest))
 
     @property
     def ends_with_its_own(self) -> bool:

@@ -13,6 +13,7 @@ from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk
 from embedrock.dtypes import DType, float32, float64, int32, int64, uint8
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Exchange, add_up
 
 BUCKETS = 32
 _FEWEST_BUCKETS, _ROWS_A_BUCKET = 4, 128  # in a small file, many buckets would each learn noise
@@ -54,6 +55,9 @@ class _Quantiles:
         tasks.add(_narrow(), numbers, weights, kept.values, len(numbers), counts)
         tasks.afterwards(finish)
         return kept
+
+    def merge(self, exchange: Exchange) -> None:
+        self._filled, self._strays = add_up(exchange, self._filled, self._strays)
 
     def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
         if self._strays and not self._filled:

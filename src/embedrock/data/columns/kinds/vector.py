@@ -17,6 +17,7 @@ from embedrock.data.sources.chunks import Chunk
 from embedrock.data.sources.text import TextColumn, is_list, matches, to_mask
 from embedrock.dtypes import DType, int32, uint64
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Exchange, add_up
 
 
 class Vector:
@@ -76,6 +77,9 @@ class _Moments:
         self._filled += len(floats)
         self._sums += (~np.isnan(floats)).sum(axis=0), np.nansum(floats, 0), np.nansum(np.square(floats), 0)
         return tokens
+
+    def merge(self, exchange: Exchange) -> None:
+        self._filled, self._sums = add_up(exchange, self._filled, self._sums)
 
     def finish(self, sample: np.ndarray, rows: int, min_count: int) -> Fitted:
         mean, squares = self._sums[1:] / np.maximum(self._sums[0], 1)

@@ -34,7 +34,7 @@ class DelimitedReader:
     omits_missing, pads = False, True
 
     def __init__(self, first: LineBlock, rest: Iterator[LineBlock], request: Request) -> None:
-        self.path, self._warn = request.path, request.warn
+        self.path, self._warn, self._is_cut = request.path, request.warn, request.span.stop is not None
         blocks = with_doubled_quotes(itertools.chain([first], rest), request.options.separator)
         data = (first := next(blocks)).data.lstrip(b"\n")
         start = LineBlock.of(data, first.first_line + len(first.data) - len(data))
@@ -49,7 +49,9 @@ class DelimitedReader:
                 f"{self.path}: the header has one field fewer than the rows, so the first column is read as row names."
             )
         body = LineBlock.of(data.split(b"\n", dialect.body_start)[-1], start.first_line + dialect.body_start)
-        self._blocks = itertools.chain([body if dialect.body_start else first], blocks)
+        self._blocks = (
+            blocks if request.span.start else itertools.chain([body if dialect.body_start else first], blocks)
+        )
         self._spaced_quote = re.compile(b'(?:^|[\n%b]) +"' % re.escape(dialect.separator.encode()))
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
@@ -75,7 +77,10 @@ class DelimitedReader:
                 self._warn(f"{chunk.where(repeats[0])}: skipped a repeat of the header.")
             yield chunk.without(repeats) if len(repeats) else chunk
         if unfinished:
-            raise InvalidArgumentError(f"{self.path}, line {unfinished.first_line}: a quote opens and never closes.")
+            how = "in this rank's share. If it closes later, split the file in several" if self._is_cut else ""
+            raise InvalidArgumentError(
+                f"{self.path}, line {unfinished.first_line}: a quote opens and never closes {how}".rstrip() + "."
+            )
 
     def _parse_regular(self, block: LineBlock, names: list[str]) -> Chunk | None:
         """Parse some columns of a block with Arrow, or return None unless each of its lines is one well-formed row."""

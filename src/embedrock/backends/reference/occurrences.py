@@ -1,4 +1,4 @@
-"""Bags unpacked in NumPy, for the reference back end and the host's splitter."""
+"""Bags unpacked in NumPy."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -59,18 +59,6 @@ class Occurrences(NamedTuple):
             np.add.at(totals, bags, weights if route.combiner == "mean" else weights * weights)
         divisors = totals if route.combiner == "mean" else np.sqrt(totals)
         return Occurrences(ids, bags, 0, weights, divisors, dropped, positions)
-
-    @np.errstate(all="ignore")
-    def normalized(self) -> tuple[np.ndarray | int, np.ndarray | None]:
-        """Return a scale for each bag and a weight for each id that together apply the combiner.
-
-        The scale is 0 where the divisor is. Weights are divided directly, since one over a tiny total overflows.
-        """
-        if self.divisors is None:
-            return 1, self.weights
-        if self.weights is None:
-            return np.where(self.divisors == 0, 0, 1 / self.divisors), None
-        return self.divisors != 0, self.weights / np.where(self.divisors == 0, 1, self.divisors).take(self.bags)
 
 
 def count_dropped(routes: Sequence[Occurrences]) -> np.ndarray | None:
