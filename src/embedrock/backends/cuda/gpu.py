@@ -51,7 +51,7 @@ class Staging:
     """Pinned memory on the host, as a tensor and as an array. torch does not reuse it until its copies have ended."""
 
     def __init__(self, device: torch.device, shape: tuple[int, ...], dtype: DType) -> None:
-        with torch.inference_mode(False):  # or no later call outside that mode could copy into it
+        with torch.inference_mode(False):  # an inference tensor could not be written outside that mode
             tensor = torch.empty(shape, dtype=torch_type(dtype), device="cpu", pin_memory=device.type == "cuda")
         self.tensor = tensor
         self.array = (tensor.view(torch.int16) if dtype == dtypes.bfloat16 else tensor).numpy().view(dtype)
@@ -107,12 +107,12 @@ class Gpu:
     def is_capturing(self) -> bool:
         """Return whether work is being recorded in a CUDA graph, and not run."""
         capturing = self._index >= 0 and torch.cuda.is_current_stream_capturing()
-        if capturing and torch.__version__ < "2.11":  # whose allocator of pinned memory knows nothing of graphs
+        if capturing and torch.__version__ < "2.11":  # the older allocator of pinned memory does not support graphs
             raise InvalidArgumentError(f"A CUDA graph needs torch 2.11 or newer, and this is {torch.__version__}.")
         return capturing
 
     def compile(self, function: Any, **constants: Any) -> Kernel:
-        """Compile a kernel and load it. Launching the result skips the work with which Triton finds it again."""
+        """Compile a kernel and load it. Launching the result skips Triton's dispatch and cache lookup."""
         if INTERPRETED:
 
             def interpret(grid: Grid, arguments: tuple[int, ...]) -> None:

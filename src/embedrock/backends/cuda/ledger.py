@@ -11,7 +11,7 @@ from embedrock.dtypes import int64
 
 
 class CudaLedger:
-    """Kernels only add to its tallies, so the host reads them at any time, and takes the change since it last did."""
+    """Implements `Ledger`. Its tallies only grow, so the host can read them at any time and subtract its last read."""
 
     def __init__(self, gpu: Gpu, counts: np.ndarray, features: int) -> None:
         self._gpu, self._seen = gpu, np.zeros((features, TALLY_WORDS.value), np.int64)

@@ -25,7 +25,7 @@ class _Group(NamedTuple):
     """Routes that one kernel serves."""
 
     start: int
-    """How many bytes into the records theirs start."""
+    """The offset in bytes of their first record."""
     routes: int
     dim: int
     vector: int
@@ -45,9 +45,12 @@ class LookupPlan(CudaPlan):
         self._groups = []
         for (stored, transform), numbers in alike.items():
             parameters = [routes[number].table.arrays[0] for number in numbers]
-            constants = self.types | {"ROW": triton_type(stored), "OUT": triton_type(dtype)}
-            constants |= {"TRANSFORM": transform and print_transform(transform)}
-            constants |= {"UNROLL": tiling.UNROLL if self._ragged else 1}
+            constants = self.types | {
+                "ROW": triton_type(stored),
+                "OUT": triton_type(dtype),
+                "TRANSFORM": transform and print_transform(transform),
+                "UNROLL": tiling.UNROLL if self._ragged else 1,
+            }
             self._groups.append(
                 _Group(
                     start=order.index(numbers[0]) * ROUTE_WORDS.value * WORD,

@@ -1,4 +1,4 @@
-"""What lookups and updates share: telling the device about a batch, and learning whether it was good."""
+"""What lookups and updates share: sending a batch's description to the device, and reading back its checks."""
 
 from __future__ import annotations
 
@@ -52,10 +52,10 @@ class Kernels(dict[tuple[Tiling, int], Kernel]):
         return self.setdefault(key, self._gpu.compile(self._function, **taken))
 
 
-class Letter:
-    """All that a plan tells the device in a call, and all that comes back: named arrays that travel as one.
+class ArgumentBlock:
+    """A call's arguments and status, as named arrays in one pinned buffer that is copied to the device and back.
 
-    A plan reuses its letters, so a call writes only what has changed.
+    A plan reuses its blocks, so a call writes only what has changed.
     """
 
     def __init__(self, gpu: Gpu, sections: Mapping[str, np.ndarray]) -> None:
@@ -69,29 +69,29 @@ class Letter:
 
 
 class Call:
-    """One batch on its way through a plan. `finish` is its only wait for the device."""
+    """One run of a plan on a batch. Only `finish` waits for the device."""
 
     def __init__(self, plan: CudaPlan, parts: Sequence[Bags], matrices: Sequence[Buffer], **values: np.ndarray) -> None:
-        """Send the batch's records to the device, with new `values` for some other sections of the plan's letter."""
+        """Send the batch's records to the device, with new `values` for some other sections of the plan's block."""
         self._plan, gpu = plan, plan.gpu
         self._captured = gpu.is_capturing()
-        self._letter = letter = plan.letter(self._captured)
+        self._block = block = plan.take_block(self._captured)
         self._verdict: Callable[[], np.ndarray] | None = None
-        self._held: list[torch.Tensor] = []  # until the kernels that have their addresses are in the stream
+        self._held: list[torch.Tensor] = []  # kept alive until the kernels that use their addresses are queued
         self.size = self.largest_part = self.id_count = 0
         """The most bags and the most ids of a part, and all ids, with each part padded to a whole number of chunks."""
         self.parts = [self._describe(bags) for bags in parts]
         self.matrices = [x if type(x) is DeviceArray else DeviceArray(gpu.tensor(x)) for x in matrices]
         self.places = [(x.tensor.data_ptr(), x.tensor.stride(0)) for x in self.matrices]
 
-        arrays = letter.arrays
+        arrays = block.arrays
         arrays["routes"][:, _PART] = self.parts[0] if len(parts) == 1 else np.array(self.parts)[plan.parts]
         if matrices:
             places = self.places
             arrays["routes"][:, _MATRIX] = places[0] if len(places) == 1 else np.array(places)[plan.matrices]
         for name, array in values.items():
             arrays[name][:] = array[: len(arrays[name])]
-        self._words = gpu.send(letter.staging)
+        self._words = gpu.send(block.staging)
         self._address = self._words.data_ptr()
         tallies = self.address("tallies") if plan.ledger is None else plan.ledger.tallies.data_ptr()
         self.routes, self.status, self.tallies = self.address("routes"), self.address("status"), tallies
@@ -109,8 +109,8 @@ class Call:
         return *addresses, count, count if bags.offsets is None else len(bags.offsets) - 1, bags.size, first
 
     def address(self, section: str) -> int:
-        """Return where a section of the letter is on the device."""
-        return self._address + self._letter.starts[section]
+        """Return where a section of the block is on the device."""
+        return self._address + self._block.starts[section]
 
     def scratch(self, *sizes: int) -> list[int]:
         """Take memory for arrays of these numbers of bytes, in one piece, and return their addresses."""
@@ -119,15 +119,15 @@ class Call:
         return list(map(memory.data_ptr().__add__, starts))
 
     def checked(self) -> None:
-        """Say that every kernel which checks is in the stream, so that the verdict can start on its way."""
+        """Start copying the status back. Call it once every kernel that checks the batch is queued."""
         if self._plan.ledger is None and _verdicts_wanted.get():
-            self._verdict = self._plan.gpu.fetch(self._words, self._letter.staging)
+            self._verdict = self._plan.gpu.fetch(self._words, self._block.staging)
         elif not self._captured:
-            self._letter.staging.copied.record()
+            self._block.staging.copied.record()
 
     def finish(self) -> np.ndarray | None:
         """Wait for the check, and return how many ids each route drops, if any does. Other kernels may still run."""
-        arrays, status, dropped = self._letter.arrays, 0, None
+        arrays, status, dropped = self._block.arrays, 0, None
         if self._verdict is not None:
             self._verdict()
             status = arrays["status"].item()
@@ -135,16 +135,16 @@ class Call:
                 dropped = arrays["tallies"][self._plan.features, field.INVALID.value]
                 arrays["tallies"].fill(0)
         if not (self._captured or status):
-            self._plan.letters.append(self._letter)
+            self._plan.idle_blocks.append(self._block)
         if status:
             raise RejectedBags if status == field.BAD_BAGS.value else NotFinite
         return dropped
 
 
 class CudaPlan:
-    """The base of the plans for lookups and for updates. Each has only its own method.
+    """The base of `LookupPlan` and `UpdatePlan`.
 
-    The device has the routes in the `order` given, and `first_keys` says where their tables' keys start.
+    The routes' records are stored in the `order` given, and `first_keys` says where their tables' keys start.
     """
 
     def __init__(
@@ -170,33 +170,43 @@ class CudaPlan:
             route = routes[number]
             parameters = route.table.arrays[0].tensor
             records[place, : field.IDS.value] = (
-                *(route.table.rows, route.table.dim, first_keys[number], parameters.data_ptr(), parameters.stride(0)),
+                route.table.rows,
+                route.table.dim,
+                first_keys[number],
+                parameters.data_ptr(),
+                parameters.stride(0),
                 field.COMBINERS.index("sum" if route.sequence_length else route.combiner),
-                *(route.sequence_length, field.TREATMENTS.index(route.invalid_ids), route.padding),
-                *(route.feature, route.position, place, route.column * dtype.itemsize),
+                route.sequence_length,
+                field.TREATMENTS.index(route.invalid_ids),
+                route.padding,
+                route.feature,
+                route.position,
+                place,
+                route.column * dtype.itemsize,
             )
         tallies = np.zeros((self.features.max() + 1, field.TALLY_WORDS.value), np.int64)
         self.sections = {"status": np.zeros(1, np.int64), "tallies": tallies, "routes": records}
-        self.letters: deque[Letter] = deque()
+        self.idle_blocks: deque[ArgumentBlock] = deque()
         self._checks = Kernels(gpu, check_bags, **self.types, COUNTS_DROPS=True)
         self._tables = [route.table for route in routes]  # the records hold only their addresses
 
-    def letter(self, captured: bool) -> Letter:
-        """Return a letter that no copy is using."""
+    def take_block(self, captured: bool) -> ArgumentBlock:
+        """Return a block that no copy is using."""
         if captured:
             if self.ledger is None:
                 raise InvalidArgumentError(
                     "Only the steps of an er.Embedding can be captured in a CUDA graph, after its never_wait()."
                 )
-            self.ledger.keep([self, letter := Letter(self.gpu, self.sections)])
-            return letter
+            block = ArgumentBlock(self.gpu, self.sections)
+            self.ledger.keep([self, block])
+            return block
         try:
-            if (letter := self.letters.popleft()).staging.copied.query():
-                return letter
-            self.letters.appendleft(letter)
+            if (block := self.idle_blocks.popleft()).staging.copied.query():
+                return block
+            self.idle_blocks.appendleft(block)
         except IndexError:
             pass
-        return Letter(self.gpu, self.sections)
+        return ArgumentBlock(self.gpu, self.sections)
 
     def check(self, parts: Sequence[Bags]) -> None:
         with self.gpu.current():

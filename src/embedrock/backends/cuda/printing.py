@@ -134,9 +134,7 @@ class _Printer:
             operands = [self.names[operand] for operand in value.operands]
             if isinstance(op, Constant):
                 self.define(value, self._constant(op.array.astype(dtypes.computed_in(value.dtype))))
-            elif isinstance(op, Broadcast | Reshape) or (
-                isinstance(op, Reduce) and value.operands[0].size == value.size
-            ):
+            elif _keeps_elements(value):
                 self.names[value] = operands[0]
             else:
                 result = _expression(value, op, operands)
@@ -154,6 +152,13 @@ class _Printer:
         self.constants += stored.tobytes() + bytes(-stored.nbytes % 8)
         pointer = f"(tl.load(table + CONSTANTS) + {address}).to(tl.pointer_type({_type(stored.dtype)}))"
         return f"tl.load({pointer} + columns, mask=inside, other=0).to({_type(array.dtype)})"
+
+
+def _keeps_elements(value: Value) -> bool:
+    """Return whether an op only changes its operand's shape, so that it needs no code."""
+    if isinstance(value.op, Reduce):
+        return value.operands[0].size == value.size
+    return isinstance(value.op, Broadcast | Reshape)
 
 
 def _expression(value: Value, op: Op, operands: Sequence[str]) -> str:

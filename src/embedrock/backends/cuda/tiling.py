@@ -11,7 +11,7 @@ from embedrock.backends.devices import DeviceArray
 
 TILE = 1024  # elements: eight for each thread of four warps
 MAX_COLUMNS = 128
-MAX_LANES = 64  # of rows. With a lane for each of the 128 threads, Triton would move ids between them at every step.
+MAX_LANES = 64  # rows in a tile. With one for each of the 128 threads, Triton would move ids between them at every step
 MAX_PROGRAMS = 16_384  # for a kernel whose programs loop; enough to fill any GPU several times
 UNROLL = 4
 FIT_TO_WORK = INTERPRETED

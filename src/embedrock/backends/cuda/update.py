@@ -16,7 +16,7 @@ from embedrock.backends.cuda.kernels.finite import check_finite
 from embedrock.backends.cuda.kernels.terms import arrange_terms, list_terms
 from embedrock.backends.cuda.kernels.update import rewrite_rows, step_rows
 from embedrock.backends.cuda.ledger import CudaLedger
-from embedrock.backends.cuda.plan import WORD, Call, CudaPlan, Kernels, Letter, without_verdicts
+from embedrock.backends.cuda.plan import WORD, ArgumentBlock, Call, CudaPlan, Kernels, without_verdicts
 from embedrock.backends.cuda.printing import print_rule
 from embedrock.backends.cuda.tiling import Tiling, vector_of
 from embedrock.backends.protocol import Bags, Buffer, Route, TableBuffers
@@ -67,8 +67,9 @@ def rewrite(gpu: Gpu, table: TableBuffers, rule: Rule, rows: range, learning_rat
         "count": np.full(1, count),
     }
     with gpu.current():
-        words = gpu.send((letter := Letter(gpu, sections)).staging)
-        addresses = (words.data_ptr() + start for start in letter.starts.values())
+        block = ArgumentBlock(gpu, sections)
+        words = gpu.send(block.staging)
+        addresses = (words.data_ptr() + start for start in block.starts.values())
         gpu.launch(kernels[cut, group.vector], cut.grid(len(rows), 1), *addresses, rows.start, rows.step, len(rows))
 
 
@@ -85,7 +86,7 @@ class UpdatePlan(CudaPlan):
         self._groups = [Group(gpu, rule, own, [first_keys[t] for t in own]) for (rule, _), own in alike.items()]
         self._table_count, self._unused_key = len(tables), int(edges[-1])
         self._width = max((group.tiling(1).width for group in self._groups), default=1)
-        key = int32 if self._unused_key < 2**31 else int64  # a radix sort takes time by the bit
+        key = int32 if self._unused_key < 2**31 else int64  # a radix sort is faster on narrow keys
         self._key = torch_type(key)
         self._vector = min(vector_of((), (route.column for route in routes)), *(g.vector for g in self._groups), 4)
         self._divides = any(
@@ -94,12 +95,20 @@ class UpdatePlan(CudaPlan):
         self._finite_only = False
 
         numbers = 1 + max((table.number for table in tables), default=-1) if ledger is None else len(ledger.counts)
-        self.sections |= {"rates": np.zeros(numbers, np.float32), "counts": np.zeros(numbers, np.int64)}
-        self.sections |= {"edges": edges, "dims": np.array([table.dim for table in tables], np.int64)}
-        self.sections |= {f"group {number}": group.records for number, group in enumerate(self._groups)}
-
-        self._constants = self.types | {"KEY": triton_type(key), "GRADIENT": triton_type(dtype)}
-        self._constants |= {"DIVIDES": self._divides, "UNROLL": tiling.UNROLL, "WIDTH": self._width}
+        self.sections |= {
+            "rates": np.zeros(numbers, np.float32),
+            "counts": np.zeros(numbers, np.int64),
+            "edges": edges,
+            "dims": np.array([table.dim for table in tables], np.int64),
+            **{f"group {number}": group.records for number, group in enumerate(self._groups)},
+        }
+        self._constants = self.types | {
+            "KEY": triton_type(key),
+            "GRADIENT": triton_type(dtype),
+            "DIVIDES": self._divides,
+            "UNROLL": tiling.UNROLL,
+            "WIDTH": self._width,
+        }
         self._list, self._arrange = (Kernels(gpu, each, **self._constants) for each in (list_terms, arrange_terms))
         self._scan = Kernels(gpu, check_finite)
         self._sums: dict[float | None, list[Kernels]] = {}
@@ -131,13 +140,16 @@ class UpdatePlan(CudaPlan):
         vector = min(self._vector, vector_of(call.matrices))
         listed_sources, owners, sources, begins, ends, weights, scales, divisors, subtotals, bounds = call.scratch(
             *[size * WORD] * 5,
-            *(size * 4, size * total, self._divides * self.count * call.size * total),
-            *(size // CHUNK.value * self._width * total, (self._table_count + 1) * WORD),
+            size * 4,  # weights
+            size * total,  # scales
+            self.count * call.size * total if self._divides else 0,  # divisors
+            size // CHUNK.value * self._width * total,  # subtotals
+            (self._table_count + 1) * WORD,  # bounds
         )
         listed = listed_sources, weights, owners, divisors
         keys, sorting = torch.sort(self._list_terms(call, size, listed), stable=True)
 
-        # With a ledger, the letter's counts are what this step adds to those on the device.
+        # With a ledger, the block's counts are what this step adds to those on the device.
         steps = counts = call.address("counts")
         counted = 0
         if self.ledger is not None and order is None:
@@ -146,7 +158,7 @@ class UpdatePlan(CudaPlan):
         tables = self._table_count, call.address("edges"), call.address("dims"), bounds, counts, steps, counted
         arguments = call.status, size, keys.data_ptr(), sorting.data_ptr(), *listed, *terms, *tables
 
-        # A first use compiles, for seconds. An error or a Ctrl-C then must not find some tables updated.
+        # Compile every kernel before launching any, so that an error or a Ctrl-C while compiling updates no table.
         launches: list[tuple[Kernel, Grid, tuple[int, ...]]] = [
             (self._arrange[cut, vector], (math.ceil(size / CHUNK.value / cut.lanes), 1), arguments)
         ]
@@ -172,7 +184,8 @@ class UpdatePlan(CudaPlan):
         if self._finite_only:
             scanned = [(*x.shape, *place) for x, place in zip(call.matrices, call.places, strict=True)]
             scanned += [(1, count, weights, count) for _, _, weights, count, *_ in call.parts if weights]
-            records, cut = gpu.tensor(np.array(scanned, np.int64)), Tiling.of(work := max(x[0] * x[1] for x in scanned))
+            work = max(rows * dim for rows, dim, *_ in scanned)
+            records, cut = gpu.tensor(np.array(scanned, np.int64)), Tiling.of(work)
             gpu.launch(self._scan[cut, 1], cut.looping_grid(work, len(scanned)), records.data_ptr(), call.status)
         call.checked()
         return keys

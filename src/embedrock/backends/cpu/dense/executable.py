@@ -33,7 +33,7 @@ class CpuExecutable:
         slots = [*(view.buffer for view in (*plan.inputs, *self._to_allocate)), scratch, *later]
         places: Places = {buffer: (slot, 0) for slot, buffer in enumerate(slots)}
         self._later_arrays = [plan.constants.get(buffer, _NOTHING) for buffer in later]
-        self._later_addresses = [buffers.address_of(array) * (array.size > 0) for array in self._later_arrays]
+        self._later_addresses = [buffers.address_of(array) if array.size else 0 for array in self._later_arrays]
         self._results = [(places[view.buffer][0], view.shape) for view in results]
 
         lifetimes, steps = memory.Lifetimes(plan.steps), list(plan.steps)

@@ -33,8 +33,8 @@ def schedule(graph: Graph) -> list[Group]:
     shapes = {value: shape for value in values if (shape := loop_shape(value)) is not None}
 
     def fuses(operand: Value, value: Value) -> bool:
-        is_in_step = not isinstance(operand.op, Reduce) and not isinstance(value.op, Pick)
-        return is_in_step and operand in shapes and shapes[operand] == shapes.get(value)
+        is_elementwise = not isinstance(operand.op, Reduce) and not isinstance(value.op, Pick)
+        return is_elementwise and operand in shapes and shapes[operand] == shapes.get(value)
 
     # A value's depth counts the unfused edges on its longest path to an output. Values of one depth are joined only by
     # fused edges, so merging them makes no cycle. Counting from the end delays cheap ops until their use.

@@ -29,9 +29,10 @@ def _block_heights(target: Target) -> dict[int, int]:
 
 @kernel
 def gemm_tile(k: Kernel, context: Expr, task: Expr, thread: Expr, *, is_plain: bool) -> None:
-    """A product `is_plain` if `b` is row-major and its tiles are whole panels wide. That needs far less code."""
+    """Compute one tile. With `is_plain`, `b` is row-major and tiles are whole panels wide, so far less is compiled."""
     tile, lanes, heights = Tile(k, context, task), _lanes(k), _block_heights(k.target)
-    heights = dict([max(heights.items())]) if is_plain else heights
+    if is_plain:
+        heights = {max(heights): heights[max(heights)]}
     widest = max(heights) * lanes
     panel = Rows(k, k.stack((PANEL_DEPTH + lanes) * widest * ITEM), widest * ITEM, float32)
     with (

@@ -29,7 +29,7 @@ def final_homes(graph: Graph, outputs: list[View]) -> dict[Value, View]:
 def borrowed_homes(
     graph: Graph, groups: list[Group], homes: Mapping[Value, View], variables: Container[Buffer]
 ) -> dict[Value, View]:
-    """Find the products that only one loop reads, and that can wait for it in the home of one of its results.
+    """Find the products that only one loop reads, and that can be stored in the home of one of that loop's results.
 
     The loop then works in place, with one array fewer to pull through the cache. `variables` are not lent, since their
     old values are still there.
@@ -38,8 +38,8 @@ def borrowed_homes(
     readers.update(graph.outputs)
     borrowed: dict[Value, View] = {}
     for group in groups:
-        if loop_shape(group[0]) is None or any(isinstance(value.op, Pick) for value in group):  # it reads other places
-            continue
+        if loop_shape(group[0]) is None or any(isinstance(value.op, Pick) for value in group):
+            continue  # a gather reads other positions than it writes, so it cannot work in place
         operands = [x for value in group for x in value.operands if isinstance(x.op, Matmul) and readers[x] == 1]
         for value in group:
             if value not in homes or homes[value].buffer in variables or isinstance(value.op, Reduce):

@@ -83,8 +83,8 @@ def _steps(
 
     loads, stores, writes, totals = [], [], [], []
     for view, along in zip(reads, read_strides, strict=True):
-        walk = Walk.ADDRESS if isinstance(view, Addresses) else _walk(view, along) if any(along) else Walk.SCALAR
-        loads.append(Load(view.dtype, walk))
+        walk = _walk(view, along) if any(along) else Walk.SCALAR
+        loads.append(Load(view.dtype, Walk.ADDRESS if isinstance(view, Addresses) else walk))
         settings += [view, *along]
     for output, along in zip(outputs, write_strides, strict=True):
         view, copies, box_strides = output.view, 1, []

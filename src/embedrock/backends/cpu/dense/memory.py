@@ -71,7 +71,7 @@ class _Heap:
     def allocate(self, size: int) -> int:
         for i, (start, stop) in enumerate(self._holes):
             if start + size <= stop or stop == self.size:
-                self._holes[i : i + 1] = [(start + size, stop)] * (start + size < stop)
+                self._holes[i : i + 1] = [(start + size, stop)] if start + size < stop else []
                 self.size = max(self.size, start + size)
                 return start
         self.size += size

@@ -36,7 +36,9 @@ def _strides(matrices: View) -> tuple[int, int, int] | None:
 
     One stride must be one element, and the other at least a whole row or column, even along an axis of size 1.
     """
-    (_, rows, columns), (step, down, across), item = matrices.shape, matrices.strides, matrices.dtype.itemsize
+    _, rows, columns = matrices.shape
+    step, down, across = matrices.strides
+    item = matrices.dtype.itemsize
     if rows == 1:
         down = columns * item if across == item else item
     for unit, leading, length in ((across, down, columns), (down, across, rows)):
@@ -46,7 +48,7 @@ def _strides(matrices: View) -> tuple[int, int, int] | None:
 
 
 def can_write(result: View, depth: int) -> bool:
-    """Return whether a product can be written into this view, even with gaps between its rows, to the same bits."""
+    """Return whether writing a product into this view, whose rows may have gaps, gives the usual bits."""
     matrices = as_matrices(result)
     if matrices is None or _calls_blas(result) or matrices.strides[-1] != result.dtype.itemsize:
         return False

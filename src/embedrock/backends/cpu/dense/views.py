@@ -60,7 +60,7 @@ class View:
         return replace(
             self,
             shape=tuple(map(len, region)),
-            strides=tuple(stride * positions.step * (len(positions) > 1) for positions, stride in axes),
+            strides=tuple(stride * positions.step if len(positions) > 1 else 0 for positions, stride in axes),
             offset=self.offset + sum(stride * positions.start for positions, stride in axes),
         )
 
@@ -75,7 +75,7 @@ class View:
                 left, (stride,) = runs.pop()
             if left % size:
                 return None
-            strides.append(stride * (size > 1))
+            strides.append(stride if size > 1 else 0)
             left, stride = left // size, stride * size
         return replace(self, shape=shape, strides=tuple(reversed(strides)))
 

@@ -43,8 +43,8 @@ def cast(x: Tensor, source: DType, target: DType) -> Tensor:
 
 def elementwise(name: str, dtype: DType) -> Callable[..., Tensor]:
     """Return the torch function for the elementwise op `name`, on operands of `dtype`."""
-    tables = [_UNSIGNED] * (dtype in _DISGUISED) + [_INTEGER] * (dtype in dtypes.INTEGERS) + [_ANY]
-    function = next((table[name] for table in tables if name in table), None) or getattr(torch, name)
+    table = _ANY | (_INTEGER if dtype in dtypes.INTEGERS else {}) | (_UNSIGNED if dtype in _DISGUISED else {})
+    function = table.get(name) or getattr(torch, name)
     if dtype not in dtypes.HALVES:
         return function
 

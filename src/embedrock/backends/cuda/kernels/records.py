@@ -41,7 +41,7 @@ ARRAYS = tl.constexpr(6)  # from here on: the address and the stride of the para
 
 # A feature's tally.
 INVALID = tl.constexpr(0)  # the ids that were out of range
-BAD_OFFSETS = tl.constexpr(1)  # it grows whenever some were
+BAD_OFFSETS = tl.constexpr(1)  # grows whenever a batch has bad offsets
 TALLY_WORDS = tl.constexpr(2)
 
 # The record of a float32 matrix to scan, which starts with ROWS and DIM.

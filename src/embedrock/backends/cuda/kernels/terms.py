@@ -24,7 +24,7 @@ from embedrock.backends.cuda.kernels.records import (
     route_of,
 )
 
-LONG_BAG = tl.constexpr(1024)  # ids, from which a whole program sums the bag's weights
+LONG_BAG = tl.constexpr(1024)  # the weights of a bag with this many ids are summed by a whole program, not one lane
 
 
 @triton.jit
