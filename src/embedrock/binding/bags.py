@@ -1,6 +1,8 @@
 """Turns the forms in which TensorFlow holds a feature into bags."""
 
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,11 +11,21 @@ from embedrock.embedding.batch import Ragged
 from embedrock.embedding.inputs import wrong_ends
 from embedrock.errors import InvalidArgumentError
 
+T = TypeVar("T")
+
+
+def for_feature(name: str, function: Callable[..., T], *args: Any) -> T:
+    """Return `function(*args)`, adding the feature's name to any `InvalidArgumentError`."""
+    try:
+        return function(*args)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"Feature {name!r}: {error}") from None
+
 
 def by_coordinates(
     coordinates: np.ndarray, shape: tuple[int, ...], ids: np.ndarray, weights: np.ndarray | None
 ) -> Ragged:
-    """Make a bag for each place in `shape`, from the place of each id. They may come in any order."""
+    """Make a bag for each index of `shape`, given each id's coordinates. The ids may come in any order."""
     if (outside := ((coordinates < 0) | (coordinates >= shape)).any(axis=1)).any():
         row = outside.argmax()
         raise InvalidArgumentError(
@@ -27,7 +39,7 @@ def by_coordinates(
 
 
 def coordinates_of(row_splits: np.ndarray, count: int) -> np.ndarray:
-    """Return the row of each of `count` ids, and its place in that row."""
+    """Return the row of each of `count` ids, and its position in that row."""
     if not len(row_splits) or row_splits[0] != 0 or row_splits[-1] != count:
         raise InvalidArgumentError(wrong_ends(row_splits, count))
     if ((lengths := np.diff(row_splits)) < 0).any():

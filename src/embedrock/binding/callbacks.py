@@ -1,4 +1,4 @@
-"""Lookups in a graph that calls the host back with a flat list of NumPy arrays, as those of Keras and JAX do."""
+"""Lookups as host callbacks, which get a flat list of NumPy arrays. The Keras and JAX bindings use them."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ class Form(NamedTuple):
     shapes: dict[str, Shape]
     """The shape of each feature's activations, in the engine's order."""
     padded: bool = False
-    """Whether ids after the last offset are padding, which spares a compiler new shapes."""
+    """Whether ids after the last offset are padding. Padding keeps shapes fixed, so nothing is compiled again."""
 
     @staticmethod
     def of(batch: AnyBatch, features: Mapping[str, FeatureConfig]) -> tuple["Form", list[Any]]:
@@ -47,7 +47,8 @@ class Form(NamedTuple):
                 )
         ids, offsets, _ = next(iter(parts.values()))
         if (size := (ids if offsets is None else offsets).shape[0]) is not None:
-            size = max(size - (offsets is not None), 0) * len(parts) // len(keys)
+            bags = size if offsets is None else max(size - 1, 0)
+            size = bags * len(parts) // len(keys)  # a Batch is one part, with the bags of all its features
         shapes = {name: (size, *activation_shape(feature)) for name, feature in features.items() if name in keys}
         described = tuple((name, x[1] is not None, x[2] is not None) for name, x in parts.items())
         return Form(keys, described, shapes), [x for arrays in parts.values() for x in arrays if x is not None]
@@ -126,9 +127,9 @@ class Training(NamedTuple):
 
     handle: Any
     check: Callable[[np.ndarray], None]
-    """Sees the handle's value at each lookup."""
+    """Called with the handle's value at each lookup."""
     keep: Callable[[Record], np.ndarray]
-    """Keeps a backward pass, and returns the handle's gradient."""
+    """Stores the record of a backward pass, and returns the handle's gradient."""
 
 
 def look_up(
@@ -136,9 +137,10 @@ def look_up(
 ) -> dict[str, Any]:
     """Add a lookup and its gradient to a graph. `host` is a framework's module with `call` and `differentiable`.
 
-    `call` takes a function of the arrays and of room for its results, or None. The function returns the results.
+    `host.call(function, shapes, inputs)` runs `function(arrays, outs)`, where `outs` are output buffers or None.
     """
-    count, weights = len(arrays), list(form.weights(range(len(arrays))).values())
+    count = len(arrays)  # the handle, if there is one, is the input after these
+    weights = list(form.weights(range(count)).values())  # their positions among the inputs
 
     def activations(given: list[np.ndarray], outs: Any) -> list[np.ndarray]:
         if training:
@@ -147,7 +149,8 @@ def look_up(
 
     def backward(inputs: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
         used = {name: x for name, x in zip(form.shapes, gradients, strict=True) if x is not None}
-        names, wanted = list(used), [*weights, *[count] * bool(training)]
+        names = list(used)
+        wanted = [*weights, count] if training else weights  # the inputs that get a gradient
 
         def run(given: list[np.ndarray], _: Any) -> list[np.ndarray]:
             own = form, given[:count], dict(zip(names, given[count:], strict=True))
@@ -155,7 +158,8 @@ def look_up(
             return [*found, training.keep(recorder.record(*own))] if training else found
 
         results = host.call(run, [inputs[i].shape for i in wanted], [*inputs[:count], *used.values()]) if used else []
-        return list(map(dict(zip(wanted, results, strict=False)).get, range(len(inputs))))
+        by_input = dict(zip(wanted, results, strict=False))
+        return [by_input.get(i) for i in range(len(inputs))]
 
     forward = functools.partial(host.call, activations, list(form.shapes.values()))
     inputs = [*arrays, training.handle] if training else arrays

@@ -32,13 +32,13 @@ class _Enqueued(NamedTuple):
 
 
 class Pipeline:
-    """The batches that are under way in some tables."""
+    """The queue of batches of some tables, and the batch that is waiting for its gradients."""
 
     def __init__(self, state: EngineState) -> None:
         self._lock, self._queue = state.lock, collections.deque[_Enqueued]()
         self._received: _Enqueued | None = None
         self._unanswered = 0
-        """The training batches received in a row, without gradients."""
+        """How many training batches have been received since gradients were last sent."""
 
     def enqueue(self, engine: LocalEngine, features: Mapping[str, Feature], mode: str) -> None:
         """Check a batch and queue it. `mode` is "inference", "backward_pass_only", or else means training."""
@@ -54,7 +54,7 @@ class Pipeline:
             self._queue.append(_Enqueued(engine, mode, prepared, shapes))
 
     def receive(self, check: Callable[[str, tuple[int, ...]], None] = lambda *_: None) -> list[np.ndarray]:
-        """Look up the oldest batch, and return each feature's activations. First `check` sees each one's shape."""
+        """Look up the oldest batch, and return each feature's activations. `check(feature, shape)` runs first."""
         with self._lock:
             if not self._queue:
                 raise InvalidArgumentError("No batch is waiting. Enqueue one first.")

@@ -16,7 +16,7 @@ from embedrock.errors import InvalidArgumentError
 
 class HostTables:
     def _settled(self) -> Embedding:
-        """Return the tables, once the framework has run the calls that it has put off."""
+        """Wait for the framework's pending calls, and return the tables."""
         raise NotImplementedError
 
     @property
@@ -111,7 +111,8 @@ def pieces_of(state: EngineState) -> list[Piece]:
     """List all that training changes. A table's pieces must be written in this order."""
     pieces = []
     for name, table in state.tables.items():
-        (arrays, count), piece = state.memory_of(name), functools.partial(Piece, state, name)
+        arrays, count = state.memory_of(name)
+        piece = functools.partial(Piece, state, name)
         pieces += [piece(key, array) for key, array in (arrays | {"step_count": count}).items()]
         if (keys := table.keys) is not None:
             pieces += [piece("keys", keys.entries), piece("keys.waiting", keys.waiting)]

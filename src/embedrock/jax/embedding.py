@@ -97,10 +97,10 @@ class Embedding(HostTables):
             >>> tables.apply_gradients({"item": np.array([0])}, {"item": np.ones((1, 2), np.float32)})
         """
         arguments.instance("gradients", gradients, Mapping, "a dict by feature, as `lookup` returns")
-        (form, arrays), recorder = self._read(batch), self._recorder
+        form, arrays = self._read(batch)
         skip, names = arguments.flag("skip_nonfinite", skip_nonfinite), list(gradients)
         given = [_as_array(x) for x in (*gradients.values(), *(() if learning_rates is None else learning_rates))]
-        count = len(arrays)
+        recorder, count = self._recorder, len(arrays)
 
         def update(arrays: list[np.ndarray], _: object) -> None:
             matrices, rates = arrays[count : count + len(names)], arrays[count + len(names) :]

@@ -26,7 +26,7 @@ _TOKEN = jax.ShapeDtypeStruct((), float32)
 
 
 def call(function: Function, shapes: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-    """Return `function(arrays, room)`, a list of float32 arrays of these shapes. It may write them into any `room`."""
+    """Return `function(arrays, outs)`, a list of float32 arrays of these shapes. `outs` are output buffers or None."""
     if not is_tracing(arrays):  # then our own errors reach the caller, and NumPy's int64 is not cut to 32 bits
         jax.effects_barrier()
         return list(jax.device_put(function(list(map(np.asarray, arrays)), None) or []))
@@ -43,11 +43,11 @@ def call(function: Function, shapes: Sequence[Any], arrays: Sequence[Any]) -> li
 
 
 def _in_place(function: Function, results: list[Any], arrays: list[Any]) -> list[Any]:
-    """Work on XLA's own buffers. That kind of callback has no order, so it goes between two empty ones that have."""
+    """Work on XLA's own buffers. A buffer callback is unordered, so it is chained between two empty ordered ones."""
 
     def run(_: Any, outs: list[Any], token: Any, *given: Any) -> None:
-        *room, done = map(np.asarray, outs)
-        for own, result in zip(room, function(list(map(np.asarray, given)), room) or (), strict=True):
+        *buffers, done = map(np.asarray, outs)
+        for own, result in zip(buffers, function(list(map(np.asarray, given)), buffers) or (), strict=True):
             if result is not own:
                 own[...] = result
         done[...] = 0
@@ -71,7 +71,7 @@ def _by_copies(function: Function, results: list[Any], arrays: list[Any]) -> lis
 
 
 def is_tracing(arrays: Sequence[Any]) -> bool:
-    """Return whether a call must join a graph. It must even if its arguments are constants."""
+    """Return whether JAX is tracing, which it may be even if all of `arrays` are constants."""
     return any(isinstance(x, jax.core.Tracer) for x in arrays) or isinstance(jnp.logical_not(True), jax.core.Tracer)
 
 

@@ -1,9 +1,9 @@
 """Carries gradients from Keras' backward passes to the moment at which its optimizer steps.
 
 The layer has one trainable vector, its *handle*, which is always zeros. A backward pass keeps the ids and gradients on
-the host, and gives the handle a gradient that is a *ticket*: a tiny number in a place of its own. Keras' optimizer
-assigns the sum of the tickets to the handle, and that is when the tables step. So a step takes just the passes that the
-optimizer was given, each scaled as its ticket was.
+the host, and gives the handle a gradient that is a *ticket*: a tiny one-hot vector whose index names that pass. Keras'
+optimizer assigns the sum of the tickets to the handle, and that is when the tables step. So a step applies just the
+passes that the optimizer was given, each scaled as its ticket was.
 """
 
 import inspect
@@ -44,7 +44,8 @@ class Tickets:
             self._records.clear()
             raise InvalidArgumentError(f"{PLACES} gradients have reached the tables without a step. {_HOW_TO_STEP}")
         place, self.next = self.next, (self.next + 1) % PLACES
-        self._records[place], ticket = record, np.zeros(PLACES + 1, float32)
+        self._records[place] = record
+        ticket = np.zeros(PLACES + 1, float32)
         ticket[place] = _UNIT
         matrices = [x.reshape(1, -1) for x in record.gradients.values()]
         if not self._recorder.engine.state.backend.all_finite(matrices):  # type: ignore[attr-defined]
@@ -53,7 +54,8 @@ class Tickets:
 
     def step(self, arrays: list[np.ndarray], _: Any) -> None:
         tickets, divisor, accumulates, *rate = arrays
-        if not len(places := np.flatnonzero(tickets[:PLACES]).tolist()):
+        places = np.flatnonzero(tickets[:PLACES]).tolist()
+        if not places:
             if self._records and not accumulates:
                 warnings.warn(
                     f"The tables did not train: their weight's gradient was zeroed. {_ONLY_SCALE}", stacklevel=1
@@ -85,7 +87,7 @@ class Handle(keras.Variable):  # type: ignore[misc]
     def assign(self, value: Any) -> Any:
         if not (optimizers := _running_optimizers()):
             return super().assign(keras.ops.zeros_like(value))
-        rate = [optimizers[0].learning_rate] * self._takes_rate
+        rate = [optimizers[0].learning_rate] if self._takes_rate else []
         given = value, _divisor(optimizers), float(bool(optimizers[0].gradient_accumulation_steps)), *rate
         tensors = [keras.ops.convert_to_tensor(x, "float32") for x in given]
         self._host.call(self._tickets.step, [], tensors)
@@ -93,7 +95,7 @@ class Handle(keras.Variable):  # type: ignore[misc]
 
 
 def _running_optimizers() -> list[Any]:
-    """Find the optimizer that is assigning to the handle, and any around it. Keras tells a variable nothing of them."""
+    """Find the optimizers that are assigning to the handle, innermost first. Keras shows them only on the stack."""
     found, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         caller = frame.f_code.co_name in ("apply", "stateless_apply") and frame.f_locals.get("self")
@@ -126,7 +128,7 @@ def _divisor(optimizers: list[Any]) -> Any:
 
 
 def _present_value(variable: Any) -> Any:
-    """Read a variable of an outer optimizer. On JAX it is in a scope that the inner optimizer's hides."""
+    """Read a variable of an outer optimizer. On JAX, its value is in a `StatelessScope` outside the current one."""
     with keras.StatelessScope(initialize_variables=False) as scope:
         pass
     while scope := scope.original_scope:

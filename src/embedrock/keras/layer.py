@@ -51,7 +51,7 @@ class Embedding(keras.layers.Layer, HostTables):  # type: ignore[misc]
         super().__init__(**kwargs)
         self.supports_jit = _BACKEND == "jax"
         self._allow_non_tensor_positional_args = True  # such as an er.Ragged
-        self._convert_input_args = False  # which would cut NumPy's int64 to 32 bits
+        self._convert_input_args = False  # converting would cut NumPy's int64 to 32 bits
         self._recorder = recorder = CallbackRecorder(engines.engine_of(engines.Embedding(features, seed=seed)))
         state, self._tickets = recorder.engine.state, Tickets(recorder)
         if _BACKEND == "jax":
@@ -98,16 +98,16 @@ class Embedding(keras.layers.Layer, HostTables):  # type: ignore[misc]
         return {name: keras.ops.cast(x, self.compute_dtype) for name, x in found.items()}
 
     def compute_output_spec(self, inputs: Any) -> dict[str, Any]:
-        return {
-            name: keras.KerasTensor(shape, self.compute_dtype) for name, shape in self._read(inputs)[0].shapes.items()
-        }
+        form, _ = self._read(inputs)
+        return {name: keras.KerasTensor(shape, self.compute_dtype) for name, shape in form.shapes.items()}
 
     def _read(self, inputs: Any) -> tuple[Form, list[Any]]:
         features = self._recorder.engine.features
         form, arrays = Form.of(with_arrays(inputs, _as_bags), features)
         for name, (ids, _, _) in form.split(arrays).items():
             keyed = not self._recorder.engine.keyed.isdisjoint(form.keys if name is None else [name])
-            if (dtype := keras.backend.standardize_dtype(ids.dtype)) not in ("int64", *["int32"] * (not keyed)):
+            dtype = keras.backend.standardize_dtype(ids.dtype)
+            if dtype not in (["int64"] if keyed else ["int32", "int64"]):
                 wanted = "int64, since 32 bits would cut its keys" if keyed else "int32 or int64"
                 raise InvalidArgumentError(
                     f"The ids of {name or 'the Batch'!r} must be {wanted}, but are {dtype}. Give keras.Input a dtype."
@@ -160,7 +160,8 @@ class _Weight:
     trainable, regularizer, constraint = False, None, None
 
     def __init__(self, layer: Embedding, piece: Piece) -> None:
-        self._settle, self._piece, self.shape, self.dtype = layer._settled, piece, piece.memory.shape, piece.dtype.name  # noqa: SLF001
+        self._settle, self._piece = layer._settled, piece  # noqa: SLF001
+        self.shape, self.dtype = piece.memory.shape, piece.dtype.name
         self.name = f"{piece.table}.{piece.name}"
         self.path = f"{layer.name}/{self.name}"
 

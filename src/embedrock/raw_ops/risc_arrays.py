@@ -91,8 +91,9 @@ def RiscGather(params: Tensor, indices: Any, axis: Any, batch_dims: int = 0) -> 
         array([30, 10])
     """
     params, indices = checked("params", params), index_tensor("indices", indices)
-    paired = integer("batch_dims", batch_dims)
-    return risc.take(params, indices, scalar("axis", axis), batch_dims=paired + indices.ndim * (paired < 0))
+    if (paired := integer("batch_dims", batch_dims)) < 0:
+        paired += indices.ndim
+    return risc.take(params, indices, scalar("axis", axis), batch_dims=paired)
 
 
 @raw_op

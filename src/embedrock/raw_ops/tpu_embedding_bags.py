@@ -25,7 +25,7 @@ class Entries(NamedTuple):
 
     @staticmethod
     def of(name: str, positions: Any, ids: Any, weights: Any) -> "Entries":
-        """`name` is the op's for `positions`."""
+        """Check and copy the arrays. `name` is what the op calls `positions`."""
         positions = np.array(as_array(name, positions, dtypes.INDICES))
         ids = np.array(as_array("embedding_indices", ids, dtypes.INDICES))
         is_float64 = isinstance(weights, np.ndarray) and weights.dtype == dtypes.float64  # TensorFlow narrows these too
@@ -65,7 +65,7 @@ class Stacked(NamedTuple):
     entries: Entries
     has_splits: bool
     length: int
-    """If positive, a row's ids are a sequence: each of the first so many is a sample of its own."""
+    """If positive, a row's ids are a sequence: each of the first `length` is a sample of its own."""
     rows: int
     """The number of rows of each example."""
 
@@ -85,7 +85,8 @@ def read_stack(shape: tuple[int, ...] | None, inputs: Sequence[Stacked]) -> Feat
                 f"{len(ids)} ids need as many sample_indices, and in a sequence a place beside each, but those have "
                 f"shape {list(positions.shape)}."
             )
-        row, place = positions.reshape(len(ids), -1)[:, 0] if len(ids) else ids, positions[:, 1] if length else 0
+        row = positions.reshape(len(ids), -1)[:, 0] if len(ids) else ids
+        place = positions[:, 1] if length else 0
         kept = (place >= 0) & (place < length) if length else slice(None)
         samples = row // rows * width + first + row % rows * max(length, 1) + place
         parts.append((samples[kept], ids[kept], (np.ones(len(ids), np.float32) if weights is None else weights)[kept]))

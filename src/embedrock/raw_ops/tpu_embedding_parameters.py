@@ -82,13 +82,17 @@ def _find_shard(
         raise InvalidArgumentError(f"Table {table.name!r} {found}, not {optimizer.__name__}. Use {instead}.")
     if table.optimizer and table.optimizer.prior_factor:
         raise InvalidArgumentError(f"Table {table.name!r} has a prior_factor: use engine.load and engine.retrieve.")
-    strategy = own.sharding_strategy if (own := config_of(engine)) else "div"
+    strategy = _sharding_strategy(engine)
     if not shard_rows(table.vocabulary_size, num_shards, shard_id, strategy):
         raise InvalidArgumentError(
             f"Shard {shard_id} of {num_shards} has no rows, because table {table.name!r} has only "
             f"{table.vocabulary_size}. Use fewer shards."
         )
     return engine, table.name, {"num_shards": num_shards, "shard_id": shard_id, "sharding_strategy": strategy}
+
+
+def _sharding_strategy(engine: Embedding) -> str:
+    return config.sharding_strategy if (config := config_of(engine)) else "div"
 
 
 def _find_table(engine: Embedding, table_id: int, table_name: str | bytes) -> TableConfig:
@@ -218,7 +222,7 @@ def RetrieveAllTPUEmbeddingParameters(NumTables: int, config: tpu_config.Source,
 
 def _all_shards(config: tpu_config.Source, num_shards: int, shard_id: int) -> tuple[EngineState, dict[str, range]]:
     engine = engine_in_force(config)
-    state, strategy = engine_of(engine).state, own.sharding_strategy if (own := config_of(engine)) else "div"
+    state, strategy = engine_of(engine).state, _sharding_strategy(engine)
     for name, table in state.tables.items():
         if table.keys is not None or len(table.widths) > len(_LISTS):
             raise InvalidArgumentError(

@@ -32,7 +32,7 @@ def EnqueueTPUEmbeddingIntegerBatch(batch: Sequence[Any], mode_override: str | b
         ...     er.raw_ops.EnqueueTPUEmbeddingIntegerBatch([[1, 2]], "training")
     """
     nothing: list[Any] = [[]] * len(sequence("batch", batch))
-    _enqueue("sample_indices", nothing, batch, nothing, mode_override, range(len(batch)), device_ordinal)
+    _enqueue("sample_indices", (nothing, batch, nothing), mode_override, range(len(batch)), device_ordinal)
 
 
 @raw_op
@@ -56,11 +56,9 @@ def EnqueueTPUEmbeddingSparseBatch(
         >>> with er.Embedding({"item": er.FeatureConfig(table)}).as_default():
         ...     er.raw_ops.EnqueueTPUEmbeddingSparseBatch([[]], [[1, 2]], [[0.5, 2.0]], "training")
     """
-    arrays, tables = (
-        (sample_indices, embedding_indices, aggregation_weights),
-        sequence("sample_indices", sample_indices),
-    )
-    _enqueue("sample_indices", *arrays, mode_override, range(len(tables)), device_ordinal, combiners)
+    arrays = sample_indices, embedding_indices, aggregation_weights
+    table_ids = range(len(sequence("sample_indices", sample_indices)))
+    _enqueue("sample_indices", arrays, mode_override, table_ids, device_ordinal, combiners)
 
 
 @raw_op
@@ -96,7 +94,7 @@ def EnqueueTPUEmbeddingSparseTensorBatch(
     arrays = sample_indices, embedding_indices, aggregation_weights
     _enqueue(
         "sample_indices",
-        *arrays,
+        arrays,
         mode_override,
         table_ids,
         device_ordinal,
@@ -131,14 +129,7 @@ def EnqueueTPUEmbeddingRaggedTensorBatch(
     """
     arrays = sample_splits, embedding_indices, aggregation_weights
     _enqueue(
-        "sample_splits",
-        *arrays,
-        mode_override,
-        table_ids,
-        device_ordinal,
-        combiners,
-        max_sequence_lengths,
-        num_features,
+        "sample_splits", arrays, mode_override, table_ids, device_ordinal, combiners, max_sequence_lengths, num_features
     )
 
 
@@ -166,22 +157,13 @@ def DynamicEnqueueTPUEmbeddingRaggedTensorBatch(
     """
     arrays = sample_splits, embedding_indices, aggregation_weights
     _enqueue(
-        "sample_splits",
-        *arrays,
-        mode_override,
-        table_ids,
-        device_ordinal,
-        combiners,
-        max_sequence_lengths,
-        num_features,
+        "sample_splits", arrays, mode_override, table_ids, device_ordinal, combiners, max_sequence_lengths, num_features
     )
 
 
 def _enqueue(
     name: str,
-    positions: Any,
-    ids: Any,
-    weights: Any,
+    arrays: tuple[Any, Any, Any],
     mode_override: str | bytes,
     table_ids: Any,
     device_ordinal: Any,
@@ -189,20 +171,27 @@ def _enqueue(
     lengths: Any = (),
     rows: Any = (),
 ) -> None:
+    """Enqueue the `arrays` of positions, ids and weights. `name` is what the op calls the positions."""
+    positions, ids, weights = arrays
     engine, count = engine_in_force(), len(sequence(name, positions))
-    lists = {name: positions, "embedding_indices": ids, "aggregation_weights": weights}
-    lists |= {"table_ids": list(table_ids) if isinstance(table_ids, range) else table_ids}
-    lists |= {"max_sequence_lengths": lengths or [0] * count, "num_features": rows or [1] * count}
+    lists = {
+        name: positions,
+        "embedding_indices": ids,
+        "aggregation_weights": weights,
+        "table_ids": list(table_ids) if isinstance(table_ids, range) else table_ids,
+        "max_sequence_lengths": lengths or [0] * count,
+        "num_features": rows or [1] * count,
+    }
     for key, values in lists.items():
         if len(sequence(key, values)) != count:
             raise InvalidArgumentError(f"{key} has {len(values)} entries, but {name} has {count}.")
     tables = tables_by_id(engine)
     by_table: dict[str, list[Stacked]] = {table.name: [] for table in tables}
-    for *arrays, table_id, length, own_rows in zip(*lists.values(), strict=True):
+    for *entries, table_id, length, own_rows in zip(*lists.values(), strict=True):
         table = tables[arguments.integer("A table's id", table_id, at_least=0, below=len(tables))]
         length = arguments.integer("max_sequence_lengths", length, at_least=0, below=2**31)
         own_rows = arguments.integer("num_features", own_rows, at_least=1, below=2**31)
-        by_table[table.name].append(Stacked(Entries.of(name, *arrays), name == "sample_splits", length, own_rows))
+        by_table[table.name].append(Stacked(Entries.of(name, *entries), name == "sample_splits", length, own_rows))
     given: dict[str, list[Stacked]] = {}
     for table_name, inputs in by_table.items():
         features = [key for key, feature in engine.features.items() if feature.table.name == table_name]

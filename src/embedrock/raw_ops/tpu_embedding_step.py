@@ -10,6 +10,7 @@ import numpy as np
 
 from embedrock import arguments, tpu_config
 from embedrock.backends.protocol import Combiner
+from embedrock.binding.bags import for_feature
 from embedrock.binding.pipeline import Feature, Pipeline
 from embedrock.embedding.engine import Embedding, engine_of
 from embedrock.embedding.step.local import LocalEngine
@@ -30,13 +31,13 @@ _MODES = {mode: mode for mode in ("unspecified", "inference", "training", "backw
 _COMBINERS: dict[str, Combiner] = {combiner: combiner for combiner in get_args(Combiner)}
 
 
-class _UnderWay(NamedTuple):
+class _Queue(NamedTuple):
     pipeline: Pipeline
     views: dict[tuple[Combiner, ...], LocalEngine]
     """Engines on the same tables that have the combiners asked for."""
 
 
-_under_way: weakref.WeakKeyDictionary[Embedding, _UnderWay] = weakref.WeakKeyDictionary()
+_queues: weakref.WeakKeyDictionary[Embedding, _Queue] = weakref.WeakKeyDictionary()
 
 
 @raw_op
@@ -72,15 +73,11 @@ def EnqueueTPUEmbeddingArbitraryTensorBatch(
         _for_each_feature("aggregation_weights", aggregation_weights, engine),
         strict=True,
     )
-    given = dict(zip(engine.features, columns, strict=True))
-    enqueue(
-        engine,
-        given,
-        lambda shape, x: read_feature(shape, Entries.of(name, *x)),
-        mode_override,
-        device_ordinal,
-        combiners,
-    )
+
+    def read(shape: tuple[int, ...] | None, arrays: tuple[Any, Any, Any]) -> Feature:
+        return read_feature(shape, Entries.of(name, *arrays))
+
+    enqueue(engine, dict(zip(engine.features, columns, strict=True)), read, mode_override, device_ordinal, combiners)
 
 
 @raw_op
@@ -123,14 +120,11 @@ def enqueue(
         raise InvalidArgumentError(
             f"device_ordinal is {device_ordinal}, but an engine is one core: -1 or 0. Join the cores' batches into one."
         )
-    fixed, features = {each.name: each.input_shape for each in config.features} if config else {}, {}
-    for name in engine.features:
-        try:
-            features[name] = read(fixed.get(name), given[name])
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"Feature {name!r}: {error}") from None
+    shapes = {feature.name: feature.input_shape for feature in config.features} if config else {}
+    features = {name: for_feature(name, read, shapes.get(name), given[name]) for name in engine.features}
     with state.lock:
-        (pipeline, views), by_table = _of(engine), _read_combiners(combiners, len(state.tables))
+        pipeline, views = _queue_of(engine)
+        by_table = _read_combiners(combiners, len(state.tables))
         if by_table not in views:
             views[by_table] = _with_combiners(engine, by_table)
         pipeline.enqueue(views[by_table], features, mode)
@@ -158,7 +152,7 @@ def RecvTPUEmbeddingActivations(num_outputs: int, config: tpu_config.Source) -> 
     engine = engine_in_force(config)
     if arguments.integer("num_outputs", num_outputs) != len(engine.features):
         raise InvalidArgumentError(f"num_outputs is {num_outputs}, but there are {len(engine.features)} features.")
-    return _of(engine).pipeline.receive()
+    return _queue_of(engine).pipeline.receive()
 
 
 @raw_op
@@ -180,11 +174,11 @@ def SendTPUEmbeddingGradients(inputs: Sequence[Any], learning_rates: Sequence[An
     """
     engine = engine_in_force(config)
     given = dict(zip(engine.features, _for_each_feature("inputs", inputs, engine), strict=True))
-    _of(engine).pipeline.send(given, engine_of(engine).state.rates.resolve(learning_rates))
+    _queue_of(engine).pipeline.send(given, engine_of(engine).state.rates.resolve(learning_rates))
 
 
-def _of(engine: Embedding) -> _UnderWay:
-    return _under_way.get(engine) or _under_way.setdefault(engine, _UnderWay(Pipeline(engine_of(engine).state), {}))
+def _queue_of(engine: Embedding) -> _Queue:
+    return _queues.get(engine) or _queues.setdefault(engine, _Queue(Pipeline(engine_of(engine).state), {}))
 
 
 def _for_each_feature(name: str, given: Any, engine: Embedding) -> list[Any]:

@@ -50,6 +50,7 @@ def _optimizer(given: Any, schedules: list[Callable[[], Any]]) -> optimizers.Opt
     if (limits := (given.clip_gradient_min, given.clip_gradient_max)) != (None, None):
         options["clipvalue"] = limits
     if callable(rate := given.learning_rate):
-        schedules += [] if rate in schedules else [rate]
+        if rate not in schedules:
+            schedules.append(rate)
         options["learning_rate"] = DynamicLearningRate(tag=schedules.index(rate))
     return kind(**{name: value for name, value in options.items() if value is not None})  # type: ignore[no-any-return]

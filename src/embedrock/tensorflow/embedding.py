@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from embedrock import arguments
+from embedrock.binding.bags import for_feature
 from embedrock.binding.pipeline import Pipeline
 from embedrock.binding.tables import HostTables, pieces_of
 from embedrock.embedding import engine as engines
@@ -28,7 +29,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _as_it_is(method: Callable[P, T]) -> Callable[P, T]:
+def _without_autograph(method: Callable[P, T]) -> Callable[P, T]:
     """Keep AutoGraph from rewriting a method, and from changing the type of its errors."""
 
     @functools.wraps(method)
@@ -127,7 +128,7 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         arrays = self._saved_tables() if host.is_saving() else self._arrays
         return {table: arrays[table.name] for table in self._tables}
 
-    @_as_it_is
+    @_without_autograph
     def enqueue(
         self, features: Any, weights: Any = None, training: Any = True, name: str | None = None, device: Any = None
     ) -> None:
@@ -149,19 +150,19 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         readers, tensors, shapes = {}, [tf.convert_to_tensor(training, tf.bool)], {}
         for path, ids in given.items():
             described = self._configs[path], self._output_shapes[path], self._without_bag_axis(path, ids)
-            readers[path], own, shapes[path] = _naming(path, Reader.of, *described, given_weights[path])
+            readers[path], own, shapes[path] = for_feature(path, Reader.of, *described, given_weights[path])
             tensors += own
         pipeline, engine = self._pipeline, self._engine
 
         def run(arrays: list[np.ndarray], _: None) -> None:
             rest = iter(arrays[1:])
-            read = {path: _naming(path, reader.read, rest) for path, reader in readers.items()}
+            read = {path: for_feature(path, reader.read, rest) for path, reader in readers.items()}
             pipeline.enqueue(engine, read, "training" if arrays[0] else "inference")
 
         host.call(run, [], tensors)
         self._enqueued = weakref.ref(tf.compat.v1.get_default_graph()), shapes
 
-    @_as_it_is
+    @_without_autograph
     def dequeue(self, name: str | None = None) -> Any:
         """Look up the oldest batch in the queue.
 
@@ -179,9 +180,7 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         pipeline, shapes = self._pipeline, {path: self._static_shape(path) for path in self._configs}
 
         def check(path: str, found: tuple[int, ...]) -> None:
-            if (shape := shapes[path]) is not None and not (
-                len(shape) == len(found) and all(map(_allows, shape, found))
-            ):
+            if (shape := shapes[path]) is not None and not _is_compatible(shape, found):
                 raise InvalidArgumentError(
                     f"Feature {path!r} was traced with activations of shape {list(shape)}, but the oldest batch in "
                     f"the queue gives {list(found)}."
@@ -190,7 +189,7 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         activations = host.call(lambda *_: pipeline.receive(check), list(shapes.values()), [])
         return tf.nest.pack_sequence_as(self._structure, activations)
 
-    @_as_it_is
+    @_without_autograph
     def apply_gradients(self, gradients: Any, name: str | None = None) -> None:
         """Update the tables from the gradients of the activations that were dequeued last.
 
@@ -213,13 +212,8 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         traced = [None if tf.executing_eagerly() else schedule() for schedule in self._schedules]
         in_graph = {tag: rate for tag, rate in enumerate(traced) if tf.is_tensor(rate)}
         tensors = [tf.cast(tf.convert_to_tensor(x), tf.float32) for x in (*given.values(), *in_graph.values())]
-        pipeline, schedules, rates, paths, tags = (
-            self._pipeline,
-            self._schedules,
-            self._engine.state.rates,
-            [*given],
-            [*in_graph],
-        )
+        pipeline, schedules, rates = self._pipeline, self._schedules, self._engine.state.rates
+        paths, tags = list(given), list(in_graph)
 
         def run(arrays: list[np.ndarray], _: None) -> None:
             known = dict(zip(tags, arrays[len(paths) :], strict=True))
@@ -254,9 +248,8 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
 
     def _without_bag_axis(self, path: str, ids: Any) -> Any:
         """Drop a dense feature's last axis of 1 if `build` has asked for a TPU's shapes. Serving keeps it."""
-        shape = (
-            tuple(ids.shape) if isinstance(ids, tf.Tensor | np.ndarray) and ids.shape != tf.TensorShape(None) else ()
-        )
+        has_rank = isinstance(ids, tf.Tensor | np.ndarray) and ids.shape != tf.TensorShape(None)
+        shape = tuple(ids.shape) if has_rank else ()
         if len(shape) < 2 or self._output_shapes[path] or self._configs[path].max_sequence_length:
             return ids
         if shape[-1] is None and self._has_tpu_shapes:
@@ -274,17 +267,19 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
         return ids[..., 0] if self._has_tpu_shapes else ids
 
     def _static_shape(self, path: str) -> tuple[int | None, ...] | None:
-        (graph, shapes), config = self._enqueued, self._configs[path]
+        """Return what a trace can know of the shape of a feature's activations, or None for nothing."""
         if tf.executing_eagerly():
             return None
-        length = [config.max_sequence_length] * bool(config.max_sequence_length)
+        graph, shapes = self._enqueued
+        config = self._configs[path]
+        length = [config.max_sequence_length] if config.max_sequence_length else []
         shape = self._output_shapes[path] or shapes.get(path, (None, *length))
         if shape is not None and graph() is not tf.compat.v1.get_default_graph() and not self._output_shapes[path]:
             shape = (None, *(size if [size] == length else None for size in shape[1:]))  # other batches may differ
         return None if shape is None else (*shape, config.table.dim)
 
     def _saved_tables(self) -> dict[str, Any]:
-        """Copy the tables into variables. A function that was traced for one SavedModel is used for the next."""
+        """Copy the tables into variables. They are reused, since TensorFlow reuses traces between SavedModels."""
         with tf.init_scope():
             for name in (table.name for table in self._tables):
                 if name in self._copies:
@@ -311,13 +306,6 @@ class TPUEmbedding(HostTables, tf.__internal__.tracking.Trackable):  # type: ign
             self._engine.state.restart(table)
 
 
-def _naming(feature: str, function: Callable[..., T], *args: Any) -> T:
-    try:
-        return function(*args)
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"Feature {feature!r}: {error}") from None
-
-
 def _by_path(nest: Any) -> dict[str, Any]:
     paths = ("/".join(map(str, path)) or "feature" for path in tf.__internal__.nest.yield_flat_paths(nest))
     return dict(zip(paths, tf.nest.flatten(nest), strict=True))
@@ -329,5 +317,5 @@ def _fixed(shape: Any) -> tuple[int, ...] | None:
     return tuple(shape) if shape.rank else None
 
 
-def _allows(size: int | None, found: int) -> bool:
-    return size is None or size == found
+def _is_compatible(shape: tuple[int | None, ...], found: tuple[int, ...]) -> bool:
+    return len(shape) == len(found) and all(size in (None, other) for size, other in zip(shape, found, strict=True))

@@ -69,9 +69,11 @@ class Reader(NamedTuple):
         if not self.length and math.prod(shape) == rows:
             if self.kind == "ragged":
                 return Feature(Ragged(ids, layout, weights), shape)
-            kept = (ids >= 0) & (True if weights is None or self.sums else weights > 0) if self.prunes else None
+            kept = None
+            if self.prunes:
+                kept = ids >= 0 if weights is None or self.sums else (ids >= 0) & (weights > 0)
             return Feature(_kept(kept, layout[:, :-1], given[:-1], ids, weights), shape)
-        # A sequence: each place is a bag of its own.
+        # A sequence: each position is a bag of its own.
         if not self.length and (not rows or math.prod(shape) % rows):
             raise InvalidArgumentError(f"output_shape {list(shape)} is not a multiple of the batch's {rows} rows.")
         length = self.length or math.prod(shape) // rows
@@ -81,7 +83,9 @@ class Reader(NamedTuple):
     def _shape(self, given: Shape | None) -> Any:
         if self.output_shape or given is None:
             return self.output_shape
-        return given if self.kind == "dense" else (*given[:-1], *[self.length] * bool(self.length))
+        if self.kind == "dense":
+            return given
+        return (*given[:-1], self.length) if self.length else given[:-1]
 
 
 def _layout(x: Any) -> list[Any]:

@@ -17,9 +17,10 @@ def call(function: Callable[[list[np.ndarray], None], Any], shapes: Sequence[Any
     if tf.executing_eagerly():
         return [tf.convert_to_tensor(x) for x in function(list(map(np.asarray, tensors)), None) or ()]
 
-    results = op(
-        lambda *arrays: function(list(map(np.asarray, arrays)), None) or [], tensors, [tf.float32] * len(shapes)
-    )
+    def run(*arrays: Any) -> Any:
+        return function(list(map(np.asarray, arrays)), None) or []
+
+    results = op(run, tensors, [tf.float32] * len(shapes))
     results = tf.nest.flatten(results) if shapes else []
     for result, shape in zip(results, shapes, strict=True):
         result.set_shape(shape)
