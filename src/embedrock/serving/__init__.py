@@ -1,1 +1,1 @@
-"""`embedrock serve`. One process keeps the `versions` of a model, and each worker's `app` answers from the newest."""
+"""`embedrock serve`. The `keeper` copies each new version of a model, and each worker's `app` serves the newest."""

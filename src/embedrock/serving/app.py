@@ -27,8 +27,9 @@ _SMALL_BYTES = 256 << 10  # a larger request is answered on another thread, so t
 
 class _Worker:
     def __init__(self, store: str, name: str, top: int, keeper: int) -> None:
-        self._top = top
-        self._store, self._name, self._keeper, self._tallies = Path(store), name, keeper, metrics.Tallies()
+        """`keeper` is the id of the process that runs the `Keeper`."""
+        self._store, self._name, self._top, self._keeper = Path(store), name, top, keeper
+        self._tallies = metrics.Tallies()
         self._model = Version(newest(self._store))
         metrics.VERSION.set(int(self._model.number))
 
@@ -39,6 +40,7 @@ class _Worker:
         task.cancel()
 
     async def _follow(self) -> None:
+        """Switch to each new version of the model, and publish the counts by column."""
         tried = self._model.number
         while True:
             await asyncio.sleep(POLL_SECONDS)
@@ -66,8 +68,9 @@ class _Worker:
         return model
 
     async def predict(self, request: Request) -> Response:
-        start, model, body = time.perf_counter(), self._chosen(request), await _read_body(request)
-        if len(body) <= _SMALL_BYTES and not model.parts.catalogue:  # a search takes as long as the catalogue is
+        start, model = time.perf_counter(), self._chosen(request)
+        body = await _read_body(request)
+        if len(body) <= _SMALL_BYTES and not model.parts.catalogue:  # searching a catalogue is slow even for one row
             answer, findings = protocol.answer(model, body, self._top)
         else:
             answer, findings = await asyncio.to_thread(protocol.answer, model, body, self._top)

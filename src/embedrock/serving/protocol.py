@@ -1,4 +1,4 @@
-"""The bodies of TensorFlow Serving's REST protocol, which is also KServe's first."""
+"""The request and response bodies of TensorFlow Serving's REST protocol, which is also KServe's version 1."""
 
 import base64
 import json
@@ -8,6 +8,7 @@ from typing import Any
 import jiter
 import numpy as np
 
+from embedrock.data.columns.kinds.base import Column
 from embedrock.data.columns.kinds.clock import CYCLES
 from embedrock.data.columns.kinds.date import DATE
 from embedrock.data.columns.kinds.number import NUMBER
@@ -32,7 +33,9 @@ class TooLarge(InvalidArgumentError):
 def answer(model: Version, body: bytes, top: int) -> tuple[bytes, Findings]:
     """Return the answer to a request for predictions, and what was found in its rows."""
     key, data = _read(body, list(model.encoder.inputs))
-    if (predictions := model.scorer.predict_request(data, findings := Findings())) is None:
+    findings = Findings()
+    predictions = model.scorer.predict_request(data, findings)
+    if predictions is None:  # the fast path cannot read these rows, so start again with the general reader
         findings = Findings()
         source = Source([InMemory(data, "the request", omits_missing=False)], FileOptions(), model.warn)
         parts = read_examples(source, model.encoder, findings, labelled=False)
@@ -40,12 +43,10 @@ def answer(model: Version, body: bytes, top: int) -> tuple[bytes, Findings]:
     findings.warn_of_values(model.warn)
     if model.parts.catalogue:
         values: Any = model.recommend(predictions, top)
+    elif predictions.ndim == 2:
+        values = dict(zip(model.parts.prediction_names, predictions.T.tolist(), strict=True))
     else:
-        values = (
-            dict(zip(model.parts.prediction_names, predictions.T.tolist(), strict=True))
-            if predictions.ndim == 2
-            else predictions.tolist()
-        )
+        values = predictions.tolist()
     if isinstance(values, dict) and key == "predictions":
         values = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
     return json.dumps({key: values}, allow_nan=False).encode(), findings
@@ -107,18 +108,16 @@ def metadata(name: str, model: Version) -> dict[str, Any]:
         shape = {"dim": [{"size": "-1", "name": ""}] * rank, "unknown_rank": False}
         return {"dtype": "DT_DOUBLE" if is_number else "DT_STRING", "tensor_shape": shape, "name": name}
 
-    signature = {
-        "inputs": {
-            x.source: tensor(
-                x.source, x.kind in (NUMBER, DATE, VECTOR, *CYCLES), 1 + (x.kind.is_list or x.kind is VECTOR)
-            )
-            for x in model.columns
-        },
-        "outputs": {"items": tensor("items", False, 2), "scores": tensor("scores", True, 2)}
-        if model.parts.catalogue
-        else {label.name: tensor(label.name, True) for label in model.encoder.labels},
-        "method_name": "tensorflow/serving/predict",
-    }
+    def input_tensor(column: Column) -> dict[str, Any]:
+        is_number = column.kind in (NUMBER, DATE, VECTOR, *CYCLES)
+        return tensor(column.source, is_number, 2 if column.kind.is_list or column.kind is VECTOR else 1)
+
+    if model.parts.catalogue:
+        outputs = {"items": tensor("items", False, 2), "scores": tensor("scores", True, 2)}
+    else:
+        outputs = {label.name: tensor(label.name, True) for label in model.encoder.labels}
+    inputs = {column.source: input_tensor(column) for column in model.columns}
+    signature = {"inputs": inputs, "outputs": outputs, "method_name": "tensorflow/serving/predict"}
     return {
         "model_spec": {"name": name, "signature_name": "", "version": model.number},
         "metadata": {"signature_def": {"signature_def": {SIGNATURE: signature}}},

@@ -13,9 +13,9 @@ import uvicorn
 
 from embedrock.checkpoint.folder import as_folder
 from embedrock.errors import InvalidArgumentError
-from embedrock.serving.versions import Keeper
+from embedrock.serving.keeper import Keeper
 
-_LAST_SECONDS = 35  # for the requests in flight, which outlasts the wait for a body
+_SHUTDOWN_SECONDS = 35  # for the requests in flight to finish; longer than `app.BODY_SECONDS`
 
 
 def serve(folder: str, host: str, port: int, name: str, workers: int, top: int) -> None:
@@ -37,5 +37,5 @@ def serve(folder: str, host: str, port: int, name: str, workers: int, top: int) 
                 workers=workers,
                 http="h11",  # which limits the headers to 64 KiB. httptools has no limit
                 access_log=False,
-                timeout_graceful_shutdown=_LAST_SECONDS,
+                timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
             )

@@ -1,1 +1,1 @@
-"""Writes a model as one ONNX file. `columns` turn raw values into activations, and `ops` translate the network."""
+"""Writes a model as one ONNX `file`: `columns` gives ids, `lookups` activations, and `ops` translates the network."""

@@ -35,7 +35,7 @@ class Builder:
         self._graph.output.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows", *shape]))
 
     def __call__(self, op: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> str:
-        """Add a node, and return its first output. An input that is no name becomes a constant."""
+        """Add a node, and return its first output. An input that is not a tensor's name becomes a constant."""
         names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         results = [next(self._names) for _ in range(outputs)]
         domain = "" if onnx.defs.has(op) else "ai.onnx.ml"

@@ -13,7 +13,7 @@ from embedrock.dtypes import float32
 from embedrock.embedding.config import dtype_name
 from embedrock.embedding.formats.stored_table import EXPORT_DTYPES, StoredTable
 from embedrock.errors import InvalidArgumentError
-from embedrock.models.onnx import columns
+from embedrock.models.onnx import columns, lookups
 from embedrock.models.onnx.builder import Builder
 from embedrock.models.onnx.ops import translate
 from embedrock.models.parts import ModelParts
@@ -21,7 +21,7 @@ from embedrock.risc.graph import Graph, Tensor, TensorType
 from embedrock.risc.tracing import trace
 
 MOST_BYTES = 2**31 - 2**20  # of a Protocol Buffers message, less room for the nodes
-_BYTES_A_KEY = 16  # at most, beside its text
+_BYTES_A_KEY = 16  # the most that a key of a LabelEncoder takes, not counting its text
 
 
 def write(path: AnyPath, parts: ModelParts, dtype: str) -> None:
@@ -30,7 +30,8 @@ def write(path: AnyPath, parts: ModelParts, dtype: str) -> None:
 
 
 def _build(parts: ModelParts, dtype: str) -> Builder:
-    encoder, values = parts.encoder.for_queries, parts.values() if parts.values else {}
+    encoder = parts.encoder.for_queries
+    values = parts.values() if parts.values else {}
     outputs = [parts.task.prediction_name] if parts.catalogue else [label.name for label in encoder.labels]
     while parts.catalogue and outputs[0] in encoder.inputs:
         outputs[0] += "_vector"
@@ -41,8 +42,9 @@ def _build(parts: ModelParts, dtype: str) -> Builder:
             "An ONNX file needs the text of the categories' values, and this model holds only their hashes. "
             + kept_values.ADVICE
         )
-    add, variables = Builder([*outputs, *encoder.inputs]), list(map(np.asarray, parts.dense.trace(2)[0]))
-    keys = sum(map(len, [*(codec.lookup for codec in encoder.features), *(counts.keys for counts in parts.counts)]))
+    add = Builder([*outputs, *encoder.inputs])
+    variables = list(map(np.asarray, parts.dense.trace(2)[0]))
+    keys = sum(len(codec.lookup) for codec in encoder.features) + sum(len(counts.keys) for counts in parts.counts)
     others = [*values.values(), *variables, *(counts.totals for counts in parts.counts)]
     tables = _add_tables(add, parts, dtype, _BYTES_A_KEY * keys + sum(array.nbytes for array in others))
     inputs = [*map(add.constant, variables), *_add_inputs(add, parts, tables, values)]
@@ -64,7 +66,7 @@ def _build(parts: ModelParts, dtype: str) -> Builder:
 
 
 def _add_tables(add: Builder, parts: ModelParts, dtype: str, other_bytes: int) -> dict[str, Any]:
-    """Return what `columns.look_up` needs of each table that a prediction reads."""
+    """Return what `lookups.look_up` needs of each table that a prediction reads."""
     state = parts.engine.state
     names = {parts.engine.features[name].table.name for name in parts.towers[0].keys}
     forms = {name: StoredTable.exported(state.tables[name].config, dtype) for name in names}
@@ -79,11 +81,11 @@ def _add_tables(add: Builder, parts: ModelParts, dtype: str, other_bytes: int) -
                 f"The ONNX file would have about {size:,} bytes, and the format's limit is 2 GiB. Choose a smaller "
                 "--dtype, train with a higher --min-count, or deploy the model with `embedrock serve`."
             )
-        kinds = {name: form.quantized for name, form in forms.items()}
-        return {
-            name: (columns.add_table(add, x.read(0, x.shape[0]), kinds[name]), kinds[name])
-            for name, x in streams.items()
-        }
+        tables = {}
+        for name, stream in streams.items():
+            quantized = forms[name].quantized
+            tables[name] = lookups.add_table(add, stream.read(0, stream.shape[0]), quantized), quantized
+        return tables
 
 
 def _add_inputs(add: Builder, parts: ModelParts, tables: dict[str, Any], values: kept_values.Arrays) -> list[str]:
@@ -92,13 +94,13 @@ def _add_inputs(add: Builder, parts: ModelParts, tables: dict[str, Any], values:
     ids = {codec.column.name: columns.read_ids(add, codec, values) for codec in encoder.features}
     for name, (_, codec) in parts.towers[0].keys.items():
         feature, own = parts.engine.features[name], ids[codec.column.name]
-        rows = columns.look_up(add, own, *tables[feature.table.name])
+        rows = lookups.look_up(add, own, *tables[feature.table.name])
         if feature.max_sequence_length:
-            rows, own_marks = columns.in_order(add, own, rows, ids.get(codec.column.table))
+            rows, own_marks = lookups.in_order(add, own, rows, ids.get(codec.column.table))
             marks.append(own_marks)
         elif codec.column.kind.is_list:
-            rows = columns.mean_of_items(add, own, rows)
+            rows = lookups.mean_of_items(add, own, rows)
         activations.append(rows)
-    counts = [columns.label_counts(add, each, list(ids.values())) for each in parts.counts]
+    counts = [lookups.label_counts(add, each, list(ids.values())) for each in parts.counts]
     floats = [column.name for column in encoder.used if column.kind is VECTOR]
     return [add("Concat", *activations, axis=1), *counts, *([add("Concat", *floats, axis=1)] if floats else []), *marks]

@@ -25,7 +25,7 @@ _LOGICAL = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "inv
 def translate(add: Builder, trace: Callable[[int], Graph], inputs: Sequence[str], rows: str) -> list[str]:
     """Add the graph that `trace` gives for a number of rows, and return its outputs. `rows` is an int64 of shape [1].
 
-    A trace has fixed shapes. So it is made for two numbers of rows, and a size that differs grows with them.
+    A trace has fixed shapes, so the function is traced at two batch sizes. A size that differs is linear in `rows`.
     """
     graph, larger = trace(_TRACED_ROWS), trace(_TRACED_ROWS + 1)
     names = dict(zip(graph.inputs, inputs, strict=True))
