@@ -30,7 +30,7 @@ if TYPE_CHECKING:
         sparse_segment_sum_grad,
     )
     from embedrock.training.run import train
-else:  # so that the command can handle Ctrl-C before NumPy loads. The models come late, because they bring PyArrow
+else:  # lazy, so that the command can handle Ctrl-C before NumPy loads. The models come late, since they import PyArrow
     __getattr__, __dir__ = lazy.exports(
         __name__,
         *("errors", "optimizers", "risc", "optimizers.base", "backends.threads", "risc.autodiff"),

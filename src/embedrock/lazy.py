@@ -21,10 +21,10 @@ def module(name: str) -> Any:
         return importlib.import_module(name)
 
 
-def extra(name: str, needs_it: str) -> Any:
-    """Import a module that needs the optional packages of an extra, or say how to install them."""
+def extra(name: str, path: str) -> Any:
+    """Import the module at `path`, which needs the packages of the extra `name`, or say how to install them."""
     try:
-        return module(needs_it)
+        return module(path)
     except ModuleNotFoundError as error:
         raise InvalidArgumentError(
             f"This needs the package {error.name}. In Embedrock's folder, run: pip install '.[{name}]'"

@@ -37,7 +37,8 @@ class _Estimator(_Keywords, BaseEstimator):  # type: ignore[misc]
     model_: Model
 
     def _fit(self, X: Any, y: np.ndarray, sample_weight: Any, *, is_numeric: bool) -> Self:
-        options, label = {name: value for name, value in self.get_params().items() if value is not None}, _LABEL
+        options = {name: value for name, value in self.get_params().items() if value is not None}
+        label = _LABEL
         if self.init_model is not None:
             with checkpoint.reading(self.init_model) as reader:
                 label, options["weight"] = read_section(reader)["label"]["name"], ""
@@ -66,7 +67,7 @@ class _Estimator(_Keywords, BaseEstimator):  # type: ignore[misc]
             validate_data(self, X, skip_check_array=True, reset=reset)
             values = X.columns if isinstance(X, pa.Table) else [x for _, x in InMemory(X).columns()]
         else:
-            X = np.array(X, object) if isinstance(X, list) else X  # or one word would make text of every number
+            X = np.array(X, object) if isinstance(X, list) else X  # else one string would turn all numbers to strings
             values = list(validate_data(self, X, dtype=None, ensure_all_finite=False, reset=reset).T)
         names = getattr(self, "feature_names_in_", [f"x{index}" for index in range(self.n_features_in_)])
         return dict(zip(names, values, strict=False))  # which leaves out a frame's index

@@ -25,18 +25,17 @@ class Catalogue:
 
     @classmethod
     def of(cls, encoder: Encoder, rows: Iterable[Examples], earlier: "Catalogue | None") -> "Catalogue":
-        """Give each item the features of one of its `rows`, or else those that it had. If it has neither, none."""
+        """Give each item the features of one of its `rows`, or else its `earlier` ones, or else missing values."""
         place, own = encoder.item_place, encoder.for_items
         size = len(encoder.features[place].lookup)
         ids = np.full((size, sum(not column.kind.is_list for column in own.used)), MISSING, np.int32)
         ids[:, own.item_place] = FIRST_VALUE + np.arange(size)
         lengths = np.zeros((size, len(own.used) - ids.shape[1]), np.int32)
         floats = np.full((size, sum(own.float_widths)), np.nan, np.float32)
-        parts, counts = (
-            [Examples(np.empty((size, 0)), ids, lengths, np.empty(0, np.int32), floats)],
-            np.zeros(size, np.int64),
-        )
-        parts += [earlier.examples] if earlier else []
+        counts = np.zeros(size, np.int64)
+        parts = [Examples(np.empty((size, 0)), ids, lengths, np.empty(0, np.int32), floats)]  # later parts win
+        if earlier:
+            parts.append(earlier.examples)
         for part in rows:
             items = part.ids[:, place] - FIRST_VALUE
             distinct, firsts, repeats = np.unique(items, return_index=True, return_counts=True)

@@ -92,7 +92,7 @@ class RunFolder:
             _discard(path)
 
     def discard_unfinished(self) -> None:
-        for path in (self.latest, self.best):  # in this order, what a kill leaves can still be resumed
+        for path in (self.latest, self.best):  # in this order, so that a run that is killed here can still resume
             _discard(path)
 
     def write_report(self, page: str) -> None:
@@ -147,7 +147,7 @@ def _contents(path: Path) -> list[str]:
                 return [_TABLES]
             return [_EXPORT if EXPORTED in reader.sections.get(RUN_SECTION, {}) else _MODEL]
     except InvalidArgumentError:
-        if (path / REPORT).is_file():  # so what is damaged was a run's model
+        if (path / REPORT).is_file():  # the report shows that the damaged checkpoint was a run's model
             return [_MODEL]
         raise
 

@@ -22,7 +22,7 @@ class History(NamedTuple):
     vectors: Tensor  # [batch, length, dim], with zeros after the last item
     present: Tensor  # [batch, length]: 1 for an item, and 0 after the last
     matches: Tensor  # [batch, length]: 1 for an item that is the row's own
-    field: int | None  # where the row's own item is among the features, if it is
+    field: int | None  # the index of the row's own item among the features, or None if it is not one
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ModelInputs:
     flat: Tensor  # [batch, features * dim]: the vectors, side by side
     weights: Tensor  # [batch, features]: the linear terms
     features: int
-    histories: Sequence[History] = ()  # only for an architecture that reads them in order. They are then no features
+    histories: Sequence[History] = ()  # for an architecture that reads sequences in order; `flat` then lacks them
 
     @property
     def vectors(self) -> Tensor:
@@ -79,7 +79,7 @@ class Network:
     def mlp(self, x: Tensor, prefix: str = "") -> Tensor:
         for index, width in enumerate(self.settings.layers):
             x = self.linear(f"{prefix}mlp{index}", x, width)
-            if index == 0 and self.numbers:  # joining them to the vectors would copy those
+            if index == 0 and self.numbers:  # a product of their own, since concatenating would copy the vectors
                 x = x + self._from_counts(f"{prefix}counts/kernel", width)
             if self.settings.batch_norm:
                 x = self._batch_norm(f"{prefix}norm{index}", x)

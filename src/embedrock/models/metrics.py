@@ -8,13 +8,14 @@ import numpy as np
 Metrics = dict[str, Any]
 """Each metric by its name. With several labels these are means, and "labels" has each label's own."""
 
-TOP = 10  # the places that NDCG and recall look at
+TOP = 10  # the cut-off of NDCG and recall
+_CALIBRATION_BINS = 10
 
 
 class Scored(NamedTuple):
     """Holds labels beside their predictions, which are probabilities, or numbers for a numeric label.
 
-    With several labels, both have a column for each, and a label that a row lacks is NaN. So is a group.
+    With several labels, both have a column for each. A label or a group that a row lacks is NaN.
     """
 
     labels: np.ndarray
@@ -36,9 +37,8 @@ class Scored(NamedTuple):
     def with_negatives_times(self, factor: float) -> "Scored":
         if factor == 1:
             return self
-        return self._replace(
-            weights=np.where(self.labels == 0, factor, 1) * (1 if self.weights is None else self.weights)
-        )
+        factors = np.where(self.labels == 0, factor, 1)
+        return self._replace(weights=factors if self.weights is None else factors * self.weights)
 
     def mean(self, values: np.ndarray) -> float:
         return float(np.average(values, weights=self.weights))
@@ -82,10 +82,8 @@ class _Ranking:
     def __init__(self, scored: Scored) -> None:
         assert scored.groups is not None
         order = np.lexsort((-scored.predictions, scored.groups))[: np.count_nonzero(~np.isnan(scored.groups))]
-        self.labels, self.weights = (
-            scored.labels[order],
-            np.ones(len(order)) if scored.weights is None else scored.weights[order],
-        )
+        self.labels = scored.labels[order]
+        self.weights = np.ones(len(order)) if scored.weights is None else scored.weights[order]
         starts, changes = (np.diff(x[order], prepend=np.nan) != 0 for x in (scored.groups, scored.predictions))
         self.groups, self.ties = np.cumsum(starts) - 1, np.cumsum(starts | changes) - 1
         self.firsts = np.flatnonzero(starts)[self.groups]  # where each row's group starts
@@ -98,8 +96,9 @@ def gauc(scored: Scored) -> float | None:
     """Average the AUC of each group that has both classes, weighted by its rows."""
     ranking = _Ranking(scored)
     true, false = ranking.weights * ranking.labels, ranking.weights * (1 - ranking.labels)
-    level, before = np.bincount(ranking.ties, true), np.cumsum(true) - true
-    above = (np.cumsum(level) - level / 2)[ranking.ties] - before[ranking.firsts]  # and half of those that are level
+    # For each row, the weight of the positives that rank above it in its group, plus half of those tied with it.
+    tied, before = np.bincount(ranking.ties, true), np.cumsum(true) - true
+    above = (np.cumsum(tied) - tied / 2)[ranking.ties] - before[ranking.firsts]
     pairs = ranking.by_group(true) * ranking.by_group(false)
     if not (both := pairs > 0).any():
         return None
@@ -110,17 +109,17 @@ def gauc(scored: Scored) -> float | None:
 def ndcg(scored: Scored) -> float | None:
     """Average NDCG over the groups whose labels differ. A label is its gain, and a group has its rows' mean weight."""
     ranking = _Ranking(scored)
-    labels, ones = ranking.labels, np.ones(len(ranking.labels))
-    if not (varied := ranking.by_group(labels != labels[ranking.firsts]) > 0).any() or labels.min() < 0:
+    labels = ranking.labels
+    varied = ranking.by_group(labels != labels[ranking.firsts]) > 0
+    if not varied.any() or labels.min() < 0:
         return None
     places = np.arange(len(labels)) - ranking.firsts
     discounts = (places < TOP) / np.log2(places + 2)
-    gains = (
-        (np.bincount(ranking.ties, labels) / np.bincount(ranking.ties))[ranking.ties],
-        labels[np.lexsort((-labels, ranking.groups))],
-    )
-    found, best, weights, rows = (ranking.by_group(x)[varied] for x in (*(discounts * gains), ranking.weights, ones))
-    return float(np.average(found / best, weights=weights / rows))
+    gains = (np.bincount(ranking.ties, labels) / np.bincount(ranking.ties))[ranking.ties]  # a tie shares its mean
+    ideal_gains = labels[np.lexsort((-labels, ranking.groups))]
+    dcg, ideal_dcg = (ranking.by_group(discounts * x)[varied] for x in (gains, ideal_gains))
+    weights = ranking.by_group(ranking.weights) / np.bincount(ranking.groups)
+    return float(np.average(dcg / ideal_dcg, weights=weights[varied]))
 
 
 def recall(scored: Scored) -> float:
@@ -129,14 +128,15 @@ def recall(scored: Scored) -> float:
 
 
 def ndcg_of_items(scored: Scored) -> float:
-    return scored.mean(
-        (scored.predictions == scored.labels[:, None]) @ (1 / np.log2(np.arange(scored.predictions.shape[1]) + 2))
-    )
+    """Return the mean NDCG of ranked items, where a row's label is its one relevant item."""
+    hits = scored.predictions == scored.labels[:, None]
+    return scored.mean(hits @ (1 / np.log2(np.arange(hits.shape[1]) + 2)))
 
 
-def calibration(scored: Scored, bins: int = 10) -> tuple[np.ndarray, np.ndarray]:
+def calibration(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
     """Average the predictions and the labels in groups of equal size, from the lowest predictions up."""
-    parts = [*map(scored.take, np.array_split(np.argsort(scored.predictions), min(bins, len(scored.labels))))]
+    bins = min(_CALIBRATION_BINS, len(scored.labels))
+    parts = [scored.take(rows) for rows in np.array_split(np.argsort(scored.predictions), bins)]
     return np.array([x.mean(x.predictions) for x in parts]), np.array([x.mean(x.labels) for x in parts])
 
 
@@ -150,7 +150,8 @@ LOGLOSS = Metric("logloss", "logloss", False, logloss)
 RMSE = Metric("rmse", "RMSE", False, rmse)
 GAUC = Metric("gauc", "GAUC", True, gauc, needs_groups=True)
 NDCG = Metric("ndcg", f"NDCG@{TOP}", True, ndcg, needs_groups=True)
-RECALL, ITEM_NDCG = Metric("recall", f"recall@{TOP}", True, recall), Metric(NDCG.name, NDCG.title, True, ndcg_of_items)
+RECALL = Metric("recall", f"recall@{TOP}", True, recall)
+ITEM_NDCG = Metric(NDCG.name, NDCG.title, True, ndcg_of_items)
 RATIO = Metric("calibration_ratio", "calibration ratio", False, ratio)
 METRICS = {metric.name: metric for metric in (AUC, LOGLOSS, RMSE, GAUC, RECALL, NDCG, RATIO)}
 TITLES = {name: metric.title for name, metric in METRICS.items()} | {"loss": "loss"}  # the last is of several labels

@@ -44,9 +44,8 @@ def _choice(default: str | None, help: str, names: Collection[str], shown: str =
 
     def check(flag: str, value: Any) -> str:
         spelled = str(value).lower().replace("-", "").replace("_", "")
-        return arguments.choice(
-            flag, next((name for name in names if name.lower().replace("-", "") == spelled), value), names
-        )
+        matches = (name for name in names if name.lower().replace("-", "") == spelled)
+        return arguments.choice(flag, next(matches, value), names)
 
     return option(default, f"{help}: {', '.join(names)}.", check, shown)
 

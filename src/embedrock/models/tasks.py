@@ -13,7 +13,7 @@ from embedrock.models.layers import Tensor
 from embedrock.models.metrics import AUC, GAUC, ITEM_NDCG, LOGLOSS, METRICS, NDCG, RECALL, RMSE, Metric, Metrics, Scored
 
 _LARGEST_LOGIT = 30.0  # not far beyond it, a float64 probability rounds to 1
-_LARGEST_MARGIN = 60.0  # whose exponentials still have a sum in float32
+_LARGEST_MARGIN = 60.0  # so that a sum of their exponentials does not overflow float32
 _PRIOR_PRECISION = 2.0  # keeps the calibration near the identity when there are few validation rows
 _SMALLEST_SCALE = 0.05  # a positive scale keeps the order of predictions, and so the AUC
 _NEWTON_STEPS = 50
@@ -123,7 +123,8 @@ class Binary(Task):
         labels, x, weights, _ = outputs.counted()
         if not np.isfinite(x).all() or len(np.unique(labels)) < 2:
             return self
-        x, weights = x.astype(np.float64) + offset, np.ones(len(x)) if weights is None else weights / weights.mean()
+        x = x.astype(np.float64) + offset
+        weights = np.ones(len(x)) if weights is None else weights / weights.mean()
         identity, fit = np.array([0.0, 1.0]), np.zeros(2)  # from zero, Newton's method does not overshoot
         for _ in range(_NEWTON_STEPS):
             chances = _sigmoid(fit[0] + fit[1] * x)
@@ -139,7 +140,9 @@ class Binary(Task):
 
     def centred(self, outputs: Scored) -> Task:
         task, outputs = self, outputs.counted()
-        for _ in range(_NEWTON_STEPS * (len(np.unique(outputs.labels)) == 2)):
+        if len(np.unique(outputs.labels)) != 2:
+            return self
+        for _ in range(_NEWTON_STEPS):
             chances = task.predict(outputs.predictions)
             step = outputs.mean(outputs.labels - chances) / outputs.mean(chances * (1 - chances))
             task = Binary(task.offset + min(max(step, -1), 1), self.scale)
@@ -166,9 +169,8 @@ class Several(Task):
         return _mean([task.unexplained(own, [mean]) for task, own, mean in each if task.merits(own)]) or 0.0
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(  # type: ignore[no-any-return]
-            np.stack([task.targets(x) for task, x in zip(self.tasks.values(), labels.T, strict=True)], 1)
-        )
+        columns = [task.targets(x) for task, x in zip(self.tasks.values(), labels.T, strict=True)]
+        return np.nan_to_num(np.stack(columns, 1))  # type: ignore[no-any-return]
 
     def predict(self, x: Tensor, xp: Any = np) -> Tensor:
         return xp.stack([task.predict(x[:, i], xp) for i, task in enumerate(self.tasks.values())], axis=1)
@@ -192,7 +194,7 @@ class Several(Task):
         return loss
 
     def merits(self, metrics: Metrics) -> list[float]:
-        """Average the labels' AUCs, with its loss in place of one that has none."""
+        """Average the labels' AUCs. A label that has no AUC counts with its negated loss."""
         each = zip(metrics["labels"].values(), self._losses(metrics["labels"]), strict=True)
         scores = [own.get(AUC.name) or -loss for own, loss in each if loss is not None]
         return [sum(scores) / len(scores), -metrics["loss"]]
@@ -216,7 +218,8 @@ class Retrieval(Task):
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
         """The targets are the items' ids, and the logarithm of how often each is expected among them."""
-        (queries, items), (ids, corrections), rows = x, targets, x[0].shape[0]
+        (queries, items), (ids, corrections) = x, targets
+        rows = queries.shape[0]
         margins = queries @ items.T - corrections - risc.sum(queries * items[:rows], axis=1, keepdims=True)
         others = risc.where(ids[:rows, None] == ids, 0.0, risc.exp(risc.minimum(margins, _LARGEST_MARGIN)))
         return risc.log1p(risc.sum(others, axis=1))

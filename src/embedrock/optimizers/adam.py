@@ -25,10 +25,10 @@ class _TwoMoments(Optimizer):
     def _rate(self, step: Step) -> Tensor:
         if not self.bias_correction:
             return step.learning_rate
-        return step.learning_rate * risc.sqrt(weight_seen(self.beta_2, step)) / weight_seen(self.beta_1, step)
+        return step.learning_rate * risc.sqrt(bias_factor(self.beta_2, step)) / bias_factor(self.beta_1, step)
 
 
-def weight_seen(beta: float, step: Step) -> Tensor:
+def bias_factor(beta: float, step: Step) -> Tensor:
     """Compute `1 - beta**count`, without the cancellation that float32 would suffer in the first steps."""
     return -risc.expm1(step.count * (math.log(beta) if beta else -math.inf))
 

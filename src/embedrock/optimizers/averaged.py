@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from embedrock import risc
-from embedrock.optimizers.adam import weight_seen
+from embedrock.optimizers.adam import bias_factor
 from embedrock.optimizers.base import Optimizer, Row, Slot, Step
 from embedrock.risc import Value
 from embedrock.risc.graph import Tensor
@@ -17,7 +17,7 @@ class AveragedAdam(Optimizer):
     """Adam without momentum. It needs a `prior_factor`, whose slot says when a row was last touched.
 
     At step k, the new weights get the share `2 / (min(k, span) + 1)` of the average. The slot `lags` is the average
-    less the weights, as of the row's last touch. Between touches the weights stand still, so it only fades.
+    minus the weights, as of the row's last update. Between updates the weights are constant, so the lag only decays.
 
     The prior grows to its full strength over `warm_up` steps. From the start, it would hold at zero the vectors of
     columns that predict nothing on their own.
@@ -26,17 +26,17 @@ class AveragedAdam(Optimizer):
     epsilon: float
     span: float
     warm_up: float
-    start: int = 0  # the steps of the model that is continued. Its weights were an average, and start a new one
+    start: int = 0  # the step count of the model that is continued, from which a new average starts
 
     def slots(self) -> dict[str, Slot]:
         return {"velocities": Slot(), "lags": Slot()}
 
     def update(self, row: Row, gradient: Value, step: Step) -> Row:
         velocities = _BETA_2 * row.velocities + (1 - _BETA_2) * gradient**2
-        rate = step.learning_rate * risc.sqrt(weight_seen(_BETA_2, step))
-        fall = rate * gradient / risc.sqrt(velocities + self.epsilon**2)
-        lags = self._lags(row, step) + self.fading(step.count - self.start - 1, step.count - self.start) * fall
-        return row.replace(parameters=row.parameters - fall, velocities=velocities, lags=lags)
+        rate = step.learning_rate * risc.sqrt(bias_factor(_BETA_2, step))
+        delta = rate * gradient / risc.sqrt(velocities + self.epsilon**2)
+        lags = self._lags(row, step) + self.fading(step.count - self.start - 1, step.count - self.start) * delta
+        return row.replace(parameters=row.parameters - delta, velocities=velocities, lags=lags)
 
     def shift(self, row: Row, step: Step) -> Row:
         """Move a row to its average if the rate is 1, and back if it is -1."""

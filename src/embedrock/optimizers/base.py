@@ -268,7 +268,7 @@ class Optimizer:
             gradient = risc.clip(gradient, -self.clipvalue, self.clipvalue)
         if self.l2_factor:
             gradient = gradient + self.l2_factor * row.parameters
-        if self.prior_factor:  # a row owes nothing for the time before its first update, when it may not have existed
+        if self.prior_factor:  # a row's first update counts as one step, since the row may not have existed before
             steps = risc.where(row.last_step > 0, step.count - row.last_step, 1.0)
             gradient = gradient + self._prior(step) * steps * row.parameters
         if decay := self.weight_decay_factor:

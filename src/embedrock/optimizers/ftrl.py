@@ -61,8 +61,8 @@ class FTRL(Optimizer):
 
     def update(self, row: Row, gradient: Value, step: Step) -> Row:
         linears = row.linears
-        if isinstance(self.learning_rate, DynamicLearningRate):
-            linears = risc.where((linears == 0) & (1 / linears < 0), self._linears_behind(row, step), linears)
+        if isinstance(self.learning_rate, DynamicLearningRate):  # replace the -0.0 that `_resume` may have stored
+            linears = risc.where((linears == 0) & (1 / linears < 0), self._solve_linears(row, step), linears)
         accumulators = row.accumulators + gradient**2
         old, new = row.accumulators**-self.learning_rate_power, accumulators**-self.learning_rate_power
         per_gradient, per_weight = self._units(step)
@@ -73,9 +73,9 @@ class FTRL(Optimizer):
     def _resume(self, row: Row, step: Step) -> Row:
         # A dynamic rate is not known yet, so store -0.0, which no sum gives. `update` then solves for the linears.
         is_dynamic = isinstance(self.learning_rate, DynamicLearningRate)
-        return row.replace(linears=-0.0 if is_dynamic else self._linears_behind(row, step))
+        return row.replace(linears=-0.0 if is_dynamic else self._solve_linears(row, step))
 
-    def _linears_behind(self, row: Row, step: Step) -> Tensor:
+    def _solve_linears(self, row: Row, step: Step) -> Tensor:
         """Solve for the linears that give exactly the row's parameters."""
         threshold = self._units(step)[0] * self.l1_regularization_strength
         quadratic = self._quadratic(row.accumulators**-self.learning_rate_power, step)

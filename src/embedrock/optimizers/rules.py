@@ -78,7 +78,7 @@ class Rules:
             return Rule.trace(outputs, list(self.widths.values()), every_row=every_row)
         except Exception as error:
             message = f"{type(self._optimizer).__name__}.update cannot be compiled. {error}"
-            if not isinstance(error, InvalidArgumentError | AttributeError):  # which bring their own advice
+            if not isinstance(error, InvalidArgumentError | AttributeError):  # these already say what to do
                 message += ". A rule works on traced values: use Python's operators and er.risc, not NumPy or math."
             raise InvalidArgumentError(message) from error
 

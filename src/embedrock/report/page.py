@@ -52,7 +52,7 @@ def render_report(results: Mapping[str, Any], scored: Scored) -> str:
         _tag("p", _summary(results)),
         _tag("dl", *(_tag("div", _tag("dt", name), _tag("dd", value)) for name, value in _headlines(results, split))),
         _tag("div", *map(_chart, charts, charts.values()), **{"class": "charts"}),
-        *_closer_look(results, split),
+        *_diagnostics(results, split),
         _tag("h2", "Columns"),
         _table(text.COLUMN_HEADINGS, map(text.show_column, results["columns"])),
         *_warnings(results["warnings"]),
@@ -73,15 +73,16 @@ def _summary(results: Mapping[str, Any]) -> str:
     verbs = {"train": "Trained", "valid": "Validated", "test": "Tested"}
     files, rows = results["files"], results["rows"]
     sentences = [f"{verbs[split]} on {show_split(files[split], rows[split])}." for split in verbs if rows[split]]
-    return " ".join(sentences + [text.REFITTED] * results["settings"]["refit"])
+    return " ".join([*sentences, text.REFITTED] if results["settings"]["refit"] else sentences)
 
 
-def _closer_look(results: Mapping[str, Any], split: str) -> list[Element]:
+def _diagnostics(results: Mapping[str, Any], split: str) -> list[Element]:
     """Compare the metrics of some rows, labels and models, and list the columns by importance."""
     found, own = results["diagnostics"], results[split]
     names = [name for name in own if name in TITLES]
     lines = {"all rows": own, f"rows with an unseen or rare value: {found['unseen']['rows']:,}": found["unseen"]}
-    lines |= {"all rows, by the model that was continued": found["previous"]} if found["previous"] else {}
+    if found["previous"]:
+        lines["all rows, by the model that was continued"] = found["previous"]
     lines |= {f"label {printable(name)}": each for name, each in own.get("labels", {}).items()}
     rows = ([title, *(show_metric(x[name]) if name in x else "" for name in names)] for title, x in lines.items())
     heading = f"The {'test' if split == 'test' else 'validation'} rows"
@@ -93,13 +94,11 @@ def _closer_look(results: Mapping[str, Any], split: str) -> list[Element]:
 
 
 def _headlines(results: Mapping[str, Any], split: str) -> list[tuple[str, str]]:
+    metrics = [(f"{split} {TITLES[name]}", show_metric(x)) for name, x in results[split].items() if name in TITLES]
+    if ratios := results["diagnostics"]["calibration"]:
+        metrics.append((RATIO.title, show_metric(ratios[RATIO.name])))
     return [
-        *((f"{split} {TITLES[name]}", show_metric(value)) for name, value in results[split].items() if name in TITLES),
-        *(
-            [(RATIO.title, show_metric(ratios[RATIO.name]))]
-            if (ratios := results["diagnostics"]["calibration"])
-            else []
-        ),
+        *metrics,
         ("epoch kept", f"{results['best_epoch']} of {results['epochs']}"),
         ("parameters", f"{results['parameters']:,}"),
         ("examples a second", f"{results['examples_per_second']:,.0f}"),

@@ -35,7 +35,8 @@ def draw_charts(results: Mapping[str, Any], scored: Scored, split: str) -> dict[
 
 
 def _of_one_label(scored: Scored, task: str, where: str) -> dict[str, bytes]:
-    if not len((scored := scored.counted()).labels):
+    scored = scored.counted()
+    if not len(scored.labels):
         return {}
     charts = {}
     if task == "binary" and metrics.auc(scored) is not None:
@@ -59,7 +60,8 @@ def _by_epoch(results: Mapping[str, Any], name: str, colours: Mapping[str, str])
 def _axis(series: list[Any], least_step: int = 0) -> tuple[list[float], dict[float, str]]:
     """Return the ends of an axis for these series, and the labels of about five round values between them."""
     low, high = float(min(map(min, series))), float(max(map(max, series)))
-    margin = (high - low) / 20 if high - low > 1e-12 * abs(high) else abs(high) / 20 or 1
+    is_flat = high - low <= 1e-12 * abs(high)
+    margin = (abs(high) / 20 or 1) if is_flat else (high - low) / 20
     low, high = low - margin, high + margin
     unit = 10.0 ** math.floor(math.log10((high - low) / 6))
     step = max(least_step, next(unit * n for n in (1, 2, 5, 10, 20) if (high - low) / (unit * n) <= 6))
@@ -70,7 +72,7 @@ def _axis(series: list[Any], least_step: int = 0) -> tuple[list[float], dict[flo
 
 def _chart(x_title: str, y_title: str, curves: list[Any], *marks: Any) -> bytes:
     """Draw curves, each a name for the legend, a colour, xs and ys. `marks` are curves that do not widen the axes."""
-    x_ends, x_ticks = _axis([xs for _, _, xs, _ in curves], least_step=x_title == "epoch")
+    x_ends, x_ticks = _axis([xs for _, _, xs, _ in curves], least_step=1 if x_title == "epoch" else 0)
     y_ends, y_ticks = _axis([ys for *_, ys in curves])
     left, parts = 24 + 7 * max(map(len, y_ticks.values())), []
 
@@ -83,17 +85,21 @@ def _chart(x_title: str, y_title: str, curves: list[Any], *marks: Any) -> bytes:
     def text(words: str, x: float, y: float, anchor: str = "middle", style: str = "") -> None:
         parts.append(f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {style}>{words}</text>')
 
-    for tick, label in [*x_ticks.items()][:: 1 + max(map(len, x_ticks.values())) // 6]:
-        text(label, line(_GRID, [tick] * 2, y_ends)[0][0], _BOTTOM + 15)
+    every = 1 + max(map(len, x_ticks.values())) // 6  # long labels would overlap, so some ticks are skipped
+    for tick, label in list(x_ticks.items())[::every]:
+        x, _ = line(_GRID, [tick, tick], y_ends)[0]
+        text(label, x, _BOTTOM + 15)
     for tick, label in y_ticks.items():
-        text(label, left - 5, line(_GRID, x_ends, [tick] * 2)[0][1] + 4, "end")
+        _, y = line(_GRID, x_ends, [tick, tick])[0]
+        text(label, left - 5, y + 4, "end")
     line(_GUIDE, [x_ends[0], *x_ends], [y_ends[1], y_ends[0], y_ends[0]])
     text(x_title, (left + _RIGHT) / 2, _BOTTOM + 33)
     text(y_title, -(_TOP + _BOTTOM) / 2, 11, style='transform="rotate(-90)"')
     for number, (name, colour, xs, ys) in enumerate([*curves, *marks]):
-        places = line(colour, xs, ys, 'stroke-width="1.6"' + ' stroke-dasharray="2 3"' * (colour == _GUIDE))
+        dashes, symbol = (' stroke-dasharray="2 3"', "⋯") if colour == _GUIDE else ("", "●")
+        places = line(colour, xs, ys, f'stroke-width="1.6"{dashes}')
         if colour != _GUIDE and len(places) <= _MOST_DOTS:
             parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.4" fill="{colour}"/>' for x, y in places]
-        text(name and f"{'⋯' if colour == _GUIDE else '●'} {name}", left + 58 * number, 14, "start", f'fill="{colour}"')
+        text(f"{symbol} {name}" if name else "", left + 58 * number, 14, "start", f'fill="{colour}"')
     style = 'font-family="system-ui, sans-serif" font-size="11" fill="#1c2430"'
     return f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 290 240" {style}>{"".join(parts)}</svg>'.encode()

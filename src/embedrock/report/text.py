@@ -75,7 +75,8 @@ def show_settings(settings: Mapping[str, Any]) -> str:
     idle, words = ARCHITECTURES[settings["model"]].idle_settings, []
     for name, value in settings.items():
         if name == "label_counts":  # the one switch that is on unless it is given
-            words += ["--no-label-counts"] * (not value and name not in idle and settings["recipe"] == AVERAGED)
+            if not value and name not in idle and settings["recipe"] == AVERAGED:
+                words.append("--no-label-counts")
         elif name not in idle and value is not False and value is not None:
             words += [flag(name)] if value is True else [flag(name), show_option(value)]
     return " ".join(words)

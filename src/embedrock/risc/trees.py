@@ -36,7 +36,7 @@ def flatten(nested: Any) -> tuple[list[Any], Tree]:
 
 
 def _visit(leaves: list[Any], node: Any) -> Tree:
-    """As a closure that calls itself, this would keep the leaves alive until the next garbage collection."""
+    # This is not nested in `flatten`: a recursive closure is a reference cycle, which would keep the leaves alive.
     if isinstance(node, dict):
         return Tree(dict, tuple(node), tuple([_visit(leaves, child) for child in node.values()]))
     if isinstance(node, list | tuple):

@@ -122,9 +122,8 @@ def _slide(op: Conv | Pool, x: Tensor, padding: str, fill: float, *others: Tenso
         return op(x, *others)
     places = [-(-size // stride) for size, _, stride in axes]
     # An empty axis is padded to give one position, which is sliced off below.
-    totals = [
-        max((max(n, 1) - 1) * stride + extent - size, 0) for n, (size, extent, stride) in zip(places, axes, strict=True)
-    ]
+    spans = [(max(n, 1) - 1) * stride + extent for n, (_, extent, stride) in zip(places, axes, strict=True)]
+    totals = [max(span - size, 0) for span, size in zip(spans, x.shape[1:3], strict=True)]
     widths = [(0, 0), *((total // 2, total - total // 2) for total in totals), (0, 0)]
     result = op(pad(x, widths, constant_values=fill), *others)
     return result[:, : places[0], : places[1]] if 0 in places else result

@@ -15,7 +15,8 @@ CACHED_BINDINGS = 8  # a program is nearly always run with one set of variables
 
 class Compiled:
     def __init__(self, graph: Graph, backend: Backend) -> None:
-        self.graph, self._backend, dense = graph, backend, backend.dense
+        self.graph, self._backend = graph, backend
+        dense = backend.dense
         self.executable = dense.compile(graph, {})
         self._types = [(value.dtype, value.shape) for value in graph.inputs]
         self.bind = functools.lru_cache(CACHED_BINDINGS)(functools.partial(_bind, graph, dense))

@@ -107,7 +107,7 @@ def execute_and_update_variables(
         elif not isinstance(args[number], np.ndarray) or not array.flags.writeable:
             raise InvalidArgumentError(f"args[{number}] is a variable to update, so it must be a writable NumPy array.")
     with _variables_lock:
-        return executable(_apart(arrays, list(variables.values())))
+        return executable(_without_overlap(arrays, list(variables.values())))
 
 
 def result_dtypes(key: Key, reads_indices: Sequence[int] = (), updates_indices: Sequence[int] = ()) -> list[DType]:
@@ -121,7 +121,7 @@ def _bind(compiled: Compiled, reads: Any, updates: Any) -> tuple[Executable, dic
     return compiled.bind(_index_list("reads_indices", reads), _index_list("updates_indices", updates))
 
 
-def _apart(arrays: list[Buffer], variables: list[int]) -> list[Buffer]:
+def _without_overlap(arrays: list[Buffer], variables: list[int]) -> list[Buffer]:
     """Return the arguments, copying any that shares memory with a variable that the program overwrites."""
     borrowed = _may_be_shared(arrays)
     separate = list(arrays)
@@ -157,9 +157,8 @@ def _index_list(name: str, indices: Any) -> tuple[int, ...]:
 
 def _name(key: Any) -> str:
     parts = key.tolist() if isinstance(key, np.ndarray) else key
-    if not (
-        isinstance(parts, list | tuple) and len(parts) in (2, 3) and all(isinstance(x, str | bytes) for x in parts)
-    ):
+    are_strings = isinstance(parts, list | tuple) and all(isinstance(x, str | bytes) for x in parts)
+    if not are_strings or len(parts) not in (2, 3):
         raise InvalidArgumentError(f"A key is a vector of 2 or 3 strings, such as program.key, but this is {key!r}.")
     return str(parts[0], errors="replace") if isinstance(parts[0], bytes) else str(parts[0])
 

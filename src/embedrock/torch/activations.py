@@ -46,8 +46,8 @@ class Forward(NamedTuple):
 class Activations(batch.Activations):
     """Tensors that autograd follows back to the tables, by way of `array` or of single features.
 
-    Features have a node of their own, made when one is first asked for. As slices of `array`, each would send back
-    a gradient as large as all of it.
+    The features have their own autograd node, made when one is first asked for. If they were slices of `array`, each
+    would send back a gradient as large as all of it.
     """
 
     __slots__ = ("_features", "_make_features", "_version")

@@ -1,7 +1,7 @@
 """`BorrowedTables`, the tables of converted modules. Pickles name the classes here.
 
 A table's rows are the memory of the module's own `weight`, so whatever reads or writes that parameter still does. Only
-its gradient takes another way, and torch's optimizers pass over a parameter that has none.
+its gradient is recorded elsewhere. `weight.grad` stays None, so torch's optimizers skip the parameter.
 """
 
 import dataclasses
@@ -132,7 +132,7 @@ class BorrowedTables(Steps):
         return {}
 
     def load(self, table: str, given: Mapping[str, Any]) -> Collection[str]:
-        """Follow a load of the weight: take the slots out of `given` or else reset them. Return the keys taken."""
+        """After the weight was loaded, load its slots from `given` or else reset them. Return the keys used."""
         self.refresh()
         if flat.COUNT in given and table not in self.recorder.trainable:
             self._rebuild(table)
@@ -165,7 +165,8 @@ class BorrowedTables(Steps):
             configs[name] = TableConfig(
                 name, vocabulary_size=rows, dim=dim, combiner="sum", optimizer=optimizer, dtype=_dtype_name(weight)
             )
-        (device,), whole = devices, {_whole(name): FeatureConfig(config) for name, config in configs.items()}
+        (device,) = devices
+        whole = {_whole(name): FeatureConfig(config) for name, config in configs.items()}
         storage = Borrowed({name: _buffer(weight.data, device) for name, weight in self.weights.items()})
         state = EngineState(EngineSpec(whole), device, storage)
         for name in configs:
@@ -204,7 +205,8 @@ def _take_gradient(reference: "weakref.ref[BorrowedTables]", table: str, weight:
         stacklevel=1,
     )
     if gradient.is_sparse:
-        ids, gradient = (summed := gradient.coalesce()).indices()[0], summed.values()
+        summed = gradient.coalesce()
+        ids, gradient = summed.indices()[0], summed.values()
     else:
         ids = torch.arange(len(gradient), device=gradient.device)
     tables.refresh()

@@ -12,12 +12,13 @@ from embedrock.torch.steps import Steps
 
 
 def look_up(steps: Steps, batch: Any) -> Activations | None:
-    """Return None for what the ops cannot do, or what is malformed. That is left to a lookup outside the graph."""
+    """Look up through the custom ops. Return None, for an eager lookup, if they cannot do it or the batch is bad."""
     given, known, handle = batches.recognize(batch), steps.recorder.shapes, steps.handle
     # Ranks must make their calls in one order, and each rank's compiler is free to choose its own.
     if steps.recorder.is_sharded or not isinstance(given, (Batch, Mapping)):
         return None
-    keys, is_jagged = tuple(given.keys if isinstance(given, Batch) else given), isinstance(given, batches.KeyedJagged)
+    keys = tuple(given.keys if isinstance(given, Batch) else given)
+    is_jagged = isinstance(given, batches.KeyedJagged)
     sources: Any = [(None, given)] if isinstance(given, Batch) else given.items()
     parts = [(name, arrays_of(x)) for name, x in sources]
     tensors = [x for _, arrays in parts for x in arrays if x is not None]
@@ -30,7 +31,8 @@ def look_up(steps: Steps, batch: Any) -> Activations | None:
         return None
 
     forms = tuple((name, tuple(x is not None for x in arrays)) for name, arrays in parts)
-    layout, (ids, offsets, _) = str((keys, is_jagged, forms)), parts[0][1]
+    layout = str((keys, is_jagged, forms))
+    ids, offsets, _ = parts[0][1]
     size = (ids.shape[0] if offsets is None else offsets.shape[0] - 1) // (len(keys) // len(parts))
     width = sum(math.prod(shape) for shape in shapes.values())
     detached = [x.detach() for x in tensors]
@@ -62,7 +64,7 @@ class Compiled(Activations):
             with torch.set_grad_enabled(self._taps is not None):
                 if self._whole is None:
                     columns = self._tapped(tuple(self._shapes), self._found.split_with_sizes(widths, 1))
-                else:  # which may have been changed in place
+                else:  # `array` may have been changed in place
                     columns = self._whole.split_with_sizes(widths, 1)
                 pairs = zip(self._shapes.items(), columns, strict=True)
                 self._features = {name: torch.unflatten(x, 1, shape) for (name, shape), x in pairs}
@@ -75,7 +77,8 @@ class Compiled(Activations):
         return len(self._shapes)
 
     def __repr__(self) -> str:
-        return f"Activations({ ({name: [len(self._found), *shape] for name, shape in self._shapes.items()}) })"
+        shapes = {name: [len(self._found), *shape] for name, shape in self._shapes.items()}
+        return f"Activations({shapes})"
 
     def _tapped(self, features: tuple[str | None, ...], columns: Any) -> Any:
         if self._taps is None:

@@ -125,11 +125,8 @@ def _groups(paths: dict[nn.Module, str]) -> Iterator[_Group]:
     for module in filter(_is_collection, paths):
         bags, keys = list(module.embedding_bags.values()), [key for key, _ in _keys_of(module)]  # type: ignore[operator]
         are_its_own = all(bag in fusable and owners[bag.weight] == [bag] for bag in bags)
-        if (
-            are_its_own
-            and len(set(keys)) == len(keys)
-            and len({(bag.weight.device, bag.weight.dtype) for bag in bags}) == 1
-        ):
+        placements = {(bag.weight.device, bag.weight.dtype) for bag in bags}
+        if are_its_own and len(set(keys)) == len(keys) and len(placements) == 1:
             yield _Group(bags, module)
             fusable = {other: None for other in fusable if other not in bags}
     yield from map(_Group, {module.weight: owners[module.weight] for module in fusable}.values())  # type: ignore[index]

@@ -92,14 +92,12 @@ def _placed(x: Any, device: torch.device) -> Any:
 
 
 def _cut(batch: Batch, name: str) -> tuple[Any, Any, Any]:
+    """Take one feature's ids, offsets and weights out of a batch."""
     position, count = list(batch.keys).index(name), len(batch.keys)
     values, weights = torch.as_tensor(batch.values), None if batch.weights is None else torch.as_tensor(batch.weights)
     if batch.offsets is None:
-        return (
-            values.reshape(count, -1)[position],
-            None,
-            None if weights is None else weights.reshape(count, -1)[position],
-        )
+        ids = values.reshape(count, -1)[position]
+        return ids, None, None if weights is None else weights.reshape(count, -1)[position]
     offsets = torch.as_tensor(batch.offsets)
     starts, ends = offsets[:-1].reshape(count, -1)[position], offsets[1:].reshape(count, -1)[position]
     own = torch.cat([starts[:1], ends]) - starts[0]

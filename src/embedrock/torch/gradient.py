@@ -79,11 +79,9 @@ def _norm(gradient: TableGradient, ord: Any = None, *_: Any, p: Any = None, **__
     if not order > 0:
         raise InvalidArgumentError(f"The norm of the tables' gradient needs a positive order, but got {order}.")
     norm: float | torch.Tensor = gradient.recorder.gradient_norm(gradient.records, float(order))
-    return (
-        torch.full((), norm, dtype=gradient.dtype, device=gradient.device)
-        if isinstance(norm, float)
-        else norm.to(gradient.dtype)
-    )
+    if isinstance(norm, float):
+        return torch.full((), norm, dtype=gradient.dtype, device=gradient.device)
+    return norm.to(gradient.dtype)
 
 
 def _multiply(gradient: TableGradient, other: float | torch.Tensor) -> TableGradient:
@@ -123,7 +121,7 @@ def _unscale(gradient: TableGradient, _: int, __: None, found_inf: torch.Tensor,
 
 
 def _follow_fused_step(gradient: TableGradient, grad_scale: Any = None, found_inf: Any = None, **_: Any) -> None:
-    """Do as a fused optimizer does to its gradients, which a GradScaler leaves to it."""
+    """Unscale, and note any overflow. A GradScaler leaves both to a fused optimizer, which cannot reach the records."""
     gradient.overflowed = found_inf
     if grad_scale is not None:
         _unscale_once(gradient, 1 / grad_scale)

@@ -36,7 +36,7 @@ class TableHolder(nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         with torch._C.DisableTorchFunctionSubclass():  # a cast sets the gradient's .data
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self.handle.data.zero_()  # `to_empty` leaves it anything, and a penalty on all parameters would read it
+        self.handle.data.zero_()  # `to_empty` leaves it uninitialized, and a penalty on all parameters would read it
         self._steps.handle = self.handle
         return self
 
@@ -67,7 +67,11 @@ class TableHolder(nn.Module):
             missing_keys += missing_tables
 
     def _fqn_modifiers(self) -> Any:
-        """Send `torch.distributed.checkpoint`, which follows each key as a path of attributes, down an endless one."""
+        """Let `torch.distributed.checkpoint` resolve the tables' keys.
+
+        It follows each key of a `state_dict` as a path of attributes, and the tables' keys are not attributes. This
+        hook redirects them to `_anywhere`, an object that has every attribute.
+        """
         return _Detours({*self._modules, *self._parameters, *self._buffers})
 
     @property

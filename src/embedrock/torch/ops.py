@@ -60,7 +60,7 @@ def tap(
 ) -> list[Tensor]:
     """Return zeros to add to a lookup's activations, through which autograd reaches the tables and per-id weights.
 
-    They are apart from the lookup so that only the features which a loss uses get a gradient.
+    This is a separate op from the lookup so that only the features which a loss uses get a gradient.
     """
     return _zeros(handle, size, widths)
 
@@ -146,7 +146,8 @@ def _weights_of(layout: str, tensors: Sequence[Tensor]) -> dict[str | None, Tens
 
 
 def _prepare(key: Tensor, layout: str, tensors: Sequence[Tensor], *, record: bool) -> tuple[Steps, Prepared]:
-    steps, (keys, is_jagged, _), parts = BY_NUMBER[int(key)], _parse(layout), _parts(layout, tensors)
+    steps, parts = BY_NUMBER[int(key)], _parts(layout, tensors)
+    keys, is_jagged, _ = _parse(layout)
     steps.refresh()
     if None in parts:
         batch: Any = (KeyedJagged if is_jagged else Batch)(keys, *parts[None])

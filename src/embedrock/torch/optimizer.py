@@ -68,12 +68,14 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
 
     def _rates(self) -> list[np.ndarray]:
         try:
-            if set(map(type, given := list(map(_RATE, self.param_groups)))) != {float}:
+            given = list(map(_RATE, self.param_groups))
+            if set(map(type, given)) != {float}:
                 given = list(map(_plain, given))
             if self._names and given != self._latest[0]:
                 self._latest = given, self._by_table(given)
+                # `get_state_dict` creates an optimizer's state by a step with rates of 0 and plain gradients.
                 if not any(given) and type(self.param_groups[0]["params"][0].grad) is torch.Tensor:
-                    warnings.warn(_NOT_BY_PARAMETER, stacklevel=1)  # so it has made up a step, to find a state
+                    warnings.warn(_NOT_BY_PARAMETER, stacklevel=1)
         except Exception as error:
             self._first().abort(Call.UPDATE, error)
         return self._latest[1]
@@ -111,7 +113,7 @@ class TableOptimizer(torch.optim.Optimizer, Joinable):
         self._latest = [], []
 
     def _first(self) -> TorchRecorder:
-        """The first module's. Sharded tables have an optimizer to themselves."""
+        """Return the first module's recorder. An optimizer of sharded tables has only one module."""
         return next(iter(self._names)).recorder
 
     def join_hook(self, **kwargs: Any) -> JoinHook:

@@ -11,7 +11,7 @@ from embedrock.models.architectures import lr
 from embedrock.models.layers import History, ModelInputs, Network, Tensor
 
 _HIDDEN = 16
-_GAIN = 8  # so that what is known for certain is learned in few steps
+_GAIN = 8  # scales up the terms for position, matches and products, so that they are learned in few steps
 
 
 def logits(network: Network, inputs: ModelInputs) -> Tensor:
@@ -30,9 +30,8 @@ def _attend(network: Network, name: str, inputs: ModelInputs, history: History) 
         return network.linear(f"{name}/{what}", x.reshape(-1, x.shape[2]), width).reshape(batch, -1, width)
 
     hidden = linear("key", keys, _HIDDEN) + linear("candidate", candidate, _HIDDEN) + by_place("places", 0.1)
-    hidden += linear("product", _GAIN * keys * candidate, _HIDDEN) + history.matches[:, :, None] * by_place(
-        "matches", 0
-    )
+    products = linear("product", _GAIN * keys * candidate, _HIDDEN)
+    hidden += products + history.matches[:, :, None] * by_place("matches", 0)
     hidden = risc.relu(hidden) * history.present[:, :, None]
     weights = linear("weight", hidden, 1) + _GAIN * network.parameter(f"{name}/prior", lambda _: np.zeros((length, 1)))
     return [risc.sum(weights * keys, axis=1), keys[:, 0], risc.sum(hidden, axis=1) * length**-0.5]

@@ -7,7 +7,7 @@ from embedrock.models.layers import History, ModelInputs, Network, Tensor
 
 _FIRST_DECAY = 0.8  # from one item of a history to the one before it
 _HISTORY_SCALE = 4  # a mean is shorter than the vectors in it
-_GAIN = 8  # the few weights of places would take many epochs to move at the dense layers' rate
+_GAIN = 8  # speeds up the weights of positions, which would take many epochs to move at the dense layers' rate
 
 
 def query(network: Network, inputs: ModelInputs) -> Tensor:
@@ -16,7 +16,7 @@ def query(network: Network, inputs: ModelInputs) -> Tensor:
         parts.append(inputs.flat)
     x = network.dropout("query/dropout", risc.concatenate(parts, axis=1))
     dim, count = network.settings.dim, x.shape[1] // network.settings.dim
-    # Starting as a plain sum, the vectors of a history and of the items that follow it attract each other at once.
+    # The mix starts as a plain sum, so from the first step a history's vectors are pulled towards the next item's.
     out = x @ network.parameter("query/mix", lambda _: np.tile(np.eye(dim), (count, 1)))
     if network.settings.layers:
         out += network.linear("query/out", network.mlp(x, "query/"), dim)
