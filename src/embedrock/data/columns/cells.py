@@ -1,4 +1,4 @@
-"""Runs a kernel over the cells of a column of text. It reads the plain ones, and marks those that it leaves."""
+"""Runs a kernel over the cells of a column of text. It reads the simple ones, and marks the rest for a slower path."""
 
 from collections.abc import Callable, Iterator
 
@@ -31,14 +31,8 @@ def scan(
     if len(texts):
         bytes_ = np.frombuffer(data or b"", np.uint8)
         bytes_ = bytes_ if len(bytes_) >= 8 else np.resize(bytes_, 8)
-        tasks.add(
-            function,
-            np.frombuffer(offsets, np.int32)[texts.offset :],
-            bytes_,
-            len(texts),
-            out,
-            np.frombuffer(marks, bool),
-        )
+        starts = np.frombuffer(offsets, np.int32)[texts.offset :]
+        tasks.add(function, starts, bytes_, len(texts), out, np.frombuffer(marks, bool))
         tasks.afterwards(finish)
 
 

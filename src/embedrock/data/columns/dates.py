@@ -1,12 +1,10 @@
 """Reads dates and times, in their usual spellings, as microseconds since 1970 in UTC. A time without a zone is UTC."""
 
-import contextlib
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embedrock.data.sources.text import to_mask
+from embedrock.data.sources.text import to_mask, try_cast
 
 ISO_TIME = r"^\d{4}-\d\d-\d\d[T ]\d\d:"
 SECOND = 10**6
@@ -32,15 +30,14 @@ _DURATIONS = (
     r"^P(?:(?P<d>-?\d+)D)?T?(?:(?P<h>\d+)H)?(?:(?P<m>\d+)M)?(?:(?P<s>\d+(?:\.\d+)?)S)?$",
 )
 DURATION = r"^P(T\d.*[HMS]|\d+D(T.*)?)$|\d days?\b"
-"""Is found in the texts that `to_seconds` may read."""
+"""A quick test for the texts that `to_seconds` may be able to read."""
 
 
 def readings(texts: pa.StringArray) -> tuple[pa.Int64Array, pa.Int64Array]:
     """Parse each text with the day first, and with the month first. It is null where it cannot be read that way."""
     for iso in pa.timestamp("us"), pa.timestamp("us", "UTC"):
-        with contextlib.suppress(pa.ArrowInvalid):
-            texts[:100].cast(iso)  # Arrow tries every value before it fails, and a failure is slow
-            return (texts.cast(iso).cast(pa.int64()),) * 2
+        if (instants := try_cast(texts, iso)) is not None:
+            return (instants.cast(pa.int64()),) * 2
     found = pc.extract_regex(texts, DATE)
     parts = dict(zip(found.type.names, found.flatten(), strict=True))
 
@@ -65,9 +62,8 @@ def _days(texts: pa.StringArray, order: str) -> pa.Int64Array:
         return pc.coalesce(*(pc.strptime(texts, f"{format}/", "us", error_is_null=True) for format in formats))
 
     year_last = parse(*(f"{start}/{year}" for start in (order, "%d/%b", "%b/%d") for year in ("%y", "%Y")))
-    return pc.if_else(pc.match_substring_regex(texts, r"^\d{4}"), parse("%Y/%m/%d", "%Y/%b/%d"), year_last).cast(
-        "int64"
-    )
+    year_first = parse("%Y/%m/%d", "%Y/%b/%d")
+    return pc.if_else(pc.match_substring_regex(texts, r"^\d{4}"), year_first, year_last).cast("int64")
 
 
 def orders_shown(day_first: pa.Array, month_first: pa.Array) -> set[str]:

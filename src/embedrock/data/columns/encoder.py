@@ -56,9 +56,8 @@ class Schema:
     @property
     def used(self) -> list[Column]:
         """The columns in use, in the order of `Examples`: those with one id, the lists, and then the sequences."""
-        return sorted(
-            (c for c in self.columns if c.role is Role.FEATURE), key=lambda c: (c.kind.is_list, bool(c.shares))
-        )
+        features = (column for column in self.columns if column.role is Role.FEATURE)
+        return sorted(features, key=lambda column: (column.kind.is_list, bool(column.shares)))
 
     @property
     def inputs(self) -> dict[str, Column]:
@@ -68,7 +67,7 @@ class Schema:
     @property
     def float_widths(self) -> list[int]:
         """How many columns of `Examples.floats` each column in use has."""
-        return [(column.length or 0) * (column.kind is VECTOR) for column in self.used]
+        return [(column.length or 0) if column.kind is VECTOR else 0 for column in self.used]
 
     @property
     def item(self) -> str | None:
@@ -142,8 +141,9 @@ class Encoder(Schema):
     def selection(self, *more: str, labelled: bool) -> Selection:
         """Select the columns in use, and `more`."""
         labels = [label.name for label in self.labels]
+        targets = [*labels, *filter(None, self.asides)] if labelled else []
         return Selection(
-            names=list(dict.fromkeys([*self.inputs, *[*labels, *filter(None, self.asides)] * labelled])),
+            names=list(dict.fromkeys([*self.inputs, *targets])),
             copied=more,
             label=labels[0],
             trained={*labels, *(column.name for column in self.columns if not column.derived_from)},
@@ -169,7 +169,8 @@ class Encoder(Schema):
 
     def with_asides(self, named: Mapping[str, str | None]) -> "Encoder":
         """Return a copy with the asides that flags name, which may be columns that training did not have."""
-        labels, twin = [label.name for label in self.labels], copy.copy(self)  # which shares the codecs' indexes
+        labels = [label.name for label in self.labels]
+        twin = copy.copy(self)  # unlike `replace`, this shares the codecs' indexes
         known = [*labels, *(column.name for column in self.columns)]
         known += [name for name in named.values() if name and not match_names([name], known, "The model")]
         object.__setattr__(twin, "asides", flags.asides(named, labels, known, "The model"))

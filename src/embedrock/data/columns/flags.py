@@ -39,11 +39,8 @@ def flagged_columns(choices: ColumnChoices, chunk: Chunk) -> dict[str, Column]:
     ):
         for given, separator in separators.items():
             name = _resolve(flag, given, chunk)
-            if (
-                (earlier := columns.get(name))
-                and (earlier.kind, earlier.role) != (kind, role)
-                and not _is_refined(earlier, role)
-            ):
+            earlier = columns.get(name)
+            if earlier and (earlier.kind, earlier.role) != (kind, role) and not _is_refined(earlier, role):
                 made = earlier.to_stored()["kind"]
                 raise InvalidArgumentError(f"{flag}: another flag has already made {quote(name)} {made}.")
             columns[name] = Column(name, kind, "set by a flag", separator, role)
@@ -74,7 +71,7 @@ def with_items(columns: list[Column], choices: ColumnChoices, path: str) -> list
 
 
 def _is_refined(earlier: Column, role: Role) -> bool:
-    """A time or a weight is no feature, so --ignore does not contradict it."""
+    """A time or a weight is not a feature, so --ignore does not contradict it."""
     return earlier.role is Role.IGNORED and role is not Role.FEATURE
 
 
@@ -100,7 +97,7 @@ def refine(column: Column, sample: TextColumn, date_order: str | None, warn: War
 
 
 def asides(named: Mapping[str, str | None], labels: Sequence[str], names: Sequence[str], path: str) -> Asides:
-    """Find the columns of --weight, --group and --time among `names`. Each must be another, and no label."""
+    """Find the columns of --weight, --group and --time among `names`. They must differ, and none may be a label."""
     found, taken = {}, list(labels)
     for role, given in named.items():
         if given:

@@ -59,10 +59,8 @@ def read_keys(array: pa.Array, spell: Spell, tasks: Tasks) -> np.ndarray:
     if pa.types.is_dictionary(array.type) and len(array.dictionary) < len(array):
         values, codes = array.dictionary, array.indices
         if codes.null_count:
-            values, codes = (
-                pa.concat_arrays([values, pa.nulls(1, values.type)]),
-                codes.cast("int32").fill_null(len(values)),
-            )
+            codes = codes.cast("int32").fill_null(len(values))
+            values = pa.concat_arrays([values, pa.nulls(1, values.type)])
         distinct = read_keys(values, spell, tasks)
         tasks.afterwards(lambda: distinct.take(codes.to_numpy(), out=keys, mode="clip"))
     elif pa.types.is_integer(array.type) or pa.types.is_string(array.type):

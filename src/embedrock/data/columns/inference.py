@@ -15,7 +15,7 @@ from embedrock.data.columns.kinds.vector import VECTOR, read_items
 from embedrock.data.columns.numbers import INFINITY, guess_numbers
 from embedrock.data.columns.rules import LATEST
 from embedrock.data.columns.spelling import SCIENTIFIC, spell
-from embedrock.data.columns.time_inference import as_dates, unless_a_time
+from embedrock.data.columns.time_inference import as_dates, check_event_time
 from embedrock.data.messages import Warn, quote
 from embedrock.data.sources.decimal_marks import MOSTLY
 from embedrock.data.sources.names import ROW_NAMES
@@ -26,11 +26,11 @@ _MEASUREMENT = "named like a measurement"
 
 # A data frame's index restarts in each file, so it is recognised by its name. The last two names are pandas'.
 _INDEX_NAMES = {ROW_NAMES, "Unnamed: 0", "__index_level_0__"}
-_SPARSE = 10  # the usual gap between integers that are no counts
+_SPARSE = 10  # integers whose median gap is this wide are taken for ids, not counts
 _SENTINELS = 2  # such as the largest int64, which stand for "never" or "unknown" among ordinary numbers
 _LIST_SEPARATORS = "|;,^ "
 _JOINED_NUMBERS = {"|": rf"[|{ITEM_END}]|^(\[|array\()", ";": ";", ",": r"\.\d+, ?-?\d+\.", " ": r"\.\d+ +-?\d+\."}
-_FEW_KNOWN = 0.02  # of a sequence's items. A sample of a large catalogue has only its popular ones
+_FEW_KNOWN = 0.02  # the least share of a sequence's items that must be known. It is low, since a sample lacks rare ones
 _UNIT = rf"[\p{{Sc}}%]|{dates.DURATION}"  # an amount, a share or a duration
 _PLACEHOLDER = r"(?i)^([?.\p{Pd}]+|n[./]?a\.?|nan|none|null|missing|unknown)$"
 
@@ -44,7 +44,7 @@ def infer_column(name: str, sample: TextColumn, rows: int, date_order: str | Non
     if name in _INDEX_NAMES:
         return Column(name, CATEGORY, "a data frame's index", role=Role.IGNORED)
     if found := as_dates(name, sample, date_order, warn):
-        return unless_a_time(*found, sample, warn)
+        return check_event_time(*found, sample, warn)
     column = _infer_from_values(name, sample, warn)
     if column.kind not in (LIST, VECTOR) and column.reason != _MEASUREMENT and _is_row_number(sample, rows):
         return Column(name, column.kind, ONE_PER_ROW, role=Role.IGNORED)
@@ -66,7 +66,7 @@ def _infer_from_values(name: str, sample: TextColumn, warn: Warn) -> Column:
             _warn_of_rounded_ids(name, sample, numbers, warn)
         return Column(name, kind, reason)
     if separator := _find_list_separator(sample, counts):
-        return _unless_a_vector(Column(name, LIST, f"items joined by {separator!r}", separator), sample, warn)
+        return _infer_from_items(Column(name, LIST, f"items joined by {separator!r}", separator), sample, warn)
     if 2 * numeric > filled and is_number.sum() > max(BUCKETS, 2 * words) and not naming.is_an_id(name):
         warn(
             f"Column {quote(name)} is {numeric / filled:.0%} numbers and otherwise words, so it is read as a category. "
@@ -75,8 +75,8 @@ def _infer_from_values(name: str, sample: TextColumn, warn: Warn) -> Column:
     return Column(name, CATEGORY, "text")
 
 
-def _unless_a_vector(column: Column, sample: TextColumn, warn: Warn) -> Column:
-    """With a row for each float of a list, the model would learn nothing from their sizes."""
+def _infer_from_items(column: Column, sample: TextColumn, warn: Warn) -> Column:
+    """Make a column of float lists a vector, or leave it out: as categories, floats would lose their magnitudes."""
     items = list_items(sample.values[:1000], column.separator or "|")[0]
     numbers = guess_numbers(items.values)[np.unique(items.codes)]
     if not len(numbers) or np.mean(np.isnan(numbers)) > 1 - MOSTLY or np.mean(numbers != np.rint(numbers)) < 0.25:
@@ -143,16 +143,15 @@ def _infer_from_numbers(
         return (CATEGORY, "named like a code") if naming.is_a_code(name) else (NUMBER, "has fractions")
     totals, is_long = np.bincount(positions, counts[present]), np.abs(values) >= 2**53
     are_few = len(values) > BUCKETS or totals[~is_long].sum() >= MOSTLY * totals.sum()
-    if is_long.sum() > _SENTINELS * are_few:
+    if is_long.sum() > (_SENTINELS if are_few else 0):
         return INTEGER_ID, "too long for a number"
     values, totals = values[~is_long].astype(np.int64), totals[~is_long]
     if naming.is_a_measurement(name):
         return NUMBER, _MEASUREMENT
     if 2 * counts[matches(sample.values, _UNIT)].sum() > counts.sum():
         return NUMBER, "has a unit"
-    if naming.is_an_id(name) or (
-        naming.may_be_an_id(name) and len(values) > 1 and np.median(np.diff(values)) >= _SPARSE
-    ):
+    is_likely_an_id = naming.may_be_an_id(name) and len(values) > 1 and np.median(np.diff(values)) >= _SPARSE
+    if naming.is_an_id(name) or is_likely_an_id:
         return INTEGER_ID, "named like an id"
     if matches(sample.values, r"^0\d+$")[present].any():
         return INTEGER_ID, "has leading zeros"

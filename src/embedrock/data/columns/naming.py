@@ -36,7 +36,7 @@ def may_be_an_id(name: str) -> bool:
 
 
 def is_a_code(name: str) -> bool:
-    """Tell whether even `1.10` is no number under this name."""
+    """Tell whether a name suggests codes, so that even a value such as `1.10` is text."""
     return _words(name)[-1] in _CODE_ENDINGS
 
 

@@ -1,6 +1,5 @@
 """Reads a column as numbers."""
 
-import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -14,8 +13,8 @@ from embedrock.data.columns.rules import LATEST, Rules
 from embedrock.data.columns.spelling import spell_booleans, standardise
 from embedrock.data.parallel import Tasks
 from embedrock.data.sources.chunks import Chunk, is_missing
-from embedrock.data.sources.decimal_marks import ASK, cast_numbers, marks_shown, readings
-from embedrock.data.sources.text import TextColumn, matches, to_text
+from embedrock.data.sources.decimal_marks import ASK, marks_shown, readings
+from embedrock.data.sources.text import TextColumn, matches, to_text, try_cast
 from embedrock.dtypes import bool_, float64, int32
 from embedrock.errors import InvalidArgumentError
 
@@ -49,15 +48,13 @@ def read_numbers(
         return numbers
 
     array, types = chunk.columns[name], pa.types
-    if rules is Rules.FIRST:  # which read a float32 as the number that its shortest text is
-        is_number = types.is_integer(array.type) or (
-            array.type == pa.float64() and not pc.any(pc.is_inf(array)).as_py()
-        )
+    if rules is Rules.FIRST:  # under these rules a float32 is read by way of its shortest text
+        is_finite_float64 = array.type == pa.float64() and not pc.any(pc.is_inf(array)).as_py()
+        is_number = types.is_integer(array.type) or is_finite_float64
     else:
         array = standardise(array) if types.is_duration(array.type) else array
-        is_number = any(
-            x(array.type) for x in (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean)
-        )
+        checks = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
+        is_number = any(check(array.type) for check in checks)
     if is_number:
         return np.asarray(array.cast(pa.float64(), safe=False))
     if not types.is_string(array.type):
@@ -99,10 +96,8 @@ def _parse(chunk: Chunk, name: str, array: pa.Array, rows: np.ndarray, rules: Ru
 
 def _cast(texts: pa.StringArray) -> np.ndarray | None:
     """Parse plain numbers, or return None if there is any other text."""
-    with contextlib.suppress(pa.ArrowInvalid):
-        cast_numbers(texts[:100])  # Arrow tries every value before it fails, and a failure is slow
-        return cast_numbers(texts)
-    return None
+    numbers = try_cast(texts, pa.float64())
+    return None if numbers is None else np.array(numbers)
 
 
 def _readings(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,13 +1,11 @@
 """Gives each value one spelling, whatever its type and whichever program wrote it. Its key is the hash of that."""
 
-import contextlib
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from embedrock.data.columns import dates
 from embedrock.data.columns.rules import Rules
-from embedrock.data.sources.text import to_text
+from embedrock.data.sources.text import to_text, try_cast
 
 BOOLEANS = ("true", "True", "TRUE", "false", "False", "FALSE")
 SCIENTIFIC = r"^-?\d(\.\d+)?[eE]\+\d\d?$"
@@ -27,9 +25,8 @@ def standardise(array: pa.Array) -> pa.Array:
         array = pc.divide(array.cast(pa.int64()).cast(pa.float64(), safe=False), _PER_SECOND[array.type.unit])
     if pa.types.is_floating(array.type) or pa.types.is_decimal(array.type):
         array = pc.if_else(array.is_null(nan_is_null=True), None, array)
-        with contextlib.suppress(pa.ArrowInvalid):  # some are not whole
-            array[:100].cast(pa.int64())  # Arrow tries every value before it fails, and a failure is slow
-            return array.cast(pa.int64())
+        if (whole := try_cast(array, pa.int64())) is not None:
+            return whole
     return array
 
 

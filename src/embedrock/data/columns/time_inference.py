@@ -42,11 +42,8 @@ def as_dates(name: str, sample: TextColumn, given_order: str | None, warn: Warn)
 def _as_unix_times(name: str, sample: TextColumn) -> tuple[Column, np.ndarray] | None:
     """Recognise recent times under a time's name, and under any name the milliseconds that pandas writes to JSON."""
     numbers, is_named = guess_numbers(sample.values.drop_null()), naming.is_a_time(name)
-    if (
-        not np.all(np.abs(numbers) < 2.0**63)
-        or naming.is_a_measurement(name)
-        or (naming.is_an_id(name) and not is_named)
-    ):
+    is_named_otherwise = naming.is_a_measurement(name) or (naming.is_an_id(name) and not is_named)
+    if is_named_otherwise or not np.all(np.abs(numbers) < 2.0**63):
         return None
     unit, instants = np.median(dates.units_of(numbers)), np.unique(dates.from_numbers(numbers).drop_null())
     years, step = 1970 + instants / (365 * dates.DAY), np.gcd.reduce(instants)
@@ -57,20 +54,22 @@ def _as_unix_times(name: str, sample: TextColumn) -> tuple[Column, np.ndarray] |
     return None
 
 
-def unless_a_time(column: Column, instants: np.ndarray, sample: TextColumn, warn: Warn) -> Column:
-    """Leave out the time of each event: a row for each moment flatters validation, and no later moment has one."""
+def check_event_time(column: Column, instants: np.ndarray, sample: TextColumn, warn: Warn) -> Column:
+    """Ignore a column that holds each event's time, or warn if it may.
+
+    A table row for each instant inflates the validation metrics, and is of no use for later instants.
+    """
     name = column.name
     is_fine = len(instants) > BUCKETS
-    is_a_clocks = column.reason == _UNIX_SECONDS or (column.reason == _UNIX_FINER and np.any(instants % dates.SECOND))
-    if is_fine and (is_a_clocks or naming.is_a_timestamp(name)):
+    is_unix_time = column.reason == _UNIX_SECONDS or (column.reason == _UNIX_FINER and np.any(instants % dates.SECOND))
+    if is_fine and (is_unix_time or naming.is_a_timestamp(name)):
         warn(
             f"Column {quote(name)} is a time, so it is left out: a model would learn nothing of later times from it. "
             f"To use it all the same, pass --categorical {quote(name)}. {_hint(name)}"
         )
         return Column(name, DATE, "a time", role=Role.IGNORED)
-    if (
-        is_fine and np.any(instants % dates.DAY) and len(instants) < MOSTLY * len(sample.codes)
-    ):  # else it will be ignored
+    repeats = len(instants) < MOSTLY * len(sample.codes)  # a column with one value for each row is ignored later
+    if is_fine and np.any(instants % dates.DAY) and repeats:
         warn(
             f"Column {quote(name)} is a time. Each moment gets a row, so validation may flatter, and later times will "
             f"have none. Pass --ignore {quote(name)} to leave it out. {_hint(name)}"

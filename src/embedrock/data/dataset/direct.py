@@ -41,17 +41,13 @@ class DirectEncoder:
         # Of the features that are derived from one column, only the last gets its cells.
         self._found = np.array([ABSENT if self._places[x] == i else OTHER for i, x in enumerate(self._names)], np.uint8)
         self._forms = np.array([codec.column.kind.form for codec in self._codecs], int64)
-        self._converts = encoder.rules is not Rules.FIRST  # under which an array's type matters
+        self._converts = encoder.rules is not Rules.FIRST  # under the first rules, an array's type changes its ids
         self._finders = [codec.finder(float64) for codec in self._codecs if not codec.column.kind.is_list]
-        self._columns = np.array(
-            [
-                _Column.pack(function=function.address, context=address_of(context), form=form)
-                for (function, context), form in zip(
-                    self._finders, self._forms.tolist(), strict=False
-                )  # lists are last
-            ],
-            int64,
-        )
+        singles = zip(self._finders, self._forms.tolist(), strict=False)  # the lists come last, and have no finder
+        records = [
+            _Column.pack(function=f.address, context=address_of(context), form=form) for (f, context), form in singles
+        ]
+        self._columns = np.array(records, int64)
         self._find_all = _find_all()
 
     def encode(self, data: Data, findings: Findings) -> Examples | None:

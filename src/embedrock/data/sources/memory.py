@@ -42,9 +42,10 @@ class InMemory:
     def open(self, request: Request) -> Iterator[tuple[Reader, Callable[[Chunk], float]]]:
         data, converter = self._data, Converter(request)
         if self._is_rows or _has_columns(data):
-            arrays = (
-                [*converter.rows(data)] if self._is_rows else [x for c in self.columns() for x in converter.column(*c)]
-            )
+            if self._is_rows:
+                arrays = list(converter.rows(data))
+            else:
+                arrays = [pair for name, values in self.columns() for pair in converter.column(name, values)]
             if not arrays:
                 raise InvalidArgumentError(f"{self.path} has no columns.")
             data = pa.table([array for _, array in arrays], [name for name, _ in arrays])
@@ -75,7 +76,7 @@ class InMemory:
 
 
 def as_lists(data: Any, names: Sequence[str], most_rows: int, *, converts: bool) -> tuple[list[Any], ...] | None:
-    """Return columns of a small dict or frame as lists of Python's values, or None if that takes more than a call."""
+    """Return columns of a small dict or frame as lists of Python's values, or None if that cannot be done cheaply."""
     if converts and _is(data, "pandas", "DataFrame") and data.size <= most_rows * len(names):
         if data.columns.is_unique:
             data = dict(zip(data.columns.tolist(), data.to_numpy(object).T.tolist(), strict=True))

@@ -20,7 +20,7 @@ from embedrock.errors import InvalidArgumentError
 _TYPED = (int, float, str, bytes, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta, np.generic)
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
 _MOST_SPELLINGS = 10
-_NAMED_KEYS = 100  # of those that are not read, so many are listed, for messages
+_NAMED_KEYS = 100  # up to this many keys become empty columns if they are not read, so that messages can name them
 
 Columns = Iterator[tuple[str, pa.Array | pa.ChunkedArray]]
 
@@ -38,8 +38,9 @@ class Converter:
         keys = common_keys(rows, where, self._request.warn if self._names is None else None)
         if self._names is not None and len(keys) > _NAMED_KEYS:  # each spelling of a name would become a column
             spellings = Counter(fold(name) for key in keys if self._is_wanted(name := f"{prefix}{key}"))
-            for name in (name for name, count in spellings.items() if count > _MOST_SPELLINGS):
-                raise InvalidArgumentError(f"{where}: {spellings[name]:,} keys could be the column {quote(name)}.")
+            for name, count in spellings.items():
+                if count > _MOST_SPELLINGS:
+                    raise InvalidArgumentError(f"{where}: {count:,} keys could be the column {quote(name)}.")
         for index, key in enumerate(keys):
             if self._is_wanted(name := f"{prefix}{key}"):
                 yield from self.column(name, [row.get(key) for row in rows])
@@ -99,9 +100,7 @@ def _from_objects(values: list[Any]) -> pa.Array:
     if kinds and all(issubclass(kind, Mapping) for kind in kinds):
         return pa.nulls(len(values), pa.struct([]))  # inside lists, which makes those unusable
     if kinds <= {int, float} or (len(kinds) == 1 and issubclass(kinds.pop(), _TYPED)):
-        with contextlib.suppress(
-            pa.ArrowException, OverflowError, TypeError
-        ):  # such as an int that a float would round
+        with contextlib.suppress(pa.ArrowException, OverflowError, TypeError):  # as for an int that a float would round
             return pa.array(values, from_pandas=True)
     return pa.array([None if value is None else _text(value) for value in values], pa.large_string())
 

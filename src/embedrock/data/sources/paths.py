@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -15,6 +15,8 @@ from embedrock.data.messages import Warn, quote_all
 from embedrock.errors import InvalidArgumentError
 
 STANDARD_INPUT = "-"
+
+_DeltaLog = tuple[set[str] | None, set[str]]
 
 
 def expand(paths: Sequence[str | os.PathLike[str]], warn: Warn) -> list[tuple[str, int]]:
@@ -29,32 +31,25 @@ def expand(paths: Sequence[str | os.PathLike[str]], warn: Warn) -> list[tuple[st
                 continue
             if not (os.fspath(given) and path.exists()):
                 raise InvalidArgumentError(f"{os.fspath(given) or 'A file with an empty name'} does not exist.")
-            if not (files := _files_in(path, warn) if (is_folder := path.is_dir()) else [path]):
+            is_folder = path.is_dir()
+            files = _files_in(path, warn) if is_folder else [path]
+            if not files:
                 raise InvalidArgumentError(
                     f"{path} has no files with content. Folders inside it are read only if named like country=de."
                 )
-            folder = path.absolute() if is_folder else path.absolute().parent
-            for table in dict.fromkeys([folder, *folder.parents[: len(_partition_folders(folder))]]):
-                (live, removed), names = read_log(table), {file.name for file in files}
-                if names & removed or (is_folder and live is not None and names - live):
-                    raise _holds_deleted_rows(
-                        table, "Delta", ", as deltalake.DeltaTable(path).to_pyarrow_table() makes"
-                    )
-                if is_folder and (table / ".hoodie").is_dir():
-                    raise _holds_deleted_rows(table, "Hudi", "")
+            _check_no_deleted_rows(path, files, is_folder, read_log)
         except OSError as error:
             raise InvalidArgumentError(f"{error.filename} cannot be read: {error.strerror}.") from error
         for file in files:
-            found.append(
-                ("./-" if str(file) == STANDARD_INPUT else str(file), len(file.parents) - len(path.parents) - is_folder)
-            )
+            depth = len(file.parents) - len(path.parents) - 1 if is_folder else 0
+            found.append(("./-" if str(file) == STANDARD_INPUT else str(file), depth))
     if not found:
         raise InvalidArgumentError("No file or row was given.")
     return found
 
 
 def _files_in(folder: Path, warn: Warn) -> list[Path]:
-    """List a folder's files, or else those of its partitions. Markers such as Spark's _SUCCESS are no data."""
+    """List a folder's files, or else those of its partitions. Markers such as Spark's _SUCCESS are skipped."""
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "_")))
     files = [entry for entry in entries if entry.stat().st_size and entry.is_file()]
     partitions = [entry for entry in entries if "=" in entry.name and entry.is_dir() and not files]
@@ -77,7 +72,21 @@ def read_partition(file: str, depth: int | None) -> dict[str, str | None]:
     return dict.fromkeys(names) | dict(dataset.get_partition_keys(hive.parse("/".join([*folders, ""]))))
 
 
-def _read_delta_log(table: Path) -> tuple[set[str] | None, set[str]]:
+def _check_no_deleted_rows(
+    path: Path, files: list[Path], is_folder: bool, read_log: Callable[[Path], _DeltaLog]
+) -> None:
+    """Refuse files of a Delta or Hudi table that may hold deleted rows. The table may be above their partitions."""
+    folder = path.absolute() if is_folder else path.absolute().parent
+    names = {file.name for file in files}
+    for table in dict.fromkeys([folder, *folder.parents[: len(_partition_folders(folder))]]):
+        live, removed = read_log(table)
+        if names & removed or (is_folder and live is not None and names - live):
+            raise _holds_deleted_rows(table, "Delta", ", as deltalake.DeltaTable(path).to_pyarrow_table() makes")
+        if is_folder and (table / ".hoodie").is_dir():
+            raise _holds_deleted_rows(table, "Hudi", "")
+
+
+def _read_delta_log(table: Path) -> _DeltaLog:
     """Return the names of the files that a folder's Delta log adds, or None if it has none, and those it removes."""
     if not os.path.isdir(log := table / "_delta_log"):
         return None, set()

@@ -11,7 +11,7 @@ ITEM_END = "\x03"
 
 MISSING_WORDS = "NA na N/A n/a #N/A <NA> NaN nan NAN NaT NULL Null null None \\N".split()  # noqa: SIM905
 _MISSING = pa.array(["", *MISSING_WORDS])
-_MOST_MARKS = 100  # in a row. No language has more than 30
+_MOST_MARKS = 100  # consecutive combining marks. No language has more than 30
 _NO_TEXT = pa.scalar(None, pa.string())
 
 
@@ -57,7 +57,7 @@ class TextColumn:
 
 
 def _normalised(values: pa.StringArray) -> pa.StringArray:
-    """Give accents, odd spaces and wide digits one spelling. Ordering a run of marks takes the square of its length."""
+    """Apply NFKC, except to values with a very long run of combining marks, for which it takes quadratic time."""
     if pc.max(pc.binary_length(values)).as_py() < 2 * _MOST_MARKS:
         return pc.utf8_normalize(values, "NFKC")
     is_absurd = pc.match_substring_regex(values, rf"[\pM\x{{FF9E}}\x{{FF9F}}]{{{_MOST_MARKS}}}")
@@ -78,6 +78,15 @@ def to_text(array: pa.Array) -> pa.StringArray:
         return pc.cast(array, pa.string())
     except pa.ArrowInvalid:  # raw bytes, such as a UUID: one at a time, so that no text depends on other rows
         return pa.array([value and bytes_to_text(value) for value in array.to_pylist()], pa.string())
+
+
+def try_cast(array: pa.Array, dtype: pa.DataType) -> pa.Array | None:
+    """Cast an array, or return None if some value cannot be cast."""
+    try:
+        array[:100].cast(dtype)  # fail early: Arrow tries every value before it raises, and each failure is slow
+        return array.cast(dtype)
+    except pa.ArrowInvalid:
+        return None
 
 
 def bytes_to_text(value: bytes) -> str:

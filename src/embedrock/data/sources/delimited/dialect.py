@@ -104,7 +104,8 @@ def find_dialect(block: LineBlock, request: Request) -> Dialect:
             above = itertools.takewhile(lambda r: r is not header and _is_title(r, width), rows)
             titles = [r for r in above if not is_known or len(r.fields) != width]
             names = _positional_names([r for r in rows if len(r.fields) == width], request)
-            return Dialect(separator, names, width, len(titles), titles[-1].end if titles else bool(declared), [])
+            body_start = titles[-1].end if titles else 1 if declared else 0
+            return Dialect(separator, names, width, len(titles), body_start, [])
 
     where = f"{path}, line {block.first_line + header.start}"
     if header.fields[-1].endswith("\n") and header.end == len(lines):
@@ -137,14 +138,16 @@ def _first_lines(data: bytes) -> list[str]:
     """Return the first lines. If they end with a separator, add one that does not: their last column may be empty."""
     end = data.find(b"\n", _CHARACTERS_SEEN) + 1 or len(data)
     *lines, rest = data[:end].decode().split("\n", _LINES_SEEN)
-    if lines and (last := lines[-1][-1:]) and last in _SEPARATORS and (later := re.search(rf"[^{last}\n]\n", rest)):
+    last = lines[-1][-1:] if lines else ""
+    if last and last in _SEPARATORS and (later := re.search(rf"[^{last}\n]\n", rest)):
         line = rest[rest.rfind("\n", 0, later.start()) + 1 : later.end() - 1]
-        lines += [line] * (line.count('"') % 2 == 0)
+        if line.count('"') % 2 == 0:
+            lines.append(line)
     return [line + "\n" for line in lines]
 
 
 def _check_is_delimited(lines: list[str], separator: str, path: str) -> None:
-    """Refuse the formats of text that could be split at some character, to no purpose."""
+    """Refuse text that would split into meaningless fields: sparse formats, and separators of several characters."""
     starts = [line[:1000].rpartition(" ")[0] if line[1000:] else line for line in lines]
     starts = [start for start in starts if not start.startswith("#") and not NUMBER.fullmatch(start.strip())] or starts
     for name, pattern in _SPARSE_FORMATS.items():
@@ -153,7 +156,8 @@ def _check_is_delimited(lines: list[str], separator: str, path: str) -> None:
                 f"{path} has the lines of {name}, which are not read. Save it as a table with a column for each "
                 "feature or, if it is one, pass --separator."
             )
-    for run in re.findall(r"[:|~^#@!*%&$;<>]{2,}", lines[0])[:1]:
+    if found := re.search(r"[:|~^#@!*%&$;<>]{2,}", lines[0]):
+        run = found[0]
         is_regular = len(lines) > 1 and all(line.count(run) == lines[0].count(run) for line in lines)
         if is_regular and set(run) != {separator} and separator not in lines[0].replace(run, "").replace(" ", ""):
             raise InvalidArgumentError(
