@@ -3,7 +3,7 @@
 import collections
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -91,7 +91,7 @@ def _find_shard(
     return engine, table.name, {"num_shards": num_shards, "shard_id": shard_id, "sharding_strategy": strategy}
 
 
-def _sharding_strategy(engine: Embedding) -> str:
+def _sharding_strategy(engine: Embedding) -> Literal["div", "mod"]:
     return config.sharding_strategy if (config := config_of(engine)) else "div"
 
 
