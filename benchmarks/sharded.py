@@ -143,6 +143,7 @@ def rank_main(rank: int, store: str, names: list[str]) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     threads = max(er.get_num_threads() // RANKS, 1)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[rank * threads :][:threads] or [0])  # for both sides
     er.set_num_threads(threads)
     torch.set_num_threads(threads)
     dist.init_process_group("gloo", store, rank=rank, world_size=RANKS)

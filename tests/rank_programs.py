@@ -17,6 +17,7 @@ from torch.distributed.algorithms.join import Join
 
 import embedrock as er
 import embedrock.torch
+from embedrock.torch.distributed import GroupExchange
 
 FEATURES = mixed_features(er.optimizers.Adagrad(learning_rate=0.1))
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -139,6 +140,19 @@ def uneven_data(batches):
             trainer.step()
             scheduler.step()
     return trainer.state()
+
+
+def on_gpus():
+    """In Triton's interpreter the tensors of the GPU are on the host, and gloo carries them."""
+    trainer, sent, start = Trainer(), [], GroupExchange.start
+    trainer.tables._move("cuda")
+    GroupExchange.start = lambda self, vectors, received: sent.append(vectors[0]) or start(self, vectors, received)
+    for seed in (0, 1):
+        trainer.loss(seed, learned=seed == 1).backward()
+    nn.utils.clip_grad_norm_([*trainer.tables.parameters(), *trainer.top.parameters()], 0.5)
+    trainer.step()
+    GroupExchange.start = start
+    return trainer.state() | {"floats": {type(vector).__name__ for vector in sent if vector.dtype == "float32"}}
 
 
 def bad_id():

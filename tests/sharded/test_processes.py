@@ -1,5 +1,7 @@
 """The torch module in real processes, beside DistributedDataParallel."""
 
+import os
+
 import pytest
 import rank_programs
 import torch
@@ -37,6 +39,15 @@ def test_a_run_matches_one_process_and_any_number_restores_it(size, tmp_path):
     others = in_processes(5 - size, rank_programs.from_checkpoints, tmp_path / "sharded", restored.state_dict())
     for way in zip(*others, strict=True):
         assert_same_model(way, Trainer(restored).state())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="it is for Triton's interpreter")
+def test_shards_on_gpus_send_rows_and_gradients_from_there():
+    pytest.importorskip("triton")
+    ranks = in_processes(2, rank_programs.on_gpus)
+    assert_same_model(ranks, rank_programs.on_gpus())
+    assert [result["floats"] for result in ranks] == [{"DeviceArray"}] * 2
 
 
 def test_ranks_with_unequal_amounts_of_data_finish_under_join():

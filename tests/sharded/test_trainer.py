@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import event_logs
 import numpy as np
+import pandas as pd
 import pytest
 import timed_logs
 from click_logs import make_rows, write
@@ -22,8 +24,10 @@ from torch.distributed import HashStore
 import embedrock as er
 from embedrock import checkpoint
 from embedrock.models.listener import Listener
+from embedrock.models.settings import Settings
 from embedrock.torch.distributed import name_attempt
 from embedrock.training.options import Job
+from embedrock.training.recipe import Recipe
 from embedrock.training.run import run
 
 OPTIONS = {"multi": {"tags": "|"}, "layers": [8], "dim": 4, "dropout": 0.0, "batch_size": 64}
@@ -89,6 +93,38 @@ def test_a_rank_with_another_file_stops_all(other, message, data, tmp_path):
     for error in outcomes(2, lambda exchange: run(job(files[exchange.rank], None), Listener(), exchange)):
         assert isinstance(error, er.InvalidArgumentError)
         assert message in str(error)
+
+
+@pytest.mark.slow
+def test_ranks_on_gpus_train_the_model_of_the_cpu(tmp_path):
+    pytest.importorskip("triton")
+    on_cpu = Job(make_rows(70), options=OPTIONS | {"epochs": 1, "batch_size": 32, "batch_norm": True})
+    expected, found = (in_threads(2, dataclasses.replace(on_cpu, device=device))[0] for device in ("cpu", "cuda"))
+    assert found["valid"] == pytest.approx(expected["valid"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "ranks", "size"), [(2_000_000, 1, 1024), (2_000_000, 2, 2048), (2_000_000, 16, 2048), (90_000, 4, 1024)]
+)
+def test_each_rank_gets_a_whole_batch_only_if_that_leaves_enough_steps(rows, ranks, size):
+    assert Recipe.of(Settings(), rows, 39, ranks=ranks).batch_size == size
+
+
+def test_predict_and_evaluate_under_torchrun_print_what_one_process_does_once(data, tmp_path):
+    run(job(data, tmp_path / "out", epochs=1), Listener())
+
+    def printed(launcher, command, *flags):
+        words = [sys.executable, *launcher.split(), "-m", "embedrock", command, tmp_path / "out", *data, *flags]
+        done = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    launchers = "", "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    alone, together = (pd.read_csv(io.StringIO(printed(x, "predict", "--keep", "tags"))) for x in launchers)
+    pd.testing.assert_frame_equal(together, alone, atol=1e-6)
+    alone, together = (json.loads(printed(launcher, "evaluate", "--json")) for launcher in launchers)
+    assert together.pop("unseen") == alone.pop("unseen")
+    assert together == pytest.approx(alone, abs=1e-5)
 
 
 def children(pid):

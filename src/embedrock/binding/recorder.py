@@ -82,7 +82,8 @@ class Recorder(abc.ABC):
     def prepare(self, batch: AnyBatch, *, record: bool) -> Prepared:
         """Read a batch. With `record`, copy its ids, so that the caller can reuse the arrays."""
         prepared = self.run(self.engine.prepare, self.converted(batch))
-        if record:
+        # A sharded engine has its own copy of the ids, but the gradient of weights needs the batch itself.
+        if record and (prepared.request is None or any(bags.weights is not None for bags in prepared.inputs.parts)):
             prepared.inputs.take_copies()
         return prepared
 

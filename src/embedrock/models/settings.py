@@ -96,7 +96,9 @@ class Settings(Shape):
     learning_rate: float = option(0.002, "Adam's, for the dense layers.", number, above=0)
     table_rate: float | None = option(None, "Classic: the rate of --optimizer.", number, "by optimizer", above=0)
     linear_rate: float | None = option(None, "Classic: FTRL's, for linear weights.", number, "by columns", above=0)
-    batch_size: int | None = option(None, "Examples in a step.", _count, "1024; less for a small file")
+    batch_size: int | None = option(
+        None, "Examples in a step, of all ranks.", _count, "1024 a rank; less for a small file"
+    )
     patience: int | None = option(None, "Stop after this many stalled epochs.", _count, "6; classic: 3")
     epochs: int | None = option(None, "The most epochs to train.", _count, f"{MOST_EPOCHS}; fewer for a large file")
     seed: int = option(0, "Decides every random choice.", _count, at_least=0)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from embedrock.backends.threads import get_num_threads
 from embedrock.data.columns.vocabulary import FIRST_VALUE, RARE
 from embedrock.data.dataset.examples import Examples, share_of
 from embedrock.data.dataset.preparation import Dataset
@@ -46,6 +47,9 @@ def feed(dataset: Dataset, learner: Learner, history: Sequence[Mapping[str, Any]
         return Inputs(prepared, [extras, item_extras], [(items, corrections), *weights], whole_size)
 
     batches = enumerate(dataset.train.batches(epoch, size))
+    if get_num_threads() == 1:  # another thread would take this one's core in bursts, while other ranks wait for it
+        yield from itertools.starmap(prepare, batches)
+        return
     tasks = iter(lambda: list(itertools.islice(batches, _EXAMPLES_A_TASK // size + 1)), [])
     for prepared in map_ahead(lambda task: list(itertools.starmap(prepare, task)), tasks, most_threads=1):
         yield from prepared

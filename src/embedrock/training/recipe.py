@@ -16,6 +16,7 @@ from embedrock.optimizers.base import DynamicLearningRate, Optimizer
 
 _LARGEST_BATCH, _SMALLEST_BATCH = 1024, 16
 _STEPS_AN_EPOCH = 12  # with fewer, early stopping would end the training of a small file before it had begun
+_STEPS_ON_RANKS = 800  # an epoch keeps so many if the batch grows to give each rank a whole one
 _SMALL_LOG, _LARGE_LOG = 25_000, 100_000  # rows
 _EXAMPLES = 3_000_000  # that are worth training on, in whole epochs
 _TABLE_RATE = 0.02
@@ -44,19 +45,20 @@ class Recipe(abc.ABC):
     id_dropout = 0.0
     """The share of values that training hides, as long as the model does no better than a constant."""
 
-    def __init__(self, given: Settings, rows: int, features: int, lineage: Lineage) -> None:
+    def __init__(self, given: Settings, rows: int, features: int, lineage: Lineage, ranks: int) -> None:
         self._rows, self._features, self.lineage = rows, features, lineage
         self._groups = list(ARCHITECTURES[given.model].lookups(given.dim))
         largest = _LARGEST_BATCH
         if ARCHITECTURES[given.model].items:  # whose columns form no pairs, and whose step grows with its rows squared
             self._features, largest = 1, _LARGEST_BATCH // 2
-        fitting = 2 ** int(math.log2(max(1, rows // _STEPS_AN_EPOCH)))
+        fitting, shared = (2 ** int(math.log2(max(1, rows // x))) for x in (_STEPS_AN_EPOCH, _STEPS_ON_RANKS))
+        largest = max(largest, min(largest * ranks, shared))
         self.batch_size = given.batch_size or min(largest, max(_SMALLEST_BATCH, fitting))
         self.settings = dataclasses.replace(given, batch_size=self.batch_size, **self._defaults(given))
 
     @staticmethod
-    def of(given: Settings, rows: int, features: int, lineage: Lineage = Lineage()) -> "Recipe":  # noqa: B008
-        return (Averaged if given.recipe == AVERAGED else Classic)(given, rows, features, lineage)
+    def of(given: Settings, rows: int, features: int, lineage: Lineage = Lineage(), ranks: int = 1) -> "Recipe":  # noqa: B008
+        return (Averaged if given.recipe == AVERAGED else Classic)(given, rows, features, lineage, ranks)
 
     def table_optimizers(self) -> dict[str, Optimizer]:
         """Build the optimizer of each group of tables."""

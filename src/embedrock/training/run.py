@@ -128,7 +128,7 @@ class _Run:
 
     def _recipe_for(self, settings: Settings, dataset: Dataset) -> Recipe:
         lineage = self._start.predecessor.lineage if self._start.predecessor else Lineage()
-        return Recipe.of(settings, len(dataset.train), len(dataset.encoder.features), lineage)
+        return Recipe.of(settings, len(dataset.train), len(dataset.encoder.features), lineage, self._exchange.size)
 
     def finish(self) -> Model:
         data = self._data

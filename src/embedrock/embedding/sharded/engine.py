@@ -79,7 +79,7 @@ class ShardedEngine(Engine):
         request: Request = prepared.request
         with self.state.lock:
             work = self._deliver(Call.LOOKUP, [(request, request.routing.numbers)], NO_RATES)
-            answers = self.exchange.start(split(self._owner.lookup(work), work.floats), request.floats)()
+            answers = self.exchange.start(self._owner.lookup(work), request.floats)()
         array = request.routing.splitter.combine(request.shares, answers)
         if request.shares.dropped is not None and not again:
             self.state.count_dropped(request.routing.names, request.shares.dropped)
@@ -91,7 +91,7 @@ class ShardedEngine(Engine):
         """Take part in the other ranks' lookup without a batch."""
         with self.state.lock:
             work = self._deliver(Call.LOOKUP, [], NO_RATES)
-            self.exchange.start(split(self._owner.lookup(work), work.floats), [0] * self.exchange.size)()
+            self.exchange.start(self._owner.lookup(work), [0] * self.exchange.size)()
 
     def update(
         self,
@@ -103,10 +103,12 @@ class ShardedEngine(Engine):
     ) -> bool:
         with self.state.lock:
             work, gradients, matrices = self._send_gradients(Call.UPDATE, terms, rates, paused)
-            if self.keyed and work.asked:
+            if self.keyed and any(work.asked):
                 with all_or_none(self.exchange):
                     self._owner.check_room(work, gradients)
-            if not work.asked or (skip_nonfinite and not all(gather(self.exchange, self._are_finite(terms, matrices)))):
+            if not any(work.asked) or (
+                skip_nonfinite and not all(gather(self.exchange, self._are_finite(terms, matrices)))
+            ):
                 return False
             self._owner.update(work, gradients, paused)
         return True
@@ -120,7 +122,7 @@ class ShardedEngine(Engine):
 
     def _send_gradients(
         self, call: Call, terms: Sequence[Term], rates: np.ndarray, paused: frozenset[str]
-    ) -> tuple[Work, Buffer, list[Buffer]]:
+    ) -> tuple[Work, list[Buffer], list[Buffer]]:
         """Send each share's gradient to its owner.
 
         Returns the work and the gradients that arrive from all ranks, and the matrices read from this rank's terms.
@@ -142,7 +144,10 @@ class ShardedEngine(Engine):
         work = self._deliver(call, mentioned, rates)
         spreads = spreads or [[self.state.backend.empty(1, 0, float32)[0]] * self.exchange.size]
         sent = [concatenate(pieces) if pieces[1:] else pieces[0] for pieces in zip(*spreads, strict=True)]
-        return work, self.exchange.start(sent, work.floats)(), matrices
+        rank, lengths = self.exchange.rank, [*work.floats]
+        own, sent[rank], lengths[rank] = sent[rank], sent[rank][:0], 0  # it need not be copied
+        arrived = split(self.exchange.start(sent, lengths)(), lengths)
+        return work, [*arrived[:rank], own, *arrived[rank + 1 :]], matrices
 
     def _deliver(self, call: Call, mentioned: Sequence[tuple[Request, np.ndarray]], rates: np.ndarray) -> Work:
         """Tell all owners which features of which requests this call is about, with any questions that are new."""

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from embedrock.backends.devices import placed
-from embedrock.backends.protocol import Bags, Buffer, Format, Plan, Route
+from embedrock.backends.protocol import Bags, Buffer, Format, Plan, Route, split
 from embedrock.backends.sharding import LINE_FLOATS, Form
 from embedrock.dtypes import DType, float32, int32, int64
 from embedrock.embedding.sharded.messages import Mention, Message
@@ -37,8 +37,8 @@ class Question(NamedTuple):
 class Work(NamedTuple):
     """What all ranks have asked of this one in a call. Each section is a part, so one native call serves them all."""
 
-    asked: list[tuple[Question, frozenset[int]]]
-    """Each question, with the features of it that are used."""
+    asked: list[list[tuple[Question, frozenset[int]]]]
+    """By rank, each question, with the features of it that are used."""
     floats: list[int]
     """By rank, the length of the answers, which is also that of the gradients."""
     rates: np.ndarray
@@ -63,31 +63,31 @@ class RowOwner:
                 t: self._read(x) for t, x in zip(tickets, mentions, strict=True) if len(x.sections)
             }
             self._kept[rank] = {ticket: kept[ticket] for ticket in live.tolist()}
-            asked += [(kept[t], frozenset(x.used.tolist())) for t, x in zip(tickets, mentions, strict=True)]
+            asked.append([(kept[t], frozenset(x.used.tolist())) for t, x in zip(tickets, mentions, strict=True)])
             floats.append(sum(kept[ticket].floats for ticket in tickets))
         return Work(asked, floats, (rates or [messages[0].rates])[0].copy())
 
-    def lookup(self, work: Work) -> Buffer:
-        """Compute the value of each share, as one vector."""
-        answers = self._state.backend.empty(1, sum(work.floats), float32)[0]
+    def lookup(self, work: Work) -> list[Buffer]:
+        """Compute the value of each share, as one vector for each rank."""
+        answers = split(self._state.backend.empty(1, sum(work.floats), float32)[0], work.floats)
         plan, parts, matrices = self._unpack(work, answers, update=False)
         if plan:
             with self._state.backend.without_verdicts():  # the senders have checked the ids
                 plan.lookup(parts, matrices)
         return answers
 
-    def check_room(self, work: Work, gradients: Buffer) -> None:
+    def check_room(self, work: Work, gradients: Sequence[Buffer]) -> None:
         """Raise if `update` would bring a table more new keys than it can take."""
         plan, parts, _ = self._unpack(work, gradients, update=True)
         if plan:
             plan.check(parts)
 
-    def update(self, work: Work, gradients: Buffer, paused: frozenset[str]) -> None:
-        steps = self._steps(frozenset().union(*(used for _, used in work.asked)), paused)
+    def update(self, work: Work, gradients: Sequence[Buffer], paused: frozenset[str]) -> None:
+        steps = self._steps(frozenset().union(*(used for own in work.asked for _, used in own)), paused)
         with self._state.backend.without_verdicts():
             self._state.step(*self._unpack(work, gradients, update=True), work.rates, steps)
 
-    def gradient_norm(self, work: Work, gradients: Buffer, order: float) -> float:
+    def gradient_norm(self, work: Work, gradients: Sequence[Buffer], order: float) -> float:
         plan, parts, matrices = self._unpack(work, gradients, update=True)
         return float(plan.gradient_norm(parts, matrices, order)) if plan else 0.0
 
@@ -108,16 +108,19 @@ class RowOwner:
             offset_at += shares + 1 if form else 0
         return Question(sections, float_at + -float_at % LINE_FLOATS)
 
-    def _unpack(self, work: Work, floats: Buffer, *, update: bool) -> tuple[Plan | None, list[Bags], list[Buffer]]:
-        """Return the plan for this work, if it uses a table held here, its parts, and its views of `floats`."""
+    def _unpack(
+        self, work: Work, vectors: Sequence[Buffer], *, update: bool
+    ) -> tuple[Plan | None, list[Bags], list[Buffer]]:
+        """Return the plan for this work, if it uses a table held here, its parts, and its views of the `vectors`."""
         kinds, parts, matrices = [], [], []
-        for question, used in work.asked:
-            for kind, bags, start, stop, shape in question.sections:
-                if kind[0] in used:
-                    kinds.append(kind)
-                    parts.append(bags)
-                    matrices.append(floats[start:stop].reshape(shape))
-            floats = floats[question.floats :]
+        for asked, floats in zip(work.asked, vectors, strict=True):
+            for question, used in asked:
+                for kind, bags, start, stop, shape in question.sections:
+                    if kind[0] in used:
+                        kinds.append(kind)
+                        parts.append(bags)
+                        matrices.append(floats[start:stop].reshape(shape))
+                floats = floats[question.floats :]
         return self._plan(tuple(kinds), update) if kinds else None, parts, matrices
 
 

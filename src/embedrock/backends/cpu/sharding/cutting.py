@@ -131,12 +131,12 @@ def _list(k: Kernel, address: Expr, route: Expr, thread: Expr) -> None:
 
 
 class _Lister:
-    """What the two ways of listing a route's shares have in common."""
+    """What the ways of listing a route's shares have in common."""
 
     def __init__(self, k: Kernel, address: Expr, route: Expr, chunk: Expr, source: Source) -> None:
         self._k, self._source, self._chunk, self.cutting = k, source, Chunk(k, chunk), Cutting(k, address)
         self._cut, self.sections = self.cutting.cut(route), self.cutting.sections_of(route)
-        self._first_rank, self._holders, self._run = self._cut.first_rank, self._cut.holders, self._cut.run
+        self.first_rank, self._holders, self._run = self._cut.first_rank, self._cut.holders, self._cut.run
         # With a dim of 1 and a matrix at address 0, the address of a term's gradient is four times its cell.
         self._chunk.stride = float32.itemsize * (source.places.length if source.places else 1)
         self.walk, self.lists = TermWalk(k, self._chunk, source), self.cutting.lists(self._cut)
@@ -149,7 +149,7 @@ class _Lister:
         with self._k.when(self._holders > 1):
             hash = mixed(id + (self._run + 1) * SPLITMIX_STEP)
             holder.value = holder_of(hash, self._holders) if self._source.raw else id // self._run
-        return self._first_rank + holder.value, id if self._source.raw else id - holder.value * self._run
+        return self.first_rank + holder.value, id if self._source.raw else id - holder.value * self._run
 
     def enter(self, term: Term, share: Expr, scale: Expr | float) -> None:
         lists, at, cell = self.lists, self._entries.value, term.gradient.address >> 2
@@ -223,6 +223,26 @@ def list_sums(k: Kernel, address: Expr, route: Expr, chunk: Expr, thread: Expr, 
     return lister.finish(items.value)
 
 
+@kernel
+def list_bags(k: Kernel, address: Expr, route: Expr, chunk: Expr, thread: Expr, *, source: Source) -> Expr:
+    """Do as `list_sums` for a table that one rank holds, in a third of the time."""
+    lister = _Lister(k, address, route, chunk, source)
+    walk, lists, shares, items = lister.walk, lister.lists, lister.shares, k.variable(0)
+    with walk.bags() as bag:
+        earlier = items.value
+        with walk.ids(bag) as (id, term):
+            lists.items[items.value] = id
+            if not source.shares_terms:
+                lists.item_weights[items.value] = term.scale
+            items.value += 1
+        with k.when(items.value > earlier):
+            lists.ranks[shares.value] = lister.first_rank.astype(int32)
+            lists.lengths[shares.value] = (items.value - earlier).astype(int32)
+            lister.enter(bag.term, shares.value, bag.term.scale if source.shares_terms else 1)
+            shares.value += 1
+    return lister.finish(items.value)
+
+
 def _place_sections(k: Kernel, cutting: Cutting, routes: Expr) -> None:
     ids, offsets, floats = (k.variable(0) for _ in range(3))
     with k.loop(0, cutting.rank_count) as rank:
@@ -264,7 +284,13 @@ def _fill(k: Kernel, address: Expr, route: Expr, thread: Expr, *, word: DType) -
         with placed_shares() as (share, section, first):
             offsets[section.next_offset] = (section.next_id - section.first_id).astype(int32)
             section.next_offset, cursors[share] = section.next_offset + 1, first.astype(int32)
-        with k.loop(0, cut.items) as i:
+        with k.when((cut.holders == 1) & (cut.items > 0)):  # they are in order
+            first = k.word(cursors[0])
+            for strip, mask in k.strips(0, cut.items, k.target.vector_bytes // int64.itemsize):
+                (ids + first).store(strip, lists.items.load(strip, mask).astype(word), mask)
+                with k.when(form == Form.WEIGHTED_SUMS):
+                    (weights + first).store(strip, lists.item_weights.load(strip, mask), mask)
+        with k.when(cut.holders > 1), k.loop(0, cut.items) as i:
             at = cursors[share := lists.item_shares[i]]
             ids[at], cursors[share] = lists.items[i].astype(word), at + 1
             with k.when(form == Form.WEIGHTED_SUMS):

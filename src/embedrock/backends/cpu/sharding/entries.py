@@ -41,7 +41,7 @@ def combine(k: Kernel, job_address: Expr, task_address: Expr, *, dim: int, lengt
     """Write every cell of a route, whose bags have `length` cells each."""
     job, task = Job(k, job_address), Task(k, task_address)
     (cells, places, scales, answers), out = job.arrays(), Rows(k, task.matrix, task.stride, float32)
-    entry, stop = k.variable(task.first), task.stop
+    entry, stop, ahead = k.variable(task.first), task.stop, rows_ahead(dim * float32.itemsize, STREAM_LINES)
 
     def is_of(cell: Expr) -> Expr:
         return (entry.value < stop) & (k.word(cells[entry.value]) == cell)  # the array has a spare element
@@ -50,8 +50,9 @@ def combine(k: Kernel, job_address: Expr, task_address: Expr, *, dim: int, lengt
         first, bag = entry.value, cell // length
         for columns in k.tiles(dim, float32):
             total, entry.value = k.variable(k.constant(0, float32, columns.lanes)), first
-            out[bag + rows_ahead(dim * float32.itemsize, STREAM_LINES)].prefetch(columns, write=True)
+            out[bag + ahead].prefetch(columns, write=True)
             with k.while_(lambda: is_of(cell)):
+                (answers + places[k.min(entry.value + ahead, stop - 1)]).prefetch(columns)
                 total.value = k.multiply_add((answers + places[entry.value])[columns], scales[entry.value], total.value)
                 entry.value += 1
             (out[bag] + cell % length * dim)[columns] = total.value
@@ -63,9 +64,11 @@ def spread(k: Kernel, job_address: Expr, task_address: Expr, *, dim: int, length
     job, task = Job(k, job_address), Task(k, task_address)
     (cells, places, scales, totals), gradients = job.arrays(), Rows(k, task.matrix, task.stride, float32)
     factor = job.factor.view(float64).astype(float32)
-    with k.loop(task.first, task.stop) as entry:
+    stop, ahead = task.stop, rows_ahead(dim * float32.itemsize, STREAM_LINES)
+    with k.loop(task.first, stop) as entry:
         cell, total, scale = k.word(cells[entry]), totals + places[entry], scales[entry] * factor
         gradient = gradients[cell // length] + cell % length * dim
         for columns in k.tiles(dim, float32):
-            gradients[cell // length + rows_ahead(dim * float32.itemsize, STREAM_LINES)].prefetch(columns)
+            gradients[cell // length + ahead].prefetch(columns)
+            (totals + places[k.min(entry + ahead, stop - 1)]).prefetch(columns, write=True)
             total[columns] = k.multiply_add(gradient[columns], scale, total[columns])

@@ -112,13 +112,14 @@ class NativeSplitter(Holder):
 
     def _cut_record(self, route: Route, owners: Ownership) -> list[int]:
         source = source_of(route, dim=1, dtype=float32, raw=owners.rows is None)
-        sums = None if route.format.offsets is None or source.places else cutting.list_sums(source=source)
+        may_pool = route.format.offsets is not None and not source.places
+        list_sums = cutting.list_sums if owners.holders > 1 else cutting.list_bags
         return Cut.pack(
             dim=route.table.dim,
             first_rank=owners.first_rank,
             holders=owners.holders,
             run=owners.run,
             list_rows=self.hold(cutting.list_rows(source=source, merges=not owners.counts_ids)),
-            list_sums=self.hold(sums) if sums else 0,
+            list_sums=self.hold(list_sums(source=source)) if may_pool else 0,
             pooled_form=Form.WEIGHTED_SUMS if route.format.weighted else Form.SUMS,
         )

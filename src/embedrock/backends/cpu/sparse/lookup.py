@@ -7,7 +7,7 @@ from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel, Operand, R
 from embedrock.backends.cpu.pool import parallel_for
 from embedrock.backends.cpu.sparse.bags import BagWalk, Divisor, Places
 from embedrock.backends.cpu.sparse.chunks import Call, split_or_return, verdict
-from embedrock.backends.cpu.sparse.prefetch import GATHER_LINES, STREAM_LINES, WIDE_ROW_BYTES, rows_ahead
+from embedrock.backends.cpu.sparse.prefetch import GATHER_LINES, STREAM_LINES, rows_ahead
 from embedrock.backends.cpu.sparse.records import Chunk, Layout, RouteRecord, TableRecord
 from embedrock.backends.cpu.sparse.rules import RuleEmitter
 from embedrock.backends.protocol import Combiner, Format
@@ -107,8 +107,6 @@ def gatherer(
             table[walk.ids[i]].prefetch(columns)
 
     def gather(i: Expr, id: Expr, columns: Columns) -> Expr:
-        if layout.row_bytes >= WIDE_ROW_BYTES:
-            table[walk.ahead(i, 2 * distance)].prefetch(Columns(columns.start, 1))
         table[walk.ahead(i, distance)].prefetch(columns)
         return emitter.transform(table[id][columns], columns) if emitter else table[id][columns]
 

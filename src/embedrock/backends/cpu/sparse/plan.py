@@ -21,7 +21,7 @@ from embedrock.backends.rule import Rule
 from embedrock.dtypes import DType, int64
 from embedrock.errors import InvalidArgumentError
 
-LOOKUP_CHUNK_BYTES = 128 << 10  # tens of microseconds: long beside claiming a task, short beside a step
+LOOKUP_CHUNK_BYTES = 512 << 10  # tens of microseconds: long beside the start of its prefetching, short beside a step
 JOB_BYTES = 2 << 20
 UPDATE_CHUNK_IDS = 8192
 MAX_JOB_IDS = 4096

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from embedrock import dtypes
 from embedrock.backends.cpu.llvm import Array, Columns, Expr, Kernel
 from embedrock.backends.cpu.llvm.lowering import lower
-from embedrock.backends.cpu.sparse.prefetch import UPDATE_LINES, WIDE_ROW_BYTES, rows_ahead
+from embedrock.backends.cpu.sparse.prefetch import UPDATE_LINES, rows_ahead
 from embedrock.backends.cpu.sparse.records import Layout, TableRecord
 from embedrock.backends.rule import Rule
 from embedrock.risc.graph import Constant, Graph, Op, Value
@@ -131,6 +131,4 @@ class Stepper:
             self._layout.prefetch(k, self._arrays, row_at(i))
         with k.loop(0, count) as i:
             self._layout.prefetch(k, self._arrays, row_at(k.min(i + distance, count - 1)))
-            if self._layout.row_bytes >= WIDE_ROW_BYTES:
-                self._arrays[0][row_at(k.min(i + 2 * distance, count - 1))].prefetch(Columns(0, 1), write=True)
             yield i
