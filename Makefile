@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow test-frameworks test-torchrec test-floors lint benchmark
+.PHONY: demo test test-slow test-frameworks test-torchrec test-floors test-wheel lint docs benchmark
 
 demo: .venv/installed
 	$(BIN)/embedrock demo
@@ -32,6 +32,17 @@ test-floors: .venv/installed
 	$(BIN)/uv pip install --quiet --python .venv/floors --resolution lowest-direct --override .venv/floors/torch.txt \
 		--editable '.[cuda,test]'
 	.venv/floors/bin/pytest --numprocesses 2 --dist loadfile
+
+# The tutorial, from a wheel that is installed in a new environment outside the checkout.
+test-wheel: .venv/installed
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$$folder" . && \
+	$(PYTHON) -m venv "$$folder/venv" && \
+	"$$folder/venv/bin/pip" install --quiet --disable-pip-version-check "$$(echo "$$folder"/*.whl)[serve]" && \
+	env -u PYTHONPATH "$$folder/venv/bin/python" docs/tools/run_tutorial.py "$$folder/run"
+
+docs: .venv/installed-docs
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/installed-test .venv/installed-lint
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ An example runs in an empty working directory, with `np` and `er` defined, and f
 
 import dataclasses
 import doctest
+import functools
 import importlib.util
 import inspect
 import re
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 import torch
-from generate_api import KERAS_HOOKS, PROPERTIES
 
 import embedrock as er
 import embedrock.torch
@@ -35,6 +35,9 @@ MODULES |= {f"embedrock.{name}": importlib.import_module(f"embedrock.{name}") fo
 ONLY_RETURNED = (er.Activations, er.Model, er.Program, er.risc.Value)  # their constructors are internal
 SHARED_OPTIONS = {field.name for field in dataclasses.fields(er.optimizers.Optimizer)}
 TORCH_HOOKS = {"join_hook", "join_device", "join_process_group", "extra_repr"}
+KERAS_HOOKS = {"compute_output_spec", "weights", "get_config", "from_config"}
+KERAS_HOOKS |= {"save_own_variables", "load_own_variables"}
+PROPERTIES = property | functools.cached_property
 DOCTEST_FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
