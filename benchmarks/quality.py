@@ -33,7 +33,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "movielens_timed": {"label": "liked", "ignore": ["timestamp", "history", "rating"]},
     "deskdrop": {"label": "liked", "ignore": ["timestamp", "history", "bookmarked", "commented"]},
 }
-"""For the sets in docs/models.md that need any."""
+"""For the sets in docs/accuracy.md that need any."""
 
 
 class Table:

@@ -1,6 +1,7 @@
 """Defines the recipes, which choose how a model is trained: its defaults, optimizers and learning rates.
 
-Their numbers were chosen on the validation rows of the data sets in docs/models.md, which also gives their reasons.
+Their numbers were chosen on the validation rows of the data in docs/accuracy.md.
+docs/how-training-works.md gives their reasons.
 """
 
 import abc
