@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 def draw(ratios: Mapping[str, Sequence[float]], workloads: Sequence[str], path: str) -> None:
     """A panel for each workload, with a bar for each row of `ratios`."""
-    figure = Figure(figsize=(10, 2.5), dpi=130, layout="constrained")
+    figure = Figure(figsize=(10, 2.8), dpi=130, layout="constrained")
     panels = figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]
     for panel, workload, values in zip(panels, workloads, zip(*ratios.values(), strict=True), strict=True):
         panel.bar_label(panel.barh(list(ratios), values, color="#2f6f9f"), fmt="%.1f", padding=3)

@@ -44,6 +44,25 @@ class Fbgemm:
         self.forward(batch).backward(self._gradient)
 
 
+class JoinedBag:
+    """The fastest lookup peer: one call over all tables joined. Its ids are shifted beforehand, which is not timed."""
+
+    name = "joined embedding_bag"
+
+    def __init__(self, workload: Workload, tables: list[np.ndarray]) -> None:
+        self._weight, self._features = torch.from_numpy(np.concatenate(tables)), len(tables)
+        firsts = np.cumsum([0, *workload.sizes[:-1]]).repeat(workload.batch_size * workload.bag_length)
+        self._batches = [(torch.from_numpy(b.values + firsts), torch.from_numpy(b.offsets)) for b in workload.batches]
+
+    def forward(self, batch: int) -> torch.Tensor:
+        """A row for each bag, feature after feature. A model would still have to put them side by side."""
+        ids, offsets = self._batches[batch]
+        return torch.nn.functional.embedding_bag(ids, self._weight, offsets, mode="sum", include_last_offset=True)
+
+    def lookup(self, batch: int) -> np.ndarray:
+        return torch.cat(self.forward(batch).chunk(self._features), 1).numpy()
+
+
 class TorchAdam:
     name = "torch"
 

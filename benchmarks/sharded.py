@@ -3,14 +3,11 @@
 It starts two ranks itself. Each looks up a batch of the workload's size and updates the tables with row-wise Adagrad.
 """
 
-import dataclasses
-import gc
 import logging
 import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,37 +69,9 @@ def _table_wise(sharder: type) -> type:
     return TableWise
 
 
-class Metered:
-    """Counts the bytes that this rank sends to others."""
-
-    def __init__(self, exchange: object) -> None:
-        self.rank, self.size, self.bytes, self._exchange = exchange.rank, exchange.size, 0, exchange
-
-    def start(self, sent: Sequence[np.ndarray], received: Sequence[int]) -> Callable[[], np.ndarray]:
-        self.bytes += sum(vector.nbytes for rank, vector in enumerate(sent) if rank != self.rank)
-        return self._exchange.start(sent, received)
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def with_memory(build: Callable[[], embedrock.torch.Embedding]) -> tuple[embedrock.torch.Embedding, int]:
-    gc.collect()
-    before = resident_bytes()
-    return build(), resident_bytes() - before
-
-
-def largest(value: float) -> float:
-    dist.all_reduce(values := torch.tensor(float(value)), dist.ReduceOp.MAX)
-    return values.item()
-
-
 def compare(workload: Workload) -> list[str]:
     features, gradient = workload.features(OPTIMIZER), torch.from_numpy(workload.gradient)
-    embedrock.torch.Embedding(dataclasses.replace(workload, sizes=(1,)).features(OPTIMIZER))  # loads the compiler
-    alone = with_memory(lambda: embedrock.torch.Embedding(features))[1]
-    tables, memory = with_memory(lambda: embedrock.torch.Embedding(features, group=dist.group.WORLD))
+    tables = embedrock.torch.Embedding(features, group=dist.group.WORLD)
     peer, sparse = TorchRec(workload, tables), tables.optimizer()
     batches = [er.Batch(b.keys, torch.from_numpy(b.values), torch.from_numpy(b.offsets)) for b in workload.batches]
     batches = np.roll(batches, dist.get_rank() * BATCHES // RANKS)
@@ -127,15 +96,9 @@ def compare(workload: Workload) -> list[str]:
     found = torch.cat([pooled[key] for key in workload.keys], 1).detach() - before
     torch.testing.assert_close(found, moved, rtol=0.01, atol=0.01 * moved.abs().mean())
 
-    times = medians({"ours": ours, "peer": theirs}, BATCHES, rounds=2)
-    engine = tables._steps.recorder.engine
-    engine.exchange = Metered(engine.exchange)
-    ours(0)
-    return [
-        f"**{times['peer'] / times['ours']:.1f}** ({milliseconds(times['ours'])})",
-        f"{largest(memory) / alone:.0%} ({largest(memory) / 1e6:,.0f} MB)",
-        f"{largest(engine.exchange.bytes) / 1e6:.2f} MB",
-    ]
+    alone = workload.stepper(er.Embedding(features))
+    times = medians({"ours": ours, "peer": theirs, "alone": alone}, BATCHES, rounds=4)
+    return [f"**{times['peer'] / times['ours']:.1f}**", *map(milliseconds, times.values())]
 
 
 def rank_main(rank: int, store: str, names: list[str]) -> None:
@@ -150,7 +113,7 @@ def rank_main(rank: int, store: str, names: list[str]) -> None:
     rows = [[name, *compare(WORKLOADS[name])] for name in names]
     if rank == 0:
         print(f"{RANKS} ranks of {threads} thread(s):")
-        print_table(["", "times TorchRec's speed", "memory a rank, of one process's", "sent by a rank a step"], rows)
+        print_table(["", "times TorchRec's speed", "our step", "TorchRec's", "ours without sharding"], rows)
     dist.destroy_process_group()
 
 

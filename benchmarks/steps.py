@@ -1,23 +1,23 @@
-"""Lookups and training steps beside FBGEMM and torch."""
+"""Lookups and training steps beside FBGEMM, torch and a bare loop."""
 
 import argparse
 from collections import defaultdict
 
 import numpy as np
 import torch
-from limits import bandwidth, bare_step
-from peers import PAIRINGS, Pairing
+from limits import BareLoop, bandwidth
+from peers import PAIRINGS, JoinedBag, Pairing
 from timing import medians, milliseconds, print_table
 from workloads import BATCHES, WORKLOADS, Workload, bytes_moved
 
 import embedrock as er
 
-FASTEST_PEER = "row-wise Adagrad"
+BARE = "the bare loop"
+ROUNDS = 5
 
 
-def compare(
-    workload: Workload, pairing: Pairing, with_lookup: bool, with_bare_step: bool
-) -> dict[str, dict[str, float]]:
+def compare(workload: Workload, pairing: Pairing, bare: BareLoop | None) -> dict[str, dict[str, float]]:
+    """Time a step. With a `bare` loop, time a lookup too, and that loop beside both."""
     engine, peer = pairing.build(workload)
     step = workload.stepper(engine)
 
@@ -31,11 +31,13 @@ def compare(
     moved = lookup(0) - before
     np.testing.assert_allclose(peer.lookup(0) - before, moved, rtol=0.01, atol=0.01 * np.abs(moved).mean())
 
-    times = {"lookup": medians({"ours": lookup, "peer": peer.lookup}, BATCHES)} if with_lookup else {}
-    sides = {"ours": step, "peer": peer.step}
-    if with_bare_step:
-        sides["bare"] = bare_step(workload)
-    return times | {"step": medians(sides, BATCHES)}
+    times, sides = {}, {"ours": step, peer.name: peer.step}
+    if bare:
+        joined = JoinedBag(workload, [engine.retrieve(key)["parameters"] for key in workload.keys])
+        np.testing.assert_allclose(joined.lookup(0), lookup(0), atol=1e-5)
+        lookups = {"ours": lookup, joined.name: joined.forward, peer.name: peer.lookup, BARE: bare.lookup}
+        times["lookup"], sides[BARE] = medians(lookups, BATCHES), bare.step
+    return times | {"step": medians(sides, BATCHES, ROUNDS)}
 
 
 def main() -> None:
@@ -47,23 +49,24 @@ def main() -> None:
 
     ratios: dict[str, list[float]] = defaultdict(list)
     speeds: dict[str, list[str]] = defaultdict(list)
-    limits: list[str] = []
+    shares: dict[str, list[str]] = defaultdict(list)
     for workload in map(WORKLOADS.__getitem__, options.workloads):
         for optimizer, pairing in PAIRINGS.items():
-            for what, times in compare(workload, pairing, optimizer == "SGD", optimizer == FASTEST_PEER).items():
-                label = f"{what if what == 'lookup' else f'step, {optimizer}'} ({pairing.peer.name})"
+            for what, times in compare(workload, pairing, BareLoop(workload) if optimizer == "SGD" else None).items():
+                label, ours = what if what == "lookup" else f"step, {optimizer}", times.pop("ours")
                 moved = bytes_moved(workload, None if what == "lookup" else pairing.optimizer)
-                ratios[label].append(times["peer"] / times["ours"])
-                speeds[label].append(f"{milliseconds(times['ours'])}, {moved / times['ours'] / 1e9:.1f} GB/s")
-                if "bare" in times:
-                    limits.append(f"{milliseconds(times['bare'])}, {times['peer'] / times['bare']:.1f}")
+                speeds[label].append(f"{milliseconds(ours)}, {moved / ours / 1e9:.0f} GB/s")
+                if bare := times.pop(BARE, None):
+                    shares[label].append(f"{bare / ours:.0%} of {milliseconds(bare)}")
+                for peer, time in times.items():
+                    ratios[f"{label} ({peer})"].append(time / ours)
 
     print(f"Times the peer's speed, on {er.get_num_threads()} threads:")
     print_table(["", *options.workloads], [[label, *(f"{x:.1f}" for x in row)] for label, row in ratios.items()])
     print(f"\nOur time, and the bytes that it must move. This machine streams {bandwidth()}.")
     print_table(["", *options.workloads], [[label, *row] for label, row in speeds.items()])
-    print(f"\nA bare loop over a step's rows: its time, and times the speed of FBGEMM's step with {FASTEST_PEER}.")
-    print_table(options.workloads, [limits])
+    print("\nOur speed, as a share of the bare loop's.")
+    print_table(["", *options.workloads], [[label, *row] for label, row in shares.items()])
     if options.chart:
         from chart import draw  # only this needs Matplotlib
 

@@ -118,8 +118,13 @@ class Translator(Protocol):
     def survey(self, parts: Sequence[Bags]) -> list[np.ndarray]:
         """Find the rows for an update without changing anything. Raises if offsets are bad or new keys do not fit."""
 
-    def admit(self) -> None:
-        """Count the surveyed keys, admit and evict, start the new rows, and complete the rows that `survey` gave."""
+    def admit_and_update(
+        self, plan: Plan, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray
+    ) -> None:
+        """Count the surveyed keys, admit and evict, start the new rows, and complete the rows that `survey` gave.
+
+        Then run the plan's update. On the CPU both are one native call, so a Ctrl-C cannot come between them.
+        """
 
 
 class KeyedBackend(Host, Protocol):
@@ -159,6 +164,10 @@ class KeyedPlan:
             if update and route.sequence_length and route.table in keyed:
                 self._sequences.setdefault(route.part, []).append(route)
 
+    @property
+    def updates(self) -> int:
+        return self._plan.updates
+
     def check(self, parts: Sequence[Bags]) -> None:
         self._surveyed(parts)
 
@@ -166,9 +175,7 @@ class KeyedPlan:
         return self._plan.lookup(self._by_rows(parts, self._translator.find), outs)
 
     def update(self, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray) -> None:
-        parts = self._surveyed(parts)
-        self._translator.admit()
-        self._plan.update(parts, gradients, rates, counts)
+        self._translator.admit_and_update(self._plan, self._surveyed(parts), gradients, rates, counts)
 
     def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[Buffer], order: float) -> float:
         def number(keys: Sequence[Bags]) -> list[np.ndarray]:  # since new keys have no row yet

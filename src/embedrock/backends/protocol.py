@@ -117,6 +117,10 @@ class NotFinite(Exception):
 class Plan(Protocol):
     """A set of routes made ready to run. Each method raises `RejectedBags` rather than use a bad id."""
 
+    @property
+    def updates(self) -> int:
+        """How many updates have begun to change the tables. It tells whether one that was interrupted had."""
+
     def check(self, parts: Sequence[Bags]) -> None: ...
 
     def lookup(self, parts: Sequence[Bags], outs: Sequence[Buffer]) -> np.ndarray | None:

@@ -61,10 +61,10 @@ def read_index(k: Kernel, address: Expr, item_bytes: Expr, i: Expr) -> Expr:
     return index.value
 
 
-class _Scratch(threading.local):
+class Scratch(threading.local):
     """A calling thread's scratch memory, which grows with its largest batch.
 
-    Its contents last until the next driver.
+    Its contents last until the next driver that uses it.
     """
 
     def __init__(self) -> None:
@@ -76,10 +76,12 @@ class _Scratch(threading.local):
         self.memory, self.address, self.size = memory, buffers.address_of(memory), memory.nbytes
 
 
-_scratch = _Scratch()
+_scratch = Scratch()
 
 
-def drive(driver: Function, words: list[int], pool: Pool | None = None, then: Sequence[int] = ()) -> int:
+def drive(
+    driver: Function, words: list[int], pool: Pool | None = None, then: Sequence[int] = (), scratch: Scratch = _scratch
+) -> int:
     """Call a driver with `words` after the fields of `DriverCall`, growing the scratch memory until it is enough.
 
     Callers list them in the order of their records' fields, because `pack` would cost more than a small lookup.
@@ -87,14 +89,14 @@ def drive(driver: Function, words: list[int], pool: Pool | None = None, then: Se
     """
     pool = pool or current_pool()
     while True:
-        call = array.array("q", [pool.address, pool.threads, _scratch.address, _scratch.size, 0, *words])
+        call = array.array("q", [pool.address, pool.threads, scratch.address, scratch.size, 0, *words])
         address = call.buffer_info()[0]
         status = _drive_then().call(driver.address, address, *then) if then else driver.call(address)
         if status == REJECTED:
             raise RejectedBags
         if status <= 0:
             return status
-        _scratch.grow(status)
+        scratch.grow(status)
 
 
 @cold_kernel

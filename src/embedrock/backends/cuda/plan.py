@@ -157,6 +157,7 @@ class CudaPlan:
         first_keys: Sequence[int],
     ) -> None:
         self.gpu, self.dtype, self.ledger, self.count = gpu, dtype, ledger, len(routes)
+        self.updates = 0
         self.total = int64 if dtype in dtypes.INTEGERS else dtypes.computed_in(dtype)
         """The dtype of sums."""
         id = int32 if all(route.format.ids == int32 for route in routes) else int64

@@ -171,6 +171,7 @@ class UpdatePlan(CudaPlan):
             own = call.address(f"group {number}"), bounds, shares[-1].data_ptr() if shares else 0
             launches.append((kernels[cut, vector], cut.looping_grid(lanes, members), own + common))
             bounds += members * WORD
+        self.updates += order is None
         for kernel, grid, given in launches:
             gpu.launch(kernel, grid, *given)
         return shares

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from embedrock.backends.keys import CLOCK_BITS, LINE, MAX_USES, Keyed, KeyMap, KeyPolicy
-from embedrock.backends.protocol import Bags, RejectedBags, Route, TableBuffers
+from embedrock.backends.protocol import Bags, Plan, RejectedBags, Route, TableBuffers
 from embedrock.backends.reference.sparse import apply_rule
 from embedrock.dtypes import int32, int64
 from embedrock.risc.random import random_bits
@@ -90,13 +91,14 @@ class DictTranslator:
         self._surveyed = [(table, seen, self._map(table).survey(seen)) for table, seen in sightings.items()]
         return rows
 
-    def admit(self) -> None:
+    def admit_and_update(self, plan: Plan, *arguments: Any) -> None:
         for table, sightings, unknown in self._surveyed:
             keys, start = self._map(table), self._keyed[table].start
             rows = np.array(keys.admit(sightings, unknown), int64)
             assert start is not None
             apply_rule(table, start, rows, np.zeros((1, table.dim)), 0, 0, numbers=keys.entries[rows, 0])
         self._fill()
+        plan.update(*arguments)
 
     def _fill(self) -> None:
         for route in self._routes:

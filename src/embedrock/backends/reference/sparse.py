@@ -13,7 +13,7 @@ from embedrock.risc.ops.structure import Broadcast, Reduce, Reshape
 
 class ReferencePlan:
     def __init__(self, routes: Sequence[Route]) -> None:
-        self._routes = routes
+        self._routes, self.updates = routes, 0
 
     def check(self, parts: Sequence[Bags]) -> None:
         self._occurrences(parts)
@@ -32,7 +32,8 @@ class ReferencePlan:
     def update(
         self, parts: Sequence[Bags], gradients: Sequence[np.ndarray], rates: np.ndarray, counts: np.ndarray
     ) -> None:
-        for table, rows, totals in self._row_gradients(parts, gradients):
+        found, self.updates = [*self._row_gradients(parts, gradients)], self.updates + 1
+        for table, rows, totals in found:
             assert table.rule is not None
             apply_rule(table, table.rule, rows, totals, rates[table.number], counts[table.number])
 

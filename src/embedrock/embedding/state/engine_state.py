@@ -10,7 +10,7 @@ from embedrock import arguments
 from embedrock.backends import get_backend
 from embedrock.backends.devices import Device, Ledger
 from embedrock.backends.keys import COUNTERS, KeyedBackend, KeyedPlan
-from embedrock.backends.protocol import Backend, Bags, Buffer, Plan, Route
+from embedrock.backends.protocol import Backend, Bags, Buffer, NotFinite, Plan, RejectedBags, Route
 from embedrock.dtypes import as_dtype, float32
 from embedrock.embedding.config import TableConfig, tables_of
 from embedrock.embedding.keys import KEYS, write_keys
@@ -129,15 +129,18 @@ class EngineState:
         with self.lock:
             if self.ledger is not None:
                 cast(Plan, plan).update(parts, gradients, rates, steps)
-            else:
-                self._counts += steps  # beforehand, because a Ctrl-C during the update is raised as soon as it returns
-                try:
-                    if plan is not None:
-                        plan.update(parts, gradients, rates, self._counts)
-                except Exception:
-                    self._counts -= steps
-                    raise
-            self._latest_rates = rates
+                self._latest_rates = rates
+                return
+            counts, latest_rates, updates = self._counts.copy(), self._latest_rates, plan and plan.updates
+            try:  # count first, because a Ctrl-C during the update is raised as soon as it returns
+                self._counts += steps
+                self._latest_rates = rates
+                if plan is not None:
+                    plan.update(parts, gradients, rates, self._counts)
+            except BaseException as error:
+                if isinstance(error, RejectedBags | NotFinite) or updates == (plan and plan.updates):
+                    self._counts[:], self._latest_rates = counts, latest_rates
+                raise
 
     def change(self, method: str, learning_rate: float) -> None:
         """Pass every row through a `method(row, step)` of its table's optimizer. This does not count as a step."""

@@ -15,8 +15,8 @@ from embedrock.backends.cpu.llvm.lanes import bit_mask, lowest_bit, split_lanes
 from embedrock.dtypes import int32, int64, uint8, uint32
 
 ROUND = 8  # keys that go through a stage together
-LAG = 6 * ROUND  # keys between one stage and the next; twice as many gained nothing
-RING = 128  # the size of the ring buffers: at least the number of keys in flight
+LAG = 12 * ROUND  # keys between one stage and the next; twice as many gained nothing
+RING = 256  # the size of the ring buffers: at least the number of keys in flight
 
 
 @kernel

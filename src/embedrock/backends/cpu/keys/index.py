@@ -15,7 +15,7 @@ WAYS = 12
 ROWS_AT = 16
 LOAD = 7  # keys for each bucket when the table is full: 9.1 bytes a key, and under 1% of them overflow
 ABSENT = -1
-AHEAD = 48  # the prefetch distance; it is long because most keys of a skewed batch are cached, and pass quickly
+AHEAD = 128  # the prefetch distance; it is long because most keys of a skewed batch are cached, and pass quickly
 SPLITMIX_STEP, SPLITMIX_ROUNDS = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 
 

@@ -3,19 +3,21 @@
 import secrets
 import threading
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
+from embedrock import lazy
 from embedrock.backends.cpu import buffers
 from embedrock.backends.cpu.buffers import address_of
-from embedrock.backends.cpu.drivers import FULL, drive
+from embedrock.backends.cpu.drivers import FULL, Scratch, drive
 from embedrock.backends.cpu.keys import admission, driver, index, victims
 from embedrock.backends.cpu.keys.records import Group, MapRecord, Span
 from embedrock.backends.cpu.llvm import CACHE_LINE
-from embedrock.backends.cpu.pool import current_pool
-from embedrock.backends.cpu.sparse.records import Layout, addresses_of
+from embedrock.backends.cpu.sparse.plan import CpuPlan
+from embedrock.backends.cpu.sparse.records import JobRecord, Layout, addresses_of
 from embedrock.backends.keys import MAX_USES, Keyed, KeyMap, KeyPolicy
-from embedrock.backends.protocol import Bags, Route, TableBuffers
+from embedrock.backends.protocol import Bags, Buffer, Plan, Route, TableBuffers
 from embedrock.dtypes import int32, int64, uint8
 
 
@@ -76,6 +78,7 @@ class _Found(threading.local):
 
 
 _found = _Found()
+_scratch = Scratch()  # the newcomers stay there while an update plans its work
 
 
 class NativeTranslator:
@@ -96,8 +99,17 @@ class NativeTranslator:
     def survey(self, parts: Sequence[Bags]) -> list[np.ndarray]:
         return self._drive(parts, surveys=True)
 
-    def admit(self) -> None:
-        current_pool().run(admission.admit(), address_of(self._groups), len(self._groups))
+    def admit_and_update(
+        self, plan: Plan, parts: Sequence[Bags], gradients: Sequence[Buffer], rates: np.ndarray, counts: np.ndarray
+    ) -> None:
+        cast(CpuPlan, plan).update(parts, gradients, rates, counts, first=address_of(self._admission))
+
+    @lazy.attribute
+    def _admission(self) -> np.ndarray:
+        self._held.append(admit := admission.admit())
+        return np.array(
+            JobRecord.pack(function=admit.address, context=address_of(self._groups), count=len(self._groups))
+        )
 
     def _drive(self, parts: Sequence[Bags], surveys: bool) -> list[np.ndarray]:
         if (total := sum([len(bags.ids) for bags in parts])) > len(_found.rows):
@@ -107,7 +119,7 @@ class NativeTranslator:
         for size, keys, offsets, _ in parts:
             words += size, len(keys), id(keys), id(offsets), first_row + 4 * start, first_witness + 8 * start
             rows.append(all_rows[start : (start := start + len(keys))])
-        if drive(self._translate, words) == FULL:
+        if drive(self._translate, words, scratch=_scratch) == FULL:
             raise self._overflow()
         return rows
 

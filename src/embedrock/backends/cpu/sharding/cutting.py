@@ -70,7 +70,7 @@ _SCRATCH = Lists._fields[3:]
 
 
 class Cutting(Record):
-    """One call. A `Call`'s `jobs` has its address."""
+    """One call. A `Call`'s `first` has its address."""
 
     rank_count = Field()
     cuts = Field()
@@ -100,7 +100,7 @@ class Cutting(Record):
 def drive(k: Kernel, address: Expr, *, word: DType) -> Expr:
     call = Call(k, address)
     split_or_return(k, call)  # into one chunk for each route, or none if the batch is empty
-    cutting, total, most = Cutting(k, call.jobs), k.variable(0), k.variable(0)
+    cutting, total, most = Cutting(k, call.first), k.variable(0), k.variable(0)
     with k.loop(0, call.chunk_count) as route:
         chunk, cut = call.chunk(route), cutting.cut(route)
         count = chunk.end - chunk.begin
@@ -124,7 +124,7 @@ def _bucket_bits(k: Kernel, ids: Expr) -> Expr:
 @cold_kernel
 def _list(k: Kernel, address: Expr, route: Expr, thread: Expr) -> None:
     call = Call(k, address)
-    cutting, chunk = Cutting(k, call.jobs), call.chunk(route)
+    cutting, chunk = Cutting(k, call.first), call.chunk(route)
     cut = cutting.cut(route)
     function = (cut.form == Form.ROWS).where(cut.list_rows, cut.list_sums)
     chunk.invalid = k.call(function, cutting.address, route, chunk.address, thread)

@@ -48,7 +48,7 @@ class NativeSplitter(Holder):
             weights.fill(0)  # those of other routes are sent too
         arrays = cuts, sections, edges, ids, offsets, weights, cells, places, scales
         record = array.array("q", [ranks, *map(address_of, arrays), *[0] * (Cutting.words - 1 - len(arrays))])
-        status = drive(self._driver, call_words(self._plan, parts, dropped, jobs=record.buffer_info()[0]) + NO_MATRIX)
+        status = drive(self._driver, call_words(self._plan, parts, dropped, first=record.buffer_info()[0]) + NO_MATRIX)
         forms = cuts[:, _FORM]
         return Shares(
             forms,

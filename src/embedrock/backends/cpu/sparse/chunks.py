@@ -26,6 +26,7 @@ class Call(DriverCall):
     dropped = Field()  # the `id` of an array with a counter for each route, or of None
     rates = Field()  # this and `counts` also hold an array's `id`
     counts = Field()
+    first = Field()  # 0, or the address of other work: a job that an update runs first, or a `Cutting`
     # The driver fills in the rest for its tasks, starting from zeros. The chunks are at the start of scratch memory.
     chunk_count = Field()
     id_count = Field()  # the number of ids in the tables that are updated

@@ -28,6 +28,7 @@ MAX_JOB_IDS = 4096
 MIN_TASK_IDS = 64
 MAX_UPDATE_IDS = 2**31 - 1  # the sort counts in 32 bits
 _ONE = 1023 << 52  # the bits of 1.0
+_UPDATES = PlanRecord.index_of("updates")
 NO_MATRIX = [id(None), 0, _ONE]
 
 
@@ -82,18 +83,23 @@ class CpuPlan(Holder):
         self._drops = any(route.invalid_ids != "raise" for route in routes)
         tables = [word for table, numbers in by_table.items() for word in self._table_record(table, numbers)]
         thread_bytes = BINS * int64.itemsize if norm else 0
-        self._plan = self.store(
-            PlanRecord.pack(tables=self.store(tables), table_count=len(by_table), thread_bytes=thread_bytes)
-        )
+        words = PlanRecord.pack(tables=self.store(tables), table_count=len(by_table), thread_bytes=thread_bytes)
+        self._record = array.array("q", words)
+        self._plan = self._record.buffer_info()[0]
         self._driver = update_driver() if update else weights.drive() if weighs else lookup.drive(only_check=False)
         self._norm_plans: dict[float, CpuPlan] = {}
 
+    @property
+    def updates(self) -> int:
+        return self._record[_UPDATES]
+
     def check(self, parts: Sequence[Bags]) -> None:
-        self._drive(lookup.drive(only_check=True), parts, self._no_matrices)
+        drive(lookup.drive(only_check=True), call_words(self._plan, parts, None) + self._no_matrices)
 
     def lookup(self, parts: Sequence[Bags], outs: Sequence[np.ndarray], then: Sequence[int] = ()) -> np.ndarray | None:
         dropped = np.zeros(len(self._routes), int64) if self._drops else None
-        return dropped if self._drive(self._driver, parts, _matrix_words(outs), dropped, then=then) == DROPPED else None
+        status = drive(self._driver, call_words(self._plan, parts, dropped) + _matrix_words(outs), None, then)
+        return dropped if status == DROPPED else None
 
     def update(
         self,
@@ -102,10 +108,11 @@ class CpuPlan(Holder):
         rates: np.ndarray | None,
         counts: np.ndarray,
         pool: Pool | None = None,
+        first: int = 0,
     ) -> None:
         if (count := sum([len(part.ids) for part in parts])) > self._most_ids:
             raise InvalidArgumentError(f"One update takes at most {self._most_ids:,} ids, but this one has {count:,}.")
-        self._drive(self._driver, parts, _matrix_words(gradients), None, rates, counts, pool)
+        drive(self._driver, call_words(self._plan, parts, None, rates, counts, first) + _matrix_words(gradients), pool)
 
     def gradient_norm(self, parts: Sequence[Bags], gradients: Sequence[np.ndarray | Scaled], order: float) -> float:
         if order not in self._norm_plans:
@@ -124,19 +131,6 @@ class CpuPlan(Holder):
     def _weights_plan(self) -> "CpuPlan | None":
         weighted = [route for route in self._routes if route.format.weighted]
         return CpuPlan(weighted, self._dtype, update=False, weighs=True) if weighted else None
-
-    def _drive(
-        self,
-        driver: Function,
-        parts: Sequence[Bags],
-        matrices: list[int],
-        dropped: np.ndarray | None = None,
-        rates: np.ndarray | None = None,
-        counts: np.ndarray | None = None,
-        pool: Pool | None = None,
-        then: Sequence[int] = (),
-    ) -> int:
-        return drive(driver, call_words(self._plan, parts, dropped, rates, counts) + matrices, pool, then)
 
     def _table_record(self, table: TableBuffers, numbers: list[int]) -> list[int]:
         layout = Layout.of(table, None if self._updates else 1)
@@ -214,10 +208,10 @@ def call_words(
     dropped: np.ndarray | None,
     rates: np.ndarray | None = None,
     counts: np.ndarray | None = None,
-    jobs: int = 0,
+    first: int = 0,
 ) -> list[int]:
     """Pack a `Call` and its `PartRecord`s. The callers' frames keep every array alive whose `id` is here."""
-    words = [plan, len(parts), id(dropped), id(rates), id(counts), 0, 0, jobs, 0]
+    words = [plan, len(parts), id(dropped), id(rates), id(counts), first, 0, 0, 0, 0]
     for size, ids, offsets, per_id in parts:
         words += size, len(ids), id(ids), id(offsets), id(per_id)
     return words

@@ -7,7 +7,7 @@ much gained nothing.
 
 from embedrock.backends.cpu.llvm import CACHE_LINE
 
-GATHER_LINES = 192
+GATHER_LINES = 160
 UPDATE_LINES = 96
 STREAM_LINES = 48  # for activations and gradients, which are usually in a nearer cache than a table's rows
 

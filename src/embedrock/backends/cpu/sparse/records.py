@@ -67,7 +67,16 @@ def addresses_of(table: TableBuffers) -> list[int]:
 class PlanRecord(Record):
     tables = Field()
     table_count = Field()
+    updates = Field()  # the driver counts them here
     thread_bytes = Field()  # for a norm, the size of each thread's part of a call's `counts`
+
+
+class JobRecord(Record):
+    """The arguments of a `parallel_for`."""
+
+    function = Field()
+    context = Field()
+    count = Field()
 
 
 class TableRecord(Record):

@@ -18,7 +18,7 @@ from embedrock.backends.cpu.llvm import CACHE_LINE, Array, Expr, Field, Kernel, 
 from embedrock.backends.cpu.pool import parallel_for
 from embedrock.backends.cpu.sparse import hashed
 from embedrock.backends.cpu.sparse.chunks import Call, split_or_return, verdict
-from embedrock.backends.cpu.sparse.records import Chunk, PlanRecord, RouteRecord, TableRecord
+from embedrock.backends.cpu.sparse.records import Chunk, JobRecord, PlanRecord, RouteRecord, TableRecord
 from embedrock.backends.cpu.sparse.runs import Runs, TermRecord
 from embedrock.backends.cpu.sparse.sort import distribute, sort
 from embedrock.dtypes import int32
@@ -117,8 +117,12 @@ def drive(k: Kernel, address: Expr) -> Expr:
         with k.loop(0, 1 << group.job_bits) as number:
             Array(k, call.jobs)[group.first_job + number] = group_address
 
+    with k.when(call.first != 0):  # no sooner, since the driver may return for more scratch memory
+        first = JobRecord(k, call.first)
+        parallel_for(k, call.pool, first.function, first.context, first.count)
     parallel_for(k, call.pool, _prepare(), call.address, call.chunk_count)
     status = verdict(k, call)
+    PlanRecord(k, call.plan).updates += 1
     # Go backwards, because the last rows of the preceding lookup are still in the cache.
     parallel_for(k, call.pool, _run_job(), call.address, job_count.value, backwards=True)
     return status
