@@ -96,10 +96,8 @@ def traffic() -> None:
 
 def timed(folder: str, launcher: str, flags: str) -> tuple[float, ...]:
     """Run the command on one core for each process. Return its seconds: in all, outside the run, reading, training."""
-    cores = sorted(os.sched_getaffinity(0))[: 2 if launcher else 1]
-    words = (
-        f"taskset -c {','.join(map(str, cores))} {sys.executable} {launcher} -m embedrock train train --json {flags}"
-    )
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: 2 if launcher else 1]))
+    words = f"taskset -c {cores} {sys.executable} {launcher} -m embedrock train train --json {flags}"
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()
         done = subprocess.run([*words.split(), "--out", out], cwd=folder, capture_output=True, check=True)

@@ -29,13 +29,13 @@ if TYPE_CHECKING:
         sparse_segment_sum,
         sparse_segment_sum_grad,
     )
-    from embedrock.training.run import train
+    from embedrock.training.api import train
 else:  # lazy, so that the command can handle Ctrl-C before NumPy loads. The models come late, since they import PyArrow
     __getattr__, __dir__ = lazy.exports(
         __name__,
         *("errors", "optimizers", "risc", "optimizers.base", "backends.threads", "risc.autodiff"),
         *("embedding.initializers", "embedding.batch", "embedding.keys", "embedding.config", "embedding.engine"),
-        *("runtime", "segment", "models.model", "training.run", "raw_ops"),
+        *("runtime", "segment", "models.model", "training.api", "raw_ops"),
     )
 
 __all__ = [

@@ -94,7 +94,8 @@ def _open(exchange: Exchange, call: Call, envelopes: np.ndarray, failure: Except
         error = failure or _revive(rank, *reports[rank])
         vars(error)["is_on_all_ranks"] = True
         raise error
-    for rank in (rank for rank, other in enumerate(calls) if other != call):
+    if set(calls) != {call}:
+        rank = next(rank for rank, other in enumerate(calls) if other != call)
         raise ExchangeError(
             f"Rank {exchange.rank} is at {call.name.lower()}, but rank {rank} is at {Call(calls[rank]).name.lower()}. "
             "Every rank must make the same calls in the same order; one without data passes an empty batch."
@@ -134,6 +135,14 @@ def gather(exchange: Exchange, value: T) -> list[T]:
 def from_first(exchange: Exchange, value: Any) -> Any:
     """Return rank 0's `value`."""
     return gather(exchange, None if exchange.rank else value)[0]
+
+
+def check_same(exchange: Exchange, what: str, value: Any) -> None:
+    """Raise on all ranks unless all have the same `value`, which comes from the user's files or flags."""
+    first, *others = gather(exchange, value)
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise InvalidArgumentError(f"Ranks 0 and {rank} have different {what}. Give all the same files and flags.")
 
 
 def add_up(exchange: Exchange, *values: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from embedrock.errors import InvalidArgumentError
 from embedrock.models.model import Model
 from embedrock.models.settings import Settings
 from embedrock.models.stored import read_section
-from embedrock.training.run import train
+from embedrock.training.api import train
 
 __all__ = ["Classifier", "Regressor"]
 

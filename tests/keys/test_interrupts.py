@@ -19,9 +19,9 @@ def interrupt(function, line):
 
     def trace(frame, event, _):
         # Python never runs a handler between the end of a `with` block and the release of its lock.
-        if event == "line" and "lock" not in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
-            if next(lines) == line:
-                raise KeyboardInterrupt
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if event == "line" and ".lock:" not in text and next(lines) == line:
+            raise KeyboardInterrupt
         return trace
 
     sys.settrace(trace)

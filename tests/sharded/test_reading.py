@@ -21,7 +21,7 @@ from embedrock.data.sources.chunks import Selection
 from embedrock.data.sources.source import open_source
 from embedrock.exchange import ALONE, all_or_none
 from embedrock.models.listener import Silent
-from embedrock.models.model import load_model
+from embedrock.models.predictor import Predictor
 
 
 @pytest.fixture(autouse=True)
@@ -178,7 +178,7 @@ def test_ranks_predict_and_evaluate_with_a_part_of_the_rows_each_and_no_slots(ex
     model = er.Model.load(tmp_path / "model")
 
     def work(exchange):
-        own = load_model(tmp_path / "model", "cpu", Silent(), exchange=exchange)
+        own = er.Model(Predictor.open(tmp_path / "model", "cpu", Silent(), exchange).parts, {}, Silent())
         tables = own._parts.engine.state.tables.values()
         return own.predict(path), own.evaluate(path), sum(x.size for t in tables for x in t.arrays.values())
 

@@ -110,10 +110,10 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Measure a model on labelled rows."""
-    from embedrock.models.model import load_model, measure
+    from embedrock.models.predictor import Predictor
 
     with on_ranks(device, rank_timeout) as (exchange, terminal):
-        results = measure(load_model(folder, device, terminal, exchange=exchange), files, flags, group, weight)
+        results = Predictor.open(folder, device, terminal, exchange).measure(files, flags, group, weight)
     if as_json:
         print_json(results)
     else:
@@ -136,15 +136,15 @@ def predict(
     """Write one prediction for each row, in order, as CSV on standard output."""
     from embedrock.backends.cpu.llvm.jit import brief_work
     from embedrock.cli.predictions import write_predictions
-    from embedrock.models.model import load_model, parts_of, stream_predictions
+    from embedrock.models.predictor import Predictor
 
     is_brief = all(map(os.path.isfile, files)) and sum(map(os.path.getsize, files)) <= _BRIEF_BYTES
     has_bar = not sys.stdout.isatty()  # it would get among the predictions
     effort = brief_work() if is_brief else contextlib.nullcontext()
     with on_ranks(device, rank_timeout, bar=has_bar) as (exchange, terminal), effort:
-        model, kept = load_model(folder, device, terminal, exchange=exchange), names(keep or ()) or []
-        header = [*kept, *parts_of(model).prediction_names]
-        parts = stream_predictions(model, files, flags, kept)
+        model, kept = Predictor.open(folder, device, terminal, exchange), names(keep or ()) or []
+        header = [*kept, *model.parts.prediction_names]
+        parts = model.predictions(files, flags, kept)
         write_predictions(sys.stdout, header, for_first_rank(exchange, parts), terminal.warn)
 
 
@@ -164,13 +164,13 @@ def recommend(
 ) -> None:
     """Write a two-tower model's best items for each row, as CSV on standard output."""
     from embedrock.cli.predictions import recommendations, write_predictions
-    from embedrock.models.model import load_model, retriever_of, stream_recommendations
+    from embedrock.models.predictor import Predictor
 
     check_one_word_a_flag(sys.argv, files)
     with on_ranks(device, rank_timeout, bar=not sys.stdout.isatty()) as (exchange, terminal):
-        model, kept = load_model(folder, device, terminal, exchange=exchange), names(keep or ()) or []
-        found = stream_recommendations(model, files, top, seen or None, flags, kept)
-        parts = recommendations(for_first_rank(exchange, found), retriever_of(model).names)
+        model, kept = Predictor.open(folder, device, terminal, exchange), names(keep or ()) or []
+        found = model.recommendations(files, top, seen or None, flags, kept)
+        parts = recommendations(for_first_rank(exchange, found), model.retriever.names)
         write_predictions(sys.stdout, [*kept, "row", "rank", "item", "score"], parts, terminal.warn)
 
 
@@ -182,12 +182,12 @@ def vectors(
 ) -> None:
     """Write a column's values and their vectors, for a nearest-neighbour index."""
     from embedrock.cli.predictions import write_vectors
-    from embedrock.models.model import load_model, parts_of
-    from embedrock.models.retrieval import scorer_of, vectors_of
+    from embedrock.models.predictor import Predictor
+    from embedrock.models.retrieval import vectors_of
 
     with Terminal() as terminal:
-        parts = parts_of(load_model(folder, "cpu", terminal))
-        write_vectors(out, *(found := vectors_of(parts, scorer_of(parts), column)))
+        model = Predictor.open(folder, "cpu", terminal)
+        write_vectors(out, *(found := vectors_of(model.parts, model.scorer, column)))
     say(f"Wrote {plural(len(found[0]), 'vector')} to {out}.")
 
 
@@ -206,11 +206,11 @@ def export(
     format: Annotated[str, typer.Option(help="embedrock or onnx.")] = "embedrock",
 ) -> None:
     """Write a small copy of a model, for predict, evaluate and serve. Or write it as ONNX."""
-    from embedrock.models.model import export, load_model
+    from embedrock.models.predictor import Predictor, default_dtype
 
-    dtype = ("float32" if format == "onnx" else "int8") if dtype is None else dtype
+    dtype = default_dtype(format) if dtype is None else dtype
     with Terminal() as terminal:
-        export(load_model(folder, "cpu", terminal), out, dtype, format)
+        Predictor.open(folder, "cpu", terminal).export(out, dtype, format)
         if format != "onnx" and out.endswith(".onnx"):
             terminal.warn(f"{out} is a folder in Embedrock's own format. For an ONNX file, pass --format onnx.")
     say(f"Exported the model to {out}, with {dtype} tables.")

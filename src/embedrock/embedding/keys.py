@@ -156,8 +156,8 @@ def checked_keys(keys: KeyMap, state: Mapping[str, Any]) -> dict[str, np.ndarray
             f"{KEYS!r} of {table} must be a vector of at most {capacity:,} keys, but has shape {list(ids.shape)}."
         )
     ordered = np.sort(ids)
-    for repeated in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
-        raise InvalidArgumentError(f"{KEYS!r} of {table} has the key {repeated} more than once.")
+    if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+        raise InvalidArgumentError(f"{KEYS!r} of {table} has the key {repeated[0]} more than once.")
     if state.keys().isdisjoint(HISTORY):
         return {KEYS: ids}
 

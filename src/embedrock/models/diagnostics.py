@@ -12,7 +12,7 @@ from embedrock.data.dataset.examples import Examples
 from embedrock.data.runs import take_runs
 from embedrock.models.metrics import RATIO, Scored
 from embedrock.models.parts import ModelParts
-from embedrock.models.retrieval import scorer_of
+from embedrock.models.scorer import Scorer
 
 MOST_ROWS = 100_000  # that importance is measured on
 _REPORTED_CELLS, _FEWEST_REPORTED_ROWS = 200_000, 500  # so that a report takes about half a second
@@ -28,7 +28,9 @@ def diagnose(
     return {
         "calibration": None if parts.catalogue else parts.task.measure(scored, [RATIO]),
         "unseen": {"rows": int(has_unseen.sum()), **parts.task.measure(scored.take(has_unseen))},
-        "importance": importance(parts, parts.encoder, examples, rows, negative_weight) if shuffles else None,
+        "importance": importance(parts, Scorer(parts), parts.encoder, examples, rows, negative_weight)
+        if shuffles
+        else None,
     }
 
 
@@ -40,13 +42,18 @@ def _has_unseen(examples: Examples) -> np.ndarray:
 
 
 def importance(
-    parts: ModelParts, schema: Schema, examples: Iterable[Examples], rows: int, negative_weight: float = 1
+    parts: ModelParts,
+    scorer: Scorer,
+    schema: Schema,
+    examples: Iterable[Examples],
+    rows: int,
+    negative_weight: float = 1,
 ) -> dict[str, float]:
     """Return the loss that shuffling each column adds, on an even sample of about so many rows, the largest first."""
     sample = Sample[Examples](rows, lambda part, chosen, _: part.take(chosen))
     for part in examples:
         sample.add(part, sample.next_hashes(len(part)))
-    own, scorer = Examples.join(sample.parts()), scorer_of(parts)
+    own = Examples.join(sample.parts())
     order = np.random.default_rng(0).permutation(len(own))
 
     def loss(examples: Examples) -> float:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from embedrock.options import as_keywords
+from embedrock.keywords import as_keywords
 
 
 class Listener:

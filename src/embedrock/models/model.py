@@ -1,35 +1,21 @@
-"""Defines `er.Model`, a trained model as Python callers and the command line use it."""
+"""Defines `er.Model`, a trained model as Python callers use it."""
 
-import functools
-import itertools
 import os
-import warnings
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from embedrock import arguments, lazy, machine
-from embedrock.data.columns.choices import ColumnChoices
-from embedrock.data.columns.encoder import Encoder
-from embedrock.data.dataset.encoding import read_examples
-from embedrock.data.dataset.examples import Examples
-from embedrock.data.dataset.findings import Findings
-from embedrock.data.sources.memory import InMemory
-from embedrock.data.sources.options import FILE_OPTIONS, Data, FileOptions
-from embedrock.data.sources.source import Source, open_source
+from embedrock import arguments, machine
+from embedrock.data.sources.options import Data
 from embedrock.embedding.site import Site
-from embedrock.errors import InvalidArgumentError
-from embedrock.exchange import ALONE, Exchange
-from embedrock.models import diagnostics, folder, pickles, stored
+from embedrock.keywords import naming_keywords
+from embedrock.models import folder, pickles, stored
 from embedrock.models.listener import Listener
 from embedrock.models.parts import ModelParts
-from embedrock.models.retrieval import Recommended, Retriever, scorer_of, vectors_of
-from embedrock.options import check_known, naming_keywords
+from embedrock.models.predictor import Predictor, default_dtype
+from embedrock.models.retrieval import vectors_of
 
 MOST_TOP = 10_000_000
-_COUNTED_REQUESTS = 10  # later ones get one fixed warning, since Python prints and remembers each new text
 
 
 class _Default(str):
@@ -56,9 +42,7 @@ class Model:
     """What `embedrock train --json` prints. It is empty for an export, or a run that has not finished."""
 
     def __init__(self, learner: ModelParts, results: dict[str, Any], listener: Listener) -> None:
-        self._parts, self._listener = learner, listener
-        self.results, self._scorer, self._requests_with_unseen = results, scorer_of(learner), itertools.count()
-        learner.engine.stop_training()
+        self._parts, self._predictor, self.results = learner, Predictor(learner, listener), results
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "cpu") -> "Model":
@@ -75,7 +59,8 @@ class Model:
             >>> er.Model.load("run").results["model"]
             'lr'
         """
-        return load_model(path, device, Listener(), mapped=False)  # it may outlive its folder's files
+        parts, run = stored.load(folder.find_checkpoint(path, Listener().warn), Site(device))
+        return Model(parts, run.get("results", {}), Listener())
 
     def predict(self, files: Data, *, decimal: str | None = None, **reading: Any) -> np.ndarray:
         """Predict the label of every row. Values that training did not see are counted in a warning.
@@ -98,27 +83,11 @@ class Model:
             [True]
         """
         with naming_keywords():
-            if decimal is None and not reading:
-                findings = Findings()
-                if (predictions := self._scorer.predict_request(files, findings)) is not None:
-                    self._warn_of_request(files, findings)
-                    return predictions
-            parts = stream_predictions(self, files, reading | {"decimal": decimal})
-            return np.concatenate(
-                [
-                    np.empty((0, *self._parts.output_shape), np.float32 if self._parts.catalogue else float),
-                    *(predictions for _, predictions in parts),
-                ]
-            )
-
-    def _warn_of_request(self, data: Data, findings: Findings) -> None:
-        encoder, warn = self._parts.encoder.for_queries, self._listener.warn
-        findings.warn_of_changes(InMemory.name_of(data), encoder, warn)
-        if np.count_nonzero(findings.tally[:, 1]):
-            if next(self._requests_with_unseen) < _COUNTED_REQUESTS:
-                findings.warn_of_unseen(encoder, warn)
-            else:
-                warnings.warn("More requests have values that were unseen or rare in training.", stacklevel=3)
+            if decimal is None and not reading and (predictions := self._predictor.answer(files)) is not None:
+                return predictions
+            parts = self._predictor.predictions(files, reading | {"decimal": decimal})
+            nothing = np.empty((0, *self._parts.output_shape), np.float32 if self._parts.catalogue else float)
+            return np.concatenate([nothing, *(predictions for _, predictions in parts)])
 
     def evaluate(
         self,
@@ -147,7 +116,7 @@ class Model:
             400
         """
         with naming_keywords():
-            return measure(self, files, reading | {"decimal": decimal}, group, weight)
+            return self._predictor.measure(files, reading | {"decimal": decimal}, group, weight)
 
     def importance(self, files: Data, *, weight: str | None = None, **reading: Any) -> dict[str, float]:
         """Measure how much the model depends on each column, by shuffling it among the rows.
@@ -166,8 +135,7 @@ class Model:
             True
         """
         with naming_keywords():
-            encoder, examples = _read_labelled(self, files, reading, Findings(), "", weight)
-            return diagnostics.importance(self._parts, encoder, examples, diagnostics.MOST_ROWS)
+            return self._predictor.importance(files, reading, weight)
 
     def recommend(
         self, queries: Data, top: int = 10, *, seen: Data = None, **reading: Any
@@ -191,16 +159,11 @@ class Model:
             [['i2']]
         """
         with naming_keywords():
-            retriever, top = retriever_of(self), arguments.integer("--top", top, at_least=1, at_most=MOST_TOP)
-            if (
-                seen is None
-                and not reading
-                and (vectors := retriever.predict_request(queries, findings := Findings())) is not None
-            ):
-                self._warn_of_request(queries, findings)
+            retriever, top = self._predictor.retriever, arguments.integer("--top", top, at_least=1, at_most=MOST_TOP)
+            if seen is None and not reading and (vectors := self._predictor.answer(queries)) is not None:
                 parts = list(retriever.search(vectors, top))
             else:
-                parts = [part[1:] for part in stream_recommendations(self, queries, top, seen, reading)]
+                parts = [part[1:] for part in self._predictor.recommendations(queries, top, seen, reading)]
             machine.check_fits(shape := (sum(len(best) for best, _ in parts), top), 12, "--top")
             items, scores = np.full(shape, None), np.full(shape, np.nan, np.float32)
             if parts:
@@ -227,7 +190,7 @@ class Model:
         """
         with naming_keywords():
             arguments.instance("The column", column, str, "a name")
-            return vectors_of(self._parts, self._scorer, column)
+            return vectors_of(self._parts, self._predictor.scorer, column)
 
     def export(self, path: str | os.PathLike[str], *, dtype: str = _NOT_GIVEN, format: str = "embedrock") -> None:
         """Write a small copy of the model, which `load` opens but training cannot resume. Or write it as ONNX.
@@ -246,89 +209,10 @@ class Model:
             1.0
         """
         with naming_keywords():
-            export(self, path, "float32" if dtype is _NOT_GIVEN and format == "onnx" else dtype, format)
+            self._predictor.export(path, default_dtype(format) if dtype is _NOT_GIVEN else dtype, format)
 
     def __getstate__(self) -> dict[str, Any]:
         return pickles.write(self._parts) | {"results": self.results}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         Model.__init__(self, pickles.read(values), values["results"], Listener())
-
-
-def load_model(
-    path: str | os.PathLike[str], device: str, listener: Listener, *, mapped: bool = True, exchange: Exchange = ALONE
-) -> Model:
-    parts, run = stored.load(
-        folder.find_checkpoint(path, listener.warn), Site(device, exchange=exchange), mapped=mapped
-    )
-    return Model(parts, run.get("results", {}), listener)
-
-
-def parts_of(model: Model) -> ModelParts:
-    return model._parts  # noqa: SLF001
-
-
-def export(model: Model, path: str | os.PathLike[str], dtype: str, format: str) -> None:
-    if arguments.choice("--format", format, ("embedrock", "onnx")) == "onnx":
-        lazy.extra("onnx", "embedrock.models.onnx.file").write(path, parts_of(model), dtype)
-    else:
-        folder.check_takes_export(path)
-        stored.save(path, parts_of(model), {stored.EXPORTED: dtype})
-
-
-def stream_predictions(
-    model: Model, data: Data, reading: dict[str, Any], kept: Sequence[str] = ()
-) -> Iterator[tuple[Sequence[pa.Array], np.ndarray]]:
-    """Yield the columns `kept` and the predictions, a chunk at a time, for data of any size."""
-    findings, parts, source = Findings(), parts_of(model), _open(model, data, reading)
-    for chunk, examples in read_examples(source, parts.encoder.for_queries, findings, labelled=False, copied=kept):
-        yield chunk.copied, model._scorer.predict(examples)  # noqa: SLF001
-    findings.warn_of_unseen(parts.encoder.for_queries, source.warn)
-
-
-def retriever_of(model: Model) -> Retriever:
-    if not isinstance(scorer := model._scorer, Retriever):  # noqa: SLF001
-        raise InvalidArgumentError(f"Only a two-tower model recommends, and this is {parts_of(model).settings.model}.")
-    return scorer
-
-
-def stream_recommendations(
-    model: Model, queries: Data, top: int, seen: Data, reading: dict[str, Any], kept: Sequence[str] = ()
-) -> Iterator[Recommended]:
-    source = _open(model, queries, reading)
-    has_seen = seen is not None and not (isinstance(seen, list) and not seen)
-    seen_source = _open(model, seen, reading) if has_seen else None
-    return retriever_of(model).recommend(source, top, seen_source, kept)
-
-
-def measure(model: Model, data: Data, reading: dict[str, Any], group: str | None, weight: str | None) -> dict[str, Any]:
-    findings, parts = Findings(), parts_of(model)
-    if group is None and parts.encoder.asides.group in parts.encoder.inputs:
-        group = parts.encoder.asides.group
-    encoder, examples = _read_labelled(model, data, reading, findings, group, weight)
-    scored = model._scorer.score(examples, encoder)  # noqa: SLF001
-    return {**parts.task.measure(scored), "rows": len(scored.labels), "unseen": findings.unseen(encoder)}
-
-
-def _read_labelled(
-    model: Model, data: Data, reading: dict[str, Any], findings: Findings, group: str | None, weight: str | None
-) -> tuple[Encoder, Iterator[Examples]]:
-    """Return the model's encoder with these asides, and the examples that it reads."""
-    encoder, named = parts_of(model).encoder, ColumnChoices(group=group, weight=weight).asides
-    if encoder.asides.weight and weight is None:
-        model._listener.tell("The model was trained with --weight. Without that flag, all rows count alike here.")  # noqa: SLF001
-    encoder = encoder.with_asides(named)
-    return encoder, (x for _, x in read_examples(_open(model, data, reading), encoder, findings, labelled=True))
-
-
-def _open(model: Model, data: Data, reading: dict[str, Any]) -> Source:
-    check_known(reading, FILE_OPTIONS)
-    listener = model._listener  # noqa: SLF001
-    advance = functools.partial(listener.progress, "reading")
-    return open_source(
-        data,
-        options=FileOptions(**reading),
-        warn=listener.warn,
-        advance=advance,
-        exchange=parts_of(model).engine.exchange,
-    )

@@ -1,7 +1,8 @@
 """Stores a model in a checkpoint: its tables, a section that describes it, and arrays for columns and dense layers."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,19 @@ def predicts(array: str, section: Mapping[str, Any]) -> bool:
 def read(reader: checkpoint.Reader, device: str, *, slots: bool = True) -> AllButTables:
     """Read all of a model but its tables."""
     section, slots = read_section(reader), slots and EXPORTED not in reader.sections.get(RUN_SECTION, {})
-    try:
+    with _refusing_malformed(reader):
         return rebuild(section, reader.read, device, slots=slots)
+
+
+def read_encoder(reader: checkpoint.Reader) -> Encoder:
+    with _refusing_malformed(reader):
+        return Encoder.restore(read_section(reader), lambda name: reader.read(f"columns/{name}"))
+
+
+@contextlib.contextmanager
+def _refusing_malformed(reader: checkpoint.Reader) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError) as error:
         raise reader.error(f"its section {SECTION!r} is malformed ({type(error).__name__}: {error})") from None
 

@@ -23,11 +23,11 @@ class Ids:
         """Raise for the first bad id, if there is one. Kernels detect bad ids faster, so this is off the usual path."""
         ids = np.asarray(self.segment_ids)
         _check_range("segment_ids", ids, UNBOUNDED)
-        if self.must_ascend:
-            for i in np.flatnonzero(ids[1:] < ids[:-1])[:1] + 1:
-                raise InvalidArgumentError(
-                    f"segment_ids[{i}] = {ids[i]} is below segment_ids[{i - 1}] = {ids[i - 1]}: they must be sorted."
-                )
+        if self.must_ascend and (decreases := ids[1:] < ids[:-1]).any():
+            i = decreases.argmax() + 1
+            raise InvalidArgumentError(
+                f"segment_ids[{i}] = {ids[i]} is below segment_ids[{i - 1}] = {ids[i - 1]}: they must be sorted."
+            )
         _check_range("segment_ids", ids, self.segments)
         self.check_indices()
 

@@ -42,7 +42,7 @@ class Predecessor:
 
     def earlier(self) -> Earlier:
         """Return what the new rows must be read by."""
-        encoder, rare = self.all_but_tables("reference")[0], self._reader.read_later(stored.RARE)()
+        encoder, rare = stored.read_encoder(self._reader), self._reader.read_later(stored.RARE)()
         past = {table: Past(lookup, rare.get(table)) for table, lookup in encoder.lookups.items()}
         return Earlier(encoder, past, self._reader.read_later(stored.VALUES)() or None, self.run.get("moments"))
 

@@ -1,11 +1,11 @@
-"""Coordinates the processes of a run: this one alone, or those that torchrun has started."""
+"""Gives all ranks of a run one folder."""
 
 import contextlib
 from collections.abc import Iterator
 
 from embedrock.checkpoint.folder import AnyPath
 from embedrock.errors import InvalidArgumentError
-from embedrock.exchange import Exchange, all_or_none, from_first, gather
+from embedrock.exchange import Exchange, all_or_none, from_first
 from embedrock.models.folder import RunFolder
 
 
@@ -20,9 +20,3 @@ def claim(exchange: Exchange, out: AnyPath | None) -> Iterator[RunFolder]:
             if not run.unfinished.is_dir():
                 raise InvalidArgumentError(f"{run.path} is not there. Give --out a folder that all machines share.")
         yield run
-
-
-def check_same(exchange: Exchange, options: str) -> None:
-    values = gather(exchange, options)
-    for rank in (rank for rank, other in enumerate(values) if other != values[0]):
-        raise InvalidArgumentError(f"Ranks 0 and {rank} have different options. Give all the same files and flags.")

@@ -34,14 +34,9 @@ def readings(values: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
 
     def read(mark: str, group: str) -> np.ndarray:
         valid = pc.if_else(pc.match_substring_regex(values, _pattern(mark, group)), values, None)
-        return cast_numbers(pc.replace_substring(pc.replace_substring(valid, group, ""), mark, "."))
+        return np.array(pc.replace_substring(pc.replace_substring(valid, group, ""), mark, ".").cast(pa.float64()))
 
     return read(".", ","), read(",", ".")
-
-
-def cast_numbers(values: pa.StringArray) -> np.ndarray:
-    """Parse plain numbers, with NaN for missing ones. Any other text raises `pa.ArrowInvalid`."""
-    return np.array(pc.cast(values, pa.float64()))
 
 
 def marks_shown(point: np.ndarray, comma: np.ndarray) -> set[str]:

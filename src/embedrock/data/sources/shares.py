@@ -8,17 +8,13 @@ from collections.abc import Sequence
 from embedrock.data.sources import lines
 from embedrock.data.sources.files import Cutting, File
 from embedrock.data.sources.lines import MAX_LINE_BYTES, LineBlock, Span
-from embedrock.errors import InvalidArgumentError
-from embedrock.exchange import Exchange, gather, keeping_touch
+from embedrock.exchange import Exchange, check_same, gather, keeping_touch
 
 
 def own_spans(files: Sequence[File], encoding: str | None, exchange: Exchange) -> dict[int, Span]:
     """Return this rank's part of each file that it reads, by the file's number. All ranks call this."""
     sizes = [os.path.getsize(file.path) for file in files]
-    for rank in (rank for rank, other in enumerate(gather(exchange, sizes)) if other != sizes):
-        raise InvalidArgumentError(
-            f"Ranks {exchange.rank} and {rank} have different rows in {files[0].path}. Give all the same files."
-        )
+    check_same(exchange, f"rows in {files[0].path}", sizes)
     edges = [0, *itertools.accumulate(sizes)]
 
     def cut(rank: int) -> tuple[int, int, Cutting | None]:

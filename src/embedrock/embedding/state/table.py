@@ -173,8 +173,8 @@ def check_range(what: str, values: np.ndarray, dtype: DType) -> None:
     if dtype in HALVES and values.size:
         limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         if not -limit <= values.min() <= values.max() <= limit:
-            for value in values[np.isfinite(values) & (np.abs(values) > limit)][:1]:
-                raise InvalidArgumentError(f"{what} has the value {value}, but {dtype} ends at {limit:g}.")
+            if len(beyond := values[np.isfinite(values) & (np.abs(values) > limit)]):
+                raise InvalidArgumentError(f"{what} has the value {beyond[0]}, but {dtype} ends at {limit:g}.")
 
 
 def _transform(config: TableConfig) -> Rule | None:

@@ -20,7 +20,8 @@ def explain(batches: Iterable[Inputs], features: Mapping[str, FeatureConfig], ba
             if offsets[0] != 0 or offsets[-1] != len(ids):  # on a device, the kernels are the first to look
                 feature = None if inputs.packed else names[0]
                 return InvalidArgumentError(f"{owner(feature)}: {wrong_ends(offsets, len(ids))}")
-            for i in np.flatnonzero(offsets[1:] < offsets[:-1])[:1]:
+            if (decreases := offsets[1:] < offsets[:-1]).any():
+                i = decreases.argmax()
                 first = 0 if inputs.packed else i - i % bags.size  # a dict's features may have been joined
                 before, after = offsets[i : i + 2] - offsets[first]
                 return InvalidArgumentError(

@@ -35,7 +35,8 @@ class Cycle(Number):
         return super().fitter(column, Past(np.arange(self.count - 1) + 0.5))
 
 
-CYCLES = HOUR, WEEKDAY = Cycle("hour", 3600, 24), Cycle("weekday", 86_400, 7)
+HOUR = Cycle("hour", 3600, 24)
+CYCLES = HOUR, Cycle("weekday", 86_400, 7)
 
 
 def read_order(chunk: Chunk, column: Column) -> np.ndarray:
