@@ -123,6 +123,31 @@ def test_a_rank_loads_its_own_state_or_a_whole_one_but_not_anothers():
         assert "use save() and restore()" in str(error)
 
 
+@pytest.mark.parametrize("as_state_dict", [False, True])
+def test_keys_that_another_seed_sends_elsewhere_are_refused_and_not_lost(as_state_dict):
+    def work(exchange):
+        old, new = (sharded_embedding(features(), exchange, seed, placement=SPLIT) for seed in (0, 1))
+        entries = {".".join(key): x for key, x in flat.write(engine_of(train(old, range(9), exchange)).state).items()}
+        if as_state_dict:
+            flat.load(engine_of(new).state, entries, "", np.asarray)
+        new.load("users", old.retrieve("users"))
+
+    for error in outcomes(2, work):
+        assert isinstance(error, er.InvalidArgumentError)
+        assert ("under this seed" if as_state_dict else "depends on the seed") in str(error)
+
+
+def test_load_takes_a_whole_table_on_every_rank_or_each_ranks_own_keys():
+    whole = train(er.Embedding(features()), range(9)).retrieve("users")
+
+    def work(exchange):
+        (engine := sharded_embedding(features(), exchange, placement=SPLIT)).load("users", whole)
+        engine.load("users", engine.retrieve("users"))
+        return engine.retrieve("users")
+
+    np.testing.assert_equal(by_key(*on_ranks(3, work)), by_key(whole))
+
+
 def test_a_rank_that_is_full_is_named_on_all():
     def work(exchange):
         sharded_embedding(features(100, evict=None), exchange, placement=SPLIT).apply_gradients(

@@ -71,7 +71,7 @@ def found_by(exchange, path, **choices):
         "stored": dataset.encoder.to_stored(),
         "epoch": Examples.join([*dataset.train.epoch(1)]).arrays,
         "valid": Examples.join([*dataset.valid]).arrays,
-        "warnings": sorted(message for message in warnings if "Windows-1252" not in message),
+        "warnings": sorted(x for x in warnings if "Windows-1252" not in x and "share it evenly" not in x),
         **{name: getattr(dataset, name) for name in ("summaries", "fingerprint", "values", "waiting")},
     }
     return found, dataset.moments, [*dataset.train.batches(2, 100)], int(dataset.train._sizes[exchange.rank].sum())
@@ -156,6 +156,29 @@ def test_every_rank_hears_of_what_one_has_skipped_and_no_blank_line_is_lost_at_a
         (expected, warned), results = read(ALONE, name), on_ranks(3, lambda x, name=name: read(x, name))
         assert [line for own, _ in results for line in own] == expected
         assert all(own and warnings == warned for own, warnings in results)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y,a\n" + "1,x\n" * 2000 + '1,"5\\" disk"\n' + '0,"C:\\\\dir"\n' * 3000,
+        "y,a\n" + "1,x\n" * 2000 + "0,z\r" * 4000 + "1,w\n" * 4000,
+        "y,a\n" + "1,x\n" * 200 + ",z\n,\n" * 5000,
+        "y,a\n" + ",x\n,\n" * 2000 + "1,z\n,\n" * 5000,
+    ],
+    ids=["escapes that start late", "carriage returns in the middle", "labels at the top", "labels further down"],
+)
+def test_what_depends_on_earlier_rows_is_read_as_one_process_reads_it(text, tmp_path):
+    (tmp_path / "log").write_bytes(text.encode())
+
+    def read(exchange):
+        source = open_source(tmp_path / "log", warn=warnings.append, exchange=exchange)
+        chunks = source.chunks(Selection(names=["a"], label="y"))
+        return [row for chunk in chunks for row in zip(chunk.places, chunk.columns["a"].to_pylist(), strict=True)]
+
+    warnings = []
+    assert [row for own in on_ranks(3, read) for row in own] == read(ALONE)
+    assert any("cannot share it evenly" in warning for warning in warnings) == ("\\" in text or "\r" in text)
 
 
 def test_a_rank_with_more_to_do_keeps_the_others_from_timing_out(monkeypatch):

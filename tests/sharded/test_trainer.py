@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from torch.distributed import HashStore
 
 import embedrock as er
 from embedrock import checkpoint
+from embedrock.exchange import ALONE
 from embedrock.models.listener import Listener
 from embedrock.models.settings import Settings
 from embedrock.torch.distributed import name_attempt
@@ -69,6 +71,18 @@ def test_ranks_continue_a_model_of_several_labels_as_one_process_does(tmp_path):
             alone.results["diagnostics"]["previous"]["loss"]
         )
     np.testing.assert_allclose(er.Model.load(tmp_path / "new").predict(test), alone.predict(test), atol=1e-4)
+
+
+def test_ranks_with_different_numbers_of_threads_stay_in_step(data, monkeypatch):
+    own = threading.local()
+    monkeypatch.setattr("embedrock.data.dataset.storage.PILE_BYTES", 4000)
+    monkeypatch.setattr("embedrock.training.feed.get_num_threads", lambda: own.threads)
+
+    def work(exchange):
+        own.threads = 1 + exchange.rank
+        return run(job(data, None, epochs=1), Listener(), exchange).results["test"]
+
+    assert on_ranks(2, work) == [pytest.approx(work(ALONE), abs=1e-4)] * 2
 
 
 def test_ranks_train_two_towers(tmp_path):

@@ -19,6 +19,7 @@ from embedrock.embedding.batch import Activations, AnyBatch, ArrayLike
 from embedrock.embedding.config import FeatureConfig, Strategy, shard_rows
 from embedrock.embedding.formats import pickles
 from embedrock.embedding.inputs import read_out
+from embedrock.embedding.keys import KEYS, check_none_lost
 from embedrock.embedding.site import Site
 from embedrock.embedding.state.snapshot import EngineSpec, Snapshot
 from embedrock.embedding.step.interface import Engine
@@ -248,6 +249,8 @@ class Embedding:
         own, exchange = self._engine.state, self._engine.exchange
         with all_or_none(exchange):
             checked = own.checked(table, state, self._shard(table, num_shards, shard_id, sharding_strategy))
+        if own.tables[table].is_split:
+            check_none_lost(table, state[KEYS], checked.keys[KEYS], exchange)
         with own.lock:
             own.load(Snapshot([checked]))
             own.catch_up(table, max(gather(exchange, own.step_count(table))))  # each rank has seen only its own slots

@@ -23,6 +23,7 @@ from embedrock.dtypes import int64, uint32, uint64
 from embedrock.embedding.batch import AnyBatch, ArrayLike, Batch, Ragged
 from embedrock.embedding.inputs import as_array, owner
 from embedrock.errors import InvalidArgumentError
+from embedrock.exchange import Exchange, gather
 
 KEYS = "keys"
 HISTORY = USAGE, WAITING, COUNTS = "keys.usage", "keys.waiting", "keys.counters"
@@ -185,10 +186,25 @@ def own_part(keys: KeyMap, state: Mapping[str, Any]) -> Mapping[str, Any]:
     by_key = {name: np.asarray(x) for name, x in {**state, KEYS: ids}.items() if name not in (WAITING, COUNTS)}
     if ids.ndim != 1 or any(x.shape[:1] != ids.shape for x in by_key.values()) or (own := keys.policy.owns(ids)).all():
         return state  # if it is malformed, the usual checks say how
+    if own.sum() > keys.policy.capacity:
+        raise InvalidArgumentError(
+            f"{own.sum():,} keys of table {keys.policy.table!r} belong to rank {keys.policy.holder}, which has room "
+            f"for {keys.policy.capacity:,}. Raise vocabulary_size, or use restore(), which sizes the parts to fit."
+        )
     part = {name: x[own] for name, x in by_key.items()}
     if state.keys() >= {*HISTORY}:
         part |= regrouped_history(keys.policy, part[USAGE], [np.asarray(state[WAITING])], np.atleast_2d(state[COUNTS]))
     return part
+
+
+def check_none_lost(table: str, given: Any, kept: np.ndarray, exchange: Exchange) -> None:
+    """Check that each rank was given its own keys of a split table, or all of them. Sums stand for the sets."""
+    sums = gather(exchange, [int(np.asarray(keys).astype(uint64).sum()) for keys in (as_keys(given), kept)])
+    if any(own not in (mine, sum(mine for _, mine in sums) % 2**64) for own, mine in sums):
+        raise InvalidArgumentError(
+            f"Some keys of table {table!r} were not given to the rank that they belong to, which depends on the seed "
+            "and on the number of ranks. Give every rank the whole table, or use save() and restore()."
+        )
 
 
 def regrouped_history(

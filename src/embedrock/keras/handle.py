@@ -48,7 +48,7 @@ class Tickets:
         ticket = np.zeros(PLACES + 1, float32)
         ticket[place] = _UNIT
         matrices = [x.reshape(1, -1) for x in record.gradients.values()]
-        if not self._recorder.engine.state.backend.all_finite(matrices):  # type: ignore[attr-defined]
+        if not self._recorder.engine.state.backend.all_finite(matrices):
             ticket[PLACES] = np.nan  # so that loss scaling skips the whole step
         return ticket
 

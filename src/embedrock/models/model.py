@@ -41,8 +41,8 @@ class Model:
     results: dict[str, Any]
     """What `embedrock train --json` prints. It is empty for an export, or a run that has not finished."""
 
-    def __init__(self, learner: ModelParts, results: dict[str, Any], listener: Listener) -> None:
-        self._parts, self._predictor, self.results = learner, Predictor(learner, listener), results
+    def __init__(self, parts: ModelParts, results: dict[str, Any], listener: Listener) -> None:
+        self._parts, self._predictor, self.results = parts, Predictor(parts, listener), results
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "cpu") -> "Model":

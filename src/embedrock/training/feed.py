@@ -12,6 +12,7 @@ from embedrock.data.columns.vocabulary import FIRST_VALUE, RARE
 from embedrock.data.dataset.examples import Examples, share_of
 from embedrock.data.dataset.preparation import Dataset
 from embedrock.data.parallel import map_ahead
+from embedrock.exchange import gather
 from embedrock.models.catalogue import Catalogue
 from embedrock.models.parts import Inputs
 from embedrock.training.counting import Folds, labelled
@@ -47,7 +48,8 @@ def feed(dataset: Dataset, learner: Learner, history: Sequence[Mapping[str, Any]
         return Inputs(prepared, [extras, item_extras], [(items, corrections), *weights], whole_size)
 
     batches = enumerate(dataset.train.batches(epoch, size))
-    if get_num_threads() == 1:  # another thread would take this one's core in bursts, while other ranks wait for it
+    # Beside one thread, another would take its core in bursts. Ranks must agree, since reading ahead fetches rows.
+    if min(gather(parts.engine.exchange, get_num_threads())) == 1:
         yield from itertools.starmap(prepare, batches)
         return
     tasks = iter(lambda: list(itertools.islice(batches, _EXAMPLES_A_TASK // size + 1)), [])

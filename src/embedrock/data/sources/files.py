@@ -1,5 +1,6 @@
 """Opens a file in the format that its content shows."""
 
+import codecs
 import contextlib
 import enum
 import functools
@@ -40,6 +41,7 @@ class Cutting(enum.Enum):
     """Where a file can be divided among ranks."""
 
     LINES = enum.auto()
+    ROWS = enum.auto()  # of delimited text, which may run over several lines
     ROW_GROUPS = enum.auto()
 
 
@@ -59,7 +61,9 @@ class File:
             if re.match(PARQUET, start := file.peek()):
                 return Cutting.ROW_GROUPS
         is_wide = 0 in start or not "x\n".encode(encoding or "ascii").endswith(b"x\n")  # as UTF-16 is
-        return None if is_wide or any(re.match(magic, start) for magic in FORMATS) else Cutting.LINES
+        if is_wide or any(re.match(magic, start) for magic in FORMATS):
+            return None
+        return Cutting.LINES if _is_json(start.removeprefix(codecs.BOM_UTF8), self.path) else Cutting.ROWS
 
     @contextlib.contextmanager
     def open(self, request: Request) -> Iterator[tuple[Reader, Callable[[Chunk], float]]]:
@@ -99,9 +103,12 @@ def _text_reader(stream: io.BufferedReader, request: Request) -> Reader:
     if span.start:
         stream.seek(span.start)
         blocks = read(span)
-    opening = b"".join(first.data.lstrip()[:4096].split())
-    is_json = opening.startswith((b'{"', b"{}", b"[{")) or ".jsonl" in Path(request.path).suffixes
-    return (JsonLinesReader if is_json else DelimitedReader)(first, blocks, request)
+    return (JsonLinesReader if _is_json(first.data, request.path) else DelimitedReader)(first, blocks, request)
+
+
+def _is_json(start: bytes, path: str) -> bool:
+    opening = b"".join(start.lstrip()[:4096].split())
+    return opening.startswith((b'{"', b"{}", b"[{")) or ".jsonl" in Path(path).suffixes
 
 
 class _Partitioned:

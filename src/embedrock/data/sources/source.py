@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -68,7 +68,7 @@ class Source:
     def paths(self) -> list[str]:
         return [part.path for part in self.parts]
 
-    def chunks(self, selection: Selection) -> Generator[Chunk, None, None]:
+    def chunks(self, selection: Selection) -> Iterator[Chunk]:
         """Yield this rank's rows in order, under the names in `selection`, or else the first part's.
 
         No chunk is empty. All ranks call this, and each hears the warnings of all.
@@ -81,7 +81,7 @@ class Source:
         files = [part for part in self.parts if isinstance(part, File) and part.is_repeatable]
         if len(files) == len(self.parts):  # or else the first rank reads it all
             with _reading(str(self)):
-                spans = own_spans(files, self.options.encoding, exchange)
+                spans = own_spans(files, self.options.encoding, exchange, warnings.append)
         own = replace(self, warn=warnings.append, advance=lambda share: self.advance(min(1, share * exchange.size)))
         yield from keeping_touch(exchange, own._chunks(selection, spans) if spans else ())  # noqa: SLF001
         for warning in itertools.chain(*gather(exchange, warnings)):
@@ -91,10 +91,10 @@ class Source:
         names, label = selection.names or [], [selection.label] if selection.label else []
         for index in sorted({*spans} if names else {0, *spans}):
             part, span, head = self.parts[index], spans.get(index, Span()), None
-            if span.start:
-                with contextlib.closing(Source([part], self.options, lambda message: None).chunks(selection)) as whole:
-                    head = next(whole, None)
             request = Request(part.path, selection, names or label, self.options, self.warn, span)
+            if span.start:
+                with _reading(part.path), part.open(replace(request, span=Span())) as (whole, _):
+                    head = next(filter(len, whole.chunks(whole.names)), None) if whole.pads else None
             with _reading(part.path), part.open(request) as (reader, share):
                 names = names or reader.names
                 for chunk in self._read(reader, part.path, names, selection, head) if index in spans else ():
@@ -104,9 +104,9 @@ class Source:
     def _read(
         self, reader: Reader, path: str, names: Sequence[str], selection: Selection, head: Chunk | None
     ) -> Iterator[Chunk]:
-        """Yield the columns `names`, under those spellings, with the decimal mark of the part's first chunk.
+        """Yield the columns `names`, under those spellings, with the part's decimal mark.
 
-        That is the `head`, if the reader starts after it.
+        The first chunk shows that, and whether there are labels. It is the `head`, if the reader starts after it.
         """
         skipped = {names[position] for position in match_names(selection.skipped, list(names), path).values()}
         label = [selection.label] if selection.names and selection.label else []
@@ -133,30 +133,31 @@ class Source:
         if selection.names is None or selection.label in names:
             chunks = self._without_blank_rows(reader.chunks(wanted))
         elif reader.pads and selection.label in found:  # without labels, a blank row is an example to predict for
-            own_label = found[selection.label]
-            chunks = self._without_blank_rows(reader.chunks([own_label, *wanted]), own_label)
+            chunks = reader.chunks([own_label := found[selection.label], *wanted])
+            first = [*itertools.islice(filter(len, chunks), 1)]
+            has_labels = any(not is_missing(x.columns[own_label]).all() for x in ([head] if head else first))
+            chunks = itertools.chain(iter(first), chunks)
+            chunks = self._without_blank_rows(chunks) if has_labels else chunks
         else:
             chunks = reader.chunks(wanted)
-        decimal = head.decimal if head else self.options.decimal
+        decimal = self.options.decimal
         for index, chunk in enumerate(filter(len, chunks)):
-            if index == 0 and not head:
-                decimal = decimal or chunk.decimal or find_decimal_mark(chunk) or selection.decimal
+            if index == 0:
+                decimal = decimal or chunk.decimal or find_decimal_mark(head or chunk) or selection.decimal
             columns = {name: chunk.columns[own[name]] if name in own else pa.nulls(len(chunk)) for name in names}
             copies = [chunk.columns[name] for name in copied]
             yield Chunk(path, chunk.unit, chunk.places, columns, decimal, self.options.date_order, copies)
 
-    def _without_blank_rows(self, chunks: Iterator[Chunk], label: str | None = None) -> Iterator[Chunk]:
-        """Drop the rows that have no values. With `label`, start only once that column has had a value."""
+    def _without_blank_rows(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         skipped, first = 0, ""
         for chunk in chunks:
-            if label is not None and not is_missing(chunk.columns[label]).all():
-                label = None
-            if label is None and len(blank := chunk.blank_rows()):
+            if len(blank := chunk.blank_rows()):
                 first, skipped = first or chunk.where(blank[0]), skipped + len(blank)
                 chunk = chunk.without(blank)
             yield chunk
         if skipped:
-            self.warn(f"{first}: skipped a row with no values ({skipped:,} in all).")
+            where = "all" if self.exchange.size == 1 else f"rank {self.exchange.rank}'s share"
+            self.warn(f"{first}: skipped a row with no values ({skipped:,} in {where}).")
 
 
 @contextlib.contextmanager

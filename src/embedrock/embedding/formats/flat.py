@@ -58,6 +58,11 @@ def _checked(state: EngineState, name: str, given: dict[str, Any]) -> TableSnaps
             f"{held.start} to {held.stop}. To change the number of ranks, use save() and restore()."
         )
     found = state.checked(name, given, rows)
+    if table.is_split and rows == held and len(found.rows) < len(given[KEYS]):
+        raise InvalidArgumentError(
+            f"The state has one rank's keys of table {name!r}, but under this seed some belong to other ranks. "
+            "Build the tables with the seed that it had."
+        )
     if table.keys is None:
         own = slice(held.start - rows.start, held.stop - rows.start) if held else slice(0)
         found = found._replace(rows=held, arrays={key: read(own).__getitem__ for key, read in found.arrays.items()})

@@ -172,9 +172,9 @@ def check_range(what: str, values: np.ndarray, dtype: DType) -> None:
     """Refuse finite values that a 16-bit `dtype` would turn into infinities."""
     if dtype in HALVES and values.size:
         limit = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-        if not -limit <= values.min() <= values.max() <= limit:
-            if len(beyond := values[np.isfinite(values) & (np.abs(values) > limit)]):
-                raise InvalidArgumentError(f"{what} has the value {beyond[0]}, but {dtype} ends at {limit:g}.")
+        may_exceed = not -limit <= values.min() <= values.max() <= limit
+        if may_exceed and len(beyond := values[np.isfinite(values) & (np.abs(values) > limit)]):
+            raise InvalidArgumentError(f"{what} has the value {beyond[0]}, but {dtype} ends at {limit:g}.")
 
 
 def _transform(config: TableConfig) -> Rule | None:
