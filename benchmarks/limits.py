@@ -16,8 +16,8 @@ from embedrock.backends.cpu.pool import current_pool
 from embedrock.backends.cpu.sparse.prefetch import rows_ahead
 from embedrock.dtypes import float32
 
-TASKS = 16
-DISTANCES = 48, 96, 192  # in cache lines
+TASKS = 256
+DISTANCES = 8, 24, 48, 96, 192, 384  # in cache lines
 
 
 def bandwidth() -> str:
@@ -64,7 +64,7 @@ class BareLoop:
             current_pool().run(function, buffers.address_of(jobs[batch]), TASKS)
 
         sides = {lines: functools.partial(run, _move(dim=dim, update=update, lines=lines)) for lines in DISTANCES}
-        times = medians(sides, len(jobs), rounds=1)
+        times = medians(sides, len(jobs), rounds=3)
         return sides[min(times, key=times.get)]
 
 

@@ -8,6 +8,7 @@ import torch
 from workloads import Workload
 
 import embedrock as er
+from embedrock.backends.cpu import buffers
 
 LEARNING_RATE = 0.01
 EPSILON = 1e-3
@@ -50,7 +51,10 @@ class JoinedBag:
     name = "joined embedding_bag"
 
     def __init__(self, workload: Workload, tables: list[np.ndarray]) -> None:
-        self._weight, self._features = torch.from_numpy(np.concatenate(tables)), len(tables)
+        rows = buffers.zeros(
+            (sum(workload.sizes), workload.dim), tables[0].dtype
+        )  # aligned, on huge pages, as ours are
+        self._weight, self._features = torch.from_numpy(np.concatenate(tables, out=rows)), len(tables)
         firsts = np.cumsum([0, *workload.sizes[:-1]]).repeat(workload.batch_size * workload.bag_length)
         self._batches = [(torch.from_numpy(b.values + firsts), torch.from_numpy(b.offsets)) for b in workload.batches]
 
@@ -68,7 +72,7 @@ class TorchAdam:
 
     def __init__(self, workload: Workload, tables: list[np.ndarray], optimizer: str) -> None:
         options = {"freeze": False, "mode": "sum", "sparse": True}
-        self._bags = [torch.nn.EmbeddingBag.from_pretrained(torch.from_numpy(table), **options) for table in tables]
+        self._bags = [torch.nn.EmbeddingBag.from_pretrained(torch.tensor(table), **options) for table in tables]
         self._optimizer = torch.optim.SparseAdam([bag.weight for bag in self._bags], LEARNING_RATE, eps=EPSILON)
         self._ids = [torch.from_numpy(batch.values).chunk(len(tables)) for batch in workload.batches]
         self._offsets = torch.arange(workload.batch_size) * workload.bag_length

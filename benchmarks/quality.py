@@ -93,25 +93,28 @@ PEERS: dict[str, Callable[[Table], np.ndarray]] = {
 }
 
 
-def measure(folder: Path) -> Iterator[tuple[float, float, float]]:
-    """Yield the AUC, the logloss and the seconds of each recipe, as means over seeds, and then of each peer."""
+def measure(folder: Path) -> Iterator[str]:
+    """Yield a cell for each recipe, with means over seeds, one for each peer, and the AUC's standard error."""
+    cell = "{:.4f} / {:.4f} / {:.1f} s".format
     files = {split: next(folder.glob(f"{split}.*")) for split in SPLITS}
     train = functools.partial(er.train, files["train"], valid=files["valid"], test=files["test"])
     for recipe in "averaged", "classic":
         runs = [train(recipe=recipe, seed=seed, **OPTIONS.get(folder.name, {})).results for seed in range(SEEDS)]
-        yield np.mean([(run["test"]["auc"], run["test"]["logloss"], run["seconds"]["total"]) for run in runs], axis=0)
+        yield cell(*np.mean([(x["test"]["auc"], x["test"]["logloss"], x["seconds"]["total"]) for x in runs], axis=0))
     table = Table(files, runs[0])
     for peer in PEERS.values():
         start, labels, predictions = time.perf_counter(), table.labels[table.test], peer(table)
-        yield roc_auc_score(labels, predictions), log_loss(labels, predictions), time.perf_counter() - start
+        yield cell(roc_auc_score(labels, predictions), log_loss(labels, predictions), time.perf_counter() - start)
+    resamples = np.random.default_rng(0).integers(len(labels), size=(200, len(labels)))
+    yield f"{np.std([roc_auc_score(np.asarray(labels)[rows], predictions[rows]) for rows in resamples]):.4f}"
 
 
 def main(folder: str, *names: str) -> None:
     warnings.filterwarnings("ignore", module="embedrock")
-    print_table(["data", "Embedrock", "`--recipe classic`", *PEERS], [])
+    print_table(["data", "Embedrock", "`--recipe classic`", *PEERS, "standard error"], [])
     for name in names or sorted(file.parent.name for file in Path(folder).glob("*/train.*")):
         try:
-            cells = ["{:.4f} / {:.4f} / {:.1f} s".format(*figures) for figures in measure(Path(folder, name))]
+            cells = [*measure(Path(folder, name))]
         except er.InvalidArgumentError as error:
             cells = [f"skipped: {error}"]
         print("|", " | ".join([name, *cells]), "|", flush=True)

@@ -74,7 +74,7 @@ def test_a_refit_learns_the_validation_rows_and_keeps_their_metrics_from_before(
     assert refit.results["valid"] == plain.results["valid"]
     assert refit.results["test"]["logloss"] == refit.evaluate(TEST)["logloss"] != plain.results["test"]["logloss"]
     assert (plain.evaluate(probe)["unseen"].get("item"), refit.evaluate(probe)["unseen"].get("item")) == (1000, None)
-    assert "from before that" in (tmp_path / "True" / "report.html").read_text()
+    assert "from before this refit" in (tmp_path / "True" / "report.html").read_text()
     with pytest.warns(UserWarning, match="has finished"):
         again = train(log, test=TEST, out=tmp_path / "True", resume=True)
     np.testing.assert_array_equal(again.predict(probe), refit.predict(probe))

@@ -1,6 +1,7 @@
 """The manual is true: its examples run, and its links lead somewhere."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,7 @@ def test_the_examples_of_a_page_run_from_top_to_bottom(page, tmp_path):
     assert run.returncode == 0, run.stderr
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="the tutorial sends its requests with curl")
 def test_the_tutorial_runs_and_its_server_picks_up_the_next_model(tmp_path):
     command = [sys.executable, ROOT / "docs" / "tools" / "run_tutorial.py", tmp_path]
     run = subprocess.run(command, capture_output=True, text=True)

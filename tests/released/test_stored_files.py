@@ -134,3 +134,7 @@ def test_a_pickled_model_predicts_the_same_and_can_be_pickled_again(name):
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_each_format_is_encoded_to_the_same_ids(name, tmp_path):
     assert encoding_of(STORED / "files" / name, tmp_path) == ENCODINGS[name]
+
+
+def test_a_pickle_that_names_the_train_function_finds_it():
+    assert pickle.loads(b"cembedrock.models.training\ntrain\n.") is er.train

@@ -122,6 +122,7 @@ def test_ranks_on_gpus_train_the_model_of_the_cpu(tmp_path):
 )
 def test_each_rank_gets_a_whole_batch_only_if_that_leaves_enough_steps(rows, ranks, size):
     assert Recipe.of(Settings(), rows, 39, ranks=ranks).batch_size == size
+    assert Recipe.of(Settings(recipe="classic"), rows, 39, ranks=ranks).batch_size == 1024
 
 
 def test_predict_and_evaluate_under_torchrun_print_what_one_process_does_once(data, tmp_path):
@@ -139,6 +140,13 @@ def test_predict_and_evaluate_under_torchrun_print_what_one_process_does_once(da
     alone, together = (json.loads(printed(launcher, "evaluate", "--json")) for launcher in launchers)
     assert together.pop("unseen") == alone.pop("unseen")
     assert together == pytest.approx(alone, abs=1e-5)
+
+
+def test_a_script_on_one_rank_of_a_job_evaluates_alone(data, tmp_path):
+    run(job(data, tmp_path / "out", epochs=1), Listener())
+    in_job = os.environ | {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "x"}
+    command = [sys.executable, "-m", "embedrock", "evaluate", tmp_path / "out", data[1], "--json"]
+    assert json.loads(subprocess.run(command, capture_output=True, env=in_job, timeout=60).stdout)["rows"] == 101
 
 
 def children(pid):

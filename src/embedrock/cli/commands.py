@@ -84,7 +84,7 @@ def train(
     job = Job(
         files, valid or None, test or None, out, resume, checkpoint_every, device, read_options(flags), init_model
     )
-    with on_ranks(device, rank_timeout) as (exchange, terminal):
+    with on_ranks(device, rank_timeout, trains=True) as (exchange, terminal):
         if out is None:
             terminal.tell("Without --out DIR, the model is measured but not saved.")
         try:

@@ -20,12 +20,17 @@ T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def on_ranks(device: str, timeout: float, *, bar: bool = True) -> Iterator[tuple["Exchange", Listener]]:
+def on_ranks(
+    device: str, timeout: float, *, trains: bool = False, bar: bool = True
+) -> Iterator[tuple["Exchange", Listener]]:
     """Run a block on all ranks. All but the first exit at its end. Without torchrun, torch is not imported."""
     from embedrock.exchange import ALONE, all_or_none
 
     arguments.number("--rank-timeout", timeout, above=0, at_most=1e6)
-    if not {"RANK", "MASTER_ADDR"} <= os.environ.keys() or os.environ.get("WORLD_SIZE", "1") == "1":
+    is_in_job = {"RANK", "MASTER_ADDR"} <= os.environ.keys() and os.environ.get("WORLD_SIZE", "1") != "1"
+    # A job's script may score on one rank alone. Only a worker that torchrun itself has started leads a session.
+    is_worker = "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0) == os.getpid()
+    if not (is_in_job and (trains or is_worker)):
         with Terminal(bar=bar) as terminal:
             yield ALONE, terminal
         return

@@ -11,7 +11,7 @@ from embedrock.options import flag, show_option
 
 COLUMN_HEADINGS = ("column", "type", "why", "table rows", "missing", "rare", "commonest values")
 NUMERIC_HEADINGS = ("table rows", "missing", "rare")
-REFITTED = "The model was then trained again with the validation rows. Their metrics are those from before that."
+REFITTED = "The model was then trained again with the validation rows. Their metrics are from before this refit."
 _MOST_FILES = 6  # that are named for one split
 
 

@@ -59,7 +59,9 @@ class Recipe(abc.ABC):
 
     @staticmethod
     def of(given: Settings, rows: int, features: int, lineage: Lineage = Lineage(), ranks: int = 1) -> "Recipe":  # noqa: B008
-        return (Averaged if given.recipe == AVERAGED else Classic)(given, rows, features, lineage, ranks)
+        if given.recipe == AVERAGED:
+            return Averaged(given, rows, features, lineage, ranks)
+        return Classic(given, rows, features, lineage, ranks=1)  # whose batch never grows
 
     def table_optimizers(self) -> dict[str, Optimizer]:
         """Build the optimizer of each group of tables."""
