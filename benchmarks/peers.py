@@ -51,9 +51,8 @@ class JoinedBag:
     name = "joined embedding_bag"
 
     def __init__(self, workload: Workload, tables: list[np.ndarray]) -> None:
-        rows = buffers.zeros(
-            (sum(workload.sizes), workload.dim), tables[0].dtype
-        )  # aligned, on huge pages, as ours are
+        # Its rows are aligned and on huge pages, as ours are. NumPy's would each span one more cache line.
+        rows = buffers.zeros((sum(workload.sizes), workload.dim), tables[0].dtype)
         self._weight, self._features = torch.from_numpy(np.concatenate(tables, out=rows)), len(tables)
         firsts = np.cumsum([0, *workload.sizes[:-1]]).repeat(workload.batch_size * workload.bag_length)
         self._batches = [(torch.from_numpy(b.values + firsts), torch.from_numpy(b.offsets)) for b in workload.batches]

@@ -85,7 +85,7 @@ def _tensor(vector: np.ndarray) -> torch.Tensor:
 
 
 def _defer_to_others(name: str, cores: Sequence[int] = ()) -> None:
-    """Have Linux's threads of this name wait for a core, and not take it from another thread when they wake.
+    """Have Linux's threads whose names start so wait for a core when they wake, and keep them to any `cores` given.
 
     Otherwise gloo's network thread interrupts the one that holds its lock, and then spins for a whole time slice.
     """
@@ -139,10 +139,8 @@ def launched_group(timeout: float, *, on_gpus: bool) -> Iterator[GroupExchange]:
 
 def _take_own_cores(local_rank: int) -> None:
     """If the ranks of a Linux machine keep all its cores busy, stop their threads from getting in each other's way."""
-    ranks, cores = (
-        int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
-        sorted(getattr(os, "sched_getaffinity", lambda _: ())(0)),
-    )
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if ranks > 1 and len(cores) == ranks * (count := threads.get_num_threads()):
         _defer_to_others("", cores[local_rank * count :][:count])
 

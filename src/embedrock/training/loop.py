@@ -91,6 +91,7 @@ class Loop:
             learner.shift(to_average=False)
         total = math.ceil(len(self.dataset.train) / size)
         every, exchange = self.checkpoint_every, learner.parts.engine.exchange
+        period = _STEPS_AN_ASKING if exchange.size > 1 and every and every >= 1 else 1
         saved = clock = time.perf_counter()
         for inputs in itertools.islice(feed(self.dataset, learner, progress.history), progress.epoch_steps, None):
             loss = learner.step(inputs, progress.steps + 1, progress.rate_scale)
@@ -100,8 +101,7 @@ class Loop:
             progress.epoch_steps += 1
             progress.epoch_loss += loss
             progress.seconds += time.perf_counter() - clock
-            asks = every is not None and (exchange.size == 1 or every < 1 or progress.steps % _STEPS_AN_ASKING == 0)
-            if asks and from_first(exchange, clock - saved >= (every or 0)):
+            if every is not None and progress.steps % period == 0 and from_first(exchange, clock - saved >= every):
                 self.save(self.folder.latest, learner, progress)
                 saved = time.perf_counter()
             self.listener.progress(f"epoch {epoch}", progress.epoch_steps / total)

@@ -37,9 +37,9 @@ class Findings:
 
     def __init__(self) -> None:
         self.rows, self.tally = 0, _NO_TALLY
-        self._strays: dict[str, int] = {}
-        self._first_stray: dict[str, str | None] = {}
-        self._warnings: dict[str, None] = {}
+        self.strays: dict[str, int] = {}
+        self.first_stray: dict[str, str | None] = {}
+        self.warnings: dict[str, None] = {}
         self.negatives: dict[str, str] = {}
         """The label's values other than `--positive`, each with the first file that has it."""
 
@@ -47,8 +47,8 @@ class Findings:
         self.rows += len(rows)
         for name, tokens in rows.columns.items():
             if tokens.strays:
-                self._strays[name] = self._strays.get(name, 0) + tokens.strays
-                self._first_stray.setdefault(name, tokens.first_stray)
+                self.strays[name] = self.strays.get(name, 0) + tokens.strays
+                self.first_stray.setdefault(name, tokens.first_stray)
             if tokens.warning:
                 self.note(tokens.warning)
         if len(self.negatives) <= MOST_NEGATIVES:
@@ -60,21 +60,21 @@ class Findings:
         vars(self).update(vars(first))
         for other in others:
             self.rows, self.tally = self.rows + other.rows, self.tally + other.tally
-            self._strays = Counter(self._strays) + Counter(other._strays)  # noqa: SLF001
-            self._first_stray, self._warnings = other._first_stray | self._first_stray, self._warnings | other._warnings  # noqa: SLF001
-            self.negatives = self.negatives | other.negatives | self.negatives
+            self.strays, self.warnings = Counter(self.strays) + Counter(other.strays), self.warnings | other.warnings
+            self.first_stray = other.first_stray | self.first_stray
+            self.negatives = self.negatives | other.negatives | self.negatives  # earlier files and places come first
 
     def note(self, warning: str) -> None:
-        self._warnings[warning] = None
+        self.warnings[warning] = None
 
     def unseen(self, encoder: Encoder) -> dict[str, int]:
         counts = self.tally[:, 1].tolist()
         return {codec.column.name: count for codec, count in zip(encoder.features, counts, strict=False) if count}
 
     def warn_of_values(self, warn: Warn) -> None:
-        for name, count in self._strays.items():
-            warn(f"{self._first_stray[name]}, which is not a number. It counts as missing ({count:,} such in all).")
-        for warning in self._warnings:
+        for name, count in self.strays.items():
+            warn(f"{self.first_stray[name]}, which is not a number. It counts as missing ({count:,} such in all).")
+        for warning in self.warnings:
             warn(warning)
 
     def warn_of_negatives(self, label: Label, known: Collection[str] | None, warn: Warn) -> None:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from embedrock import checkpoint
+from embedrock.backends.keys import KeyPolicy
 from embedrock.backends.protocol import TableBuffers
 from embedrock.backends.quantized import Quantized
 from embedrock.dtypes import DType, as_dtype, float32, uint8
@@ -52,24 +53,14 @@ class StoredTable:
         """Return the arrays to write for what this process holds. `parts` are all ranks', if raw keys are split."""
         if not (table.held or parts):
             return {}
-        rows, piece, found = self.config.vocabulary_size, table.held, {}
+        rows, piece, found, is_last = self.config.vocabulary_size, table.held, {}, False
         if table.keys is not None:
             holder, counts = table.keys.policy.holder, [part.keys for part in parts] or [len(snapshot.rows)]
-            rows, piece = sum(counts), _piece(counts, holder)
-            snapshot, arrays = snapshot._replace(rows=piece), {name: snapshot.keys[name] for name in self._key_arrays}
-            found = {name: checkpoint.Stream.of(array) for name, array in arrays.items()}
-            if parts:
-                arrays |= (
-                    {COUNTS: arrays[COUNTS][None], CAPACITIES: np.array([len(table.held)])}
-                    if self.config.optimizer
-                    else {}
-                )
-                lengths = {KEYS: counts, USAGE: counts, WAITING: [part.waiting_lines for part in parts]}
-                found = {name: _stream(x, lengths.get(name, [1] * len(parts)), holder) for name, x in arrays.items()}
+            rows, piece, is_last = sum(counts), _piece(counts, holder), holder == len(counts) - 1
+            snapshot, found = snapshot._replace(rows=piece), self._key_streams(table.keys.policy, snapshot.keys, parts)
         for array in table.widths if self.config.optimizer else ["parameters"]:
             dtype, shape = self._type(array, rows, table.widths[array])
-            is_last = table.keys is not None and table.keys.policy.holder == table.keys.policy.holders - 1
-            own = range(piece.start, shape[0]) if is_last else piece
+            own = range(piece.start, shape[0]) if is_last else piece  # with the row for unknown keys
             found[array] = checkpoint.Stream(dtype, shape, functools.partial(self._encoded, snapshot, array), own)
         return {self._name(array): stream for array, stream in found.items()}
 
@@ -129,6 +120,18 @@ class StoredTable:
         if self.config.keys is None:
             return []
         return [KEYS] if self.config.optimizer is None else [KEYS, *HISTORY]  # only training needs the history
+
+    def _key_streams(
+        self, policy: KeyPolicy, keys: Mapping[str, np.ndarray], parts: Sequence[KeyPart]
+    ) -> dict[str, checkpoint.Stream]:
+        arrays = {name: keys[name] for name in self._key_arrays}
+        if not parts:
+            return {name: checkpoint.Stream.of(array) for name, array in arrays.items()}
+        if COUNTS in arrays:  # these have a row for each rank
+            arrays |= {COUNTS: arrays[COUNTS][None], CAPACITIES: np.array([policy.capacity])}
+        counts, lines = zip(*parts, strict=True)
+        lengths = {KEYS: counts, USAGE: counts, WAITING: lines}
+        return {name: _stream(x, lengths.get(name, [1] * len(parts)), policy.holder) for name, x in arrays.items()}
 
     def _name(self, array: str) -> str:
         return "/".join(("tables", self.config.name, array))  # a format string would spell a string enum by its class

@@ -152,9 +152,7 @@ class EngineState:
         """Give a table fresh slots for its rows as they are, and a step count of 0."""
         table = self.tables[name]
         with self.lock:
-            table.reset_slots(
-                table.held if table.keys is None else range(len(table.held)), self._latest_rates[table.number], 0
-            )
+            table.reset_slots(table.all_rows, self._latest_rates[table.number], 0)
             self._counts[table.number] = 0
 
     def count_dropped(self, features: Iterable[str], counts: np.ndarray) -> None:
@@ -243,13 +241,9 @@ def _check_memory(configs: Mapping[str, TableConfig], sizes: Mapping[str, int], 
     """Refuse tables that do not fit. Pages are granted when first written, so later the process would be killed."""
     if (total := sum(sizes.values())) > (available := backend.available_memory()):
         largest = configs[max(sizes, key=sizes.__getitem__)]
+        advice = f' To split its keys over ranks, pass placement={{{largest.name!r}: "rows"}}.' if largest.keys else ""
         raise InvalidArgumentError(
             f"The tables and their slots need {total:,} bytes of memory, but {available:,} are available. The largest "
             f"is {largest.name!r}, with vocabulary_size {largest.vocabulary_size} and dim {largest.dim}: "
-            f"{sizes[largest.name]:,} bytes."
-            + (
-                f' Ranks share a table of raw keys only with placement={{{largest.name!r}: "rows"}}.'
-                if largest.keys
-                else ""
-            )
+            f"{sizes[largest.name]:,} bytes.{advice}"
         )

@@ -61,7 +61,8 @@ class TableState:
         self.part = held
         self.is_split = held.holders > 1
         """Whether it has raw keys, and other ranks have some of them."""
-        self._first_row = 0 if config.keys else held.rows.start
+        self.all_rows = range(len(held.rows)) if config.keys else held.rows
+        """The rows that are `held`, as the methods number them. Those of raw keys start at 0 on every rank."""
         self.widths = rules.widths
         self.arrays = dict(zip(self.widths, buffers.arrays, strict=True))
         key = random_key(seed, config.name)
@@ -88,7 +89,7 @@ class TableState:
     def change(self, method: str, learning_rate: float, count: int) -> None:
         function: Callable[[Row, Step], Row] = getattr(self.config.optimizer, method)
         rule = self._shared(method, lambda: self.rules.change(function))
-        self._backend.rewrite(self.for_update, rule, range(len(self.held)), learning_rate, count)
+        self._backend.rewrite(self.for_update, rule, self._local(self.all_rows), learning_rate, count)
 
     def snapshot(self, rows: range, step_count: int | None = None, *, history: bool) -> TableSnapshot:
         """Describe `rows` without copying them. With keys, it has all rows in use, and with `history` their usage."""
@@ -153,12 +154,12 @@ class TableState:
         return self.arrays[array][rows.start : rows.stop : rows.step]
 
     def _local(self, rows: range) -> range:
-        return range(rows.start - self._first_row, rows.stop - self._first_row, rows.step)
+        return range(rows.start - self.all_rows.start, rows.stop - self.all_rows.start, rows.step)
 
     def _first_values(self, inputs: RuleInputs[Value]) -> Tensor:
         value = self.rules.initial_value
         usual = initializers.TruncatedNormal() if value is None else initializers.Constant(value)
-        uniform = unit_interval(random_bits(random_bits(inputs.key, inputs.row + self._first_row), inputs.column))
+        uniform = unit_interval(random_bits(random_bits(inputs.key, inputs.row + self.all_rows.start), inputs.column))
         return initializers.sample(self.config.initializer or usual, uniform, self.config.dim)
 
 
