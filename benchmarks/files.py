@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from sklearn.metrics import roc_auc_score
 from timing import print_table
 
 import embedrock
 from embedrock.data.sources.names import CRITEO_CATEGORIES, CRITEO_NUMBERS
 from embedrock.data.synthetic import write_click_log
-from embedrock.models.metrics import auc
 
 NAMES = ["label", *CRITEO_NUMBERS, *CRITEO_CATEGORIES]
 OURS, PEER = "-m embedrock", "-m vowpalwabbit --quiet"
@@ -105,7 +105,7 @@ def main(rows: int = 2_000_000, rounds: int = 5) -> None:
         labels = write_files(folder, "test", rows // 10, seed=1)
         samples = [one_round(folder) for _ in range(1 + rounds)][1:]  # the first warms up
         run(folder, *COMMANDS["Vowpal Wabbit predicts"].replace("train.vw", "test.vw").split())
-        theirs = auc(labels, np.loadtxt(folder / "predictions.txt"))
+        theirs = roc_auc_score(labels, np.loadtxt(folder / "predictions.txt"))
         ours = embedrock.Model.load(folder / "model").evaluate(folder / "test.tsv")["auc"]
     median = {name: statistics.median(sample[name] for sample in samples) for name in samples[0]}
     print_table(
